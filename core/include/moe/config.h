@@ -1,0 +1,160 @@
+/* What an MoE layer computes. A config holds no weights: it is enough to choose backends and size memory.
+ *
+ *     output[t] = sum over slots s of weight[t][s] * expert(id[t][s], x[t])  +  gate(x[t]) * shared(x[t])
+ *     expert(e, x) = down[e] * activation(gate[e] * x, up[e] * x) */
+#ifndef MOE_CONFIG_H
+#define MOE_CONFIG_H
+
+#include "moe/matrix.h"
+
+MOE_BEGIN_DECLS
+
+typedef enum moe_function {
+    MOE_SILU = 0,      /* v * sigmoid(alpha * v) */
+    MOE_GELU = 1,      /* with erf */
+    MOE_GELU_TANH = 2, /* the tanh approximation */
+    MOE_RELU2 = 3      /* max(v, 0) squared */
+} moe_function;
+
+enum {
+    MOE_ACTIVATION_UNGATED = 1 << 0 /* there is no gate matrix, and the result is function(min(up, limit)) */
+};
+
+/* function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). All zero is SwiGLU; gpt-oss has alpha 1.702,
+ * limit 7 and up_offset 1. A value of fixed size with no padding. */
+typedef struct moe_activation {
+    moe_function function;
+    uint32_t flags; /* MOE_ACTIVATION_* */
+    float alpha;    /* MOE_SILU only; 0 means 1 */
+    float limit;    /* 0 means no clamps */
+    float up_offset;
+    uint32_t reserved[3]; /* 0 */
+} moe_activation;
+
+/* The formats of one expert's matrices. A value of fixed size with no padding. */
+typedef struct moe_expert_format {
+    moe_format gate; /* not read with MOE_ACTIVATION_UNGATED */
+    moe_format up;
+    moe_format down;
+} moe_expert_format;
+
+typedef enum moe_scoring {
+    MOE_SCORE_SOFTMAX = 0, /* over all experts; with MOE_ROUTER_NORMALIZE this equals top-k and then softmax */
+    MOE_SCORE_SIGMOID = 1,
+    /* Phi-MoE. For each slot, m is the largest logit not yet chosen. Of those not yet chosen, each z with
+     * (m - z) / max(|z|, m) > 2 * jitter is dropped, and the weight is m's softmax share of the rest. */
+    MOE_SCORE_SPARSEMIXER = 2
+} moe_scoring;
+
+enum {
+    MOE_ROUTER_NORMALIZE = 1 << 0,  /* divide the chosen scores by max(their sum + norm_epsilon, norm_min) */
+    MOE_ROUTER_LOGIT_BIAS = 1 << 1, /* the router matrix has a bias */
+    MOE_ROUTER_CHOICE_BIAS = 1 << 2 /* choose by score + MOE_ROLE_CHOICE_BIAS; the weights stay unbiased */
+};
+
+/* Logits and scores are computed in f32 or better. Experts are ranked by score + bias, or by logit if there is no
+ * choice bias; slots are filled best first. Among equals, experts or groups, the lower index wins. A NaN ranks as
+ * minus infinity, so a token's ids are always valid and distinct. */
+typedef struct moe_router {
+    uint32_t struct_size;
+    moe_scoring scoring;
+    uint32_t flags;      /* MOE_ROUTER_* */
+    uint32_t num_groups; /* equal runs of experts; 0 or 1 means no groups */
+    uint32_t top_groups; /* the groups kept; experts of the others are never chosen */
+    uint32_t group_top;  /* a group ranks by the sum of this many of its best scores (with the bias): 1 or 2 */
+    float scaling;       /* multiplies the weights, last of all; 0 means 1 */
+    float norm_epsilon;
+    float norm_min;
+    float jitter;
+    moe_format format; /* of the router matrix */
+} moe_router;
+
+enum {
+    MOE_SHARED_GATED = 1 << 0, /* weighted by sigmoid(MOE_ROLE_SHARED_WEIGHT * x) rather than by 1 */
+    MOE_SHARED_BIAS = 1 << 1   /* its matrices have biases */
+};
+
+/* An expert that every token picks. It is fused into the routed experts' bank if it computes in the same way. */
+typedef struct moe_shared_expert {
+    uint32_t struct_size;
+    uint32_t flags; /* MOE_SHARED_* */
+    uint32_t intermediate_size;
+    uint32_t reserved; /* 0 */
+    moe_activation activation;
+    moe_expert_format format;
+} moe_shared_expert;
+
+enum {
+    MOE_LATENT_BIAS = 1 << 0
+};
+
+/* The routed experts work at a narrower width, between two projections. The router and the shared expert do not. */
+typedef struct moe_latent {
+    uint32_t struct_size;
+    uint32_t flags; /* MOE_LATENT_* */
+    uint32_t size;
+    uint32_t reserved; /* 0 */
+    moe_format in;
+    moe_format out;
+} moe_latent;
+
+enum {
+    MOE_LAYER_BIAS = 1 << 0,            /* the routed experts' matrices have biases */
+    MOE_LAYER_WEIGHT_ON_INPUT = 1 << 1, /* a routing weight multiplies its expert's input, not its output */
+    /* Matrices that arrive in f32, f16 or bf16 where this config names a quantized format are quantized as they are
+     * loaded. Without the flag, that is an error. */
+    MOE_LAYER_QUANTIZE = 1 << 2,
+    MOE_LAYER_KEEP_SHARED_APART = 1 << 3, /* never fuse the shared expert */
+    MOE_LAYER_BATCH_INVARIANT = 1 << 4,   /* a token's output bits do not depend on the rest of its batch */
+    MOE_LAYER_ALLOW_INT8_INPUTS = 1 << 5  /* a backend may round activations to int8, in small blocks, for speed */
+};
+
+#define MOE_MAX_EXPERTS 4096
+#define MOE_MAX_TOP_K 64
+#define MOE_MAX_WIDTH 262144    /* of the hidden, latent and intermediate sizes */
+#define MOE_MAX_TOKENS 16777216 /* in one run */
+
+/* Sizes are those of the whole layer, even when it is split over ranks. The ranks' outputs add up to the layer's. */
+typedef struct moe_layer_config {
+    uint32_t struct_size;
+    uint32_t flags;  /* MOE_LAYER_* */
+    moe_dtype dtype; /* of the input and the output: MOE_BF16, MOE_F16 or MOE_F32 */
+    uint32_t hidden_size;
+    uint32_t intermediate_size;
+    uint32_t num_experts;
+    uint32_t top_k;
+    uint32_t max_tokens; /* in one run; 0 means MOE_MAX_TOKENS */
+    /* Tensor parallelism splits every expert's intermediate width, on whole quantization groups if there are enough. */
+    uint32_t tp_rank;
+    uint32_t tp_size; /* 0 means 1 */
+    /* Expert parallelism gives each rank a run of experts. Ids stay global; those of other ranks are skipped. */
+    uint32_t ep_rank;
+    uint32_t ep_size; /* 0 means 1 */
+    moe_activation activation;
+    uint32_t num_formats; /* 1 if the experts are alike, else num_experts */
+    uint32_t reserved;    /* 0 */
+    const moe_expert_format *formats;
+    const moe_router *router;        /* NULL if the host always passes ids and weights */
+    const moe_shared_expert *shared; /* NULL if there is none */
+    const moe_latent *latent;        /* NULL if there is none */
+} moe_layer_config;
+
+/* The matrices of a layer, as rows x columns. H is the hidden size, W the latent size or else H, I the expert's width.
+ */
+typedef enum moe_role {
+    MOE_ROLE_GATE = 0,          /* I x W, for each expert */
+    MOE_ROLE_UP = 1,            /* I x W, for each expert */
+    MOE_ROLE_DOWN = 2,          /* W x I, for each expert */
+    MOE_ROLE_SHARED_GATE = 3,   /* I x H */
+    MOE_ROLE_SHARED_UP = 4,     /* I x H */
+    MOE_ROLE_SHARED_DOWN = 5,   /* H x I */
+    MOE_ROLE_SHARED_WEIGHT = 6, /* 1 x H, in any format */
+    MOE_ROLE_ROUTER = 7,        /* experts x H */
+    MOE_ROLE_CHOICE_BIAS = 8,   /* 1 x experts, in f32, f16 or bf16 */
+    MOE_ROLE_LATENT_IN = 9,     /* W x H */
+    MOE_ROLE_LATENT_OUT = 10    /* H x W */
+} moe_role;
+
+MOE_END_DECLS
+
+#endif

@@ -1,0 +1,167 @@
+/* moe-runtime for hosts. The life of a layer:
+ *
+ *     moe_runtime_open -> moe_device_open -> moe_plan_create -> moe_layer_prepare -> moe_layer_run, many times
+ *
+ * moe/base.h has the conventions, and moe/checkpoint.h gives configs and weights from Hugging Face folders.
+ * Threads may share a runtime, a device, a plan and a layer; each run needs a workspace of its own. */
+#ifndef MOE_MOE_H
+#define MOE_MOE_H
+
+#include "moe/config.h"
+#include "moe/device.h"
+
+MOE_BEGIN_DECLS
+
+/* ---- The runtime: the plugins that were found ---- */
+
+enum {
+    MOE_RUNTIME_NO_SELF_CHECK = 1 << 0, /* trust a backend without first comparing it with `reference` */
+    MOE_RUNTIME_NO_ENVIRONMENT = 1 << 1 /* ignore MOE_PLUGIN_PATH and MOE_BACKEND */
+};
+
+typedef struct moe_runtime_options {
+    uint32_t struct_size;
+    uint32_t flags;       /* MOE_RUNTIME_* */
+    uint32_t num_threads; /* for loading and CPU backends; 0 is what the affinity mask and the CPU quota allow */
+    uint32_t reserved;    /* 0 */
+    /* Folders, separated by colons, that are searched before MOE_PLUGIN_PATH and the folder "moe" beside the library.
+     * The first plugin found under a name wins. */
+    const char *plugin_path;
+} moe_runtime_options;
+
+/* Loads the plugins, which opens no GPU runtime. A file that will not load is listed with its reason and is not an
+ * error. `options` may be NULL. */
+MOE_API moe_status moe_runtime_open(const moe_runtime_options *options, moe_runtime **runtime, moe_error *error);
+
+/* Accepts NULL. Close the devices first. */
+MOE_API void moe_runtime_close(moe_runtime *runtime);
+
+typedef struct moe_backend_info {
+    uint32_t struct_size;
+    int32_t platform; /* a moe_platform; -1 for a file that did not load and that no priority list names */
+    const char *name;
+    const char *path;    /* NULL for a backend that a priority list names but that is not installed */
+    const char *refusal; /* why it did not load; NULL if it did */
+} moe_backend_info;
+
+/* Backends by platform and then by priority; NULL past the last. The result lives as long as the runtime. */
+MOE_API const moe_backend_info *moe_runtime_backend(const moe_runtime *runtime, uint32_t index);
+
+/* Finds a backend by a name as MOE_BACKEND takes it, such as "marlin". With a NULL name it finds the one that
+ * MOE_BACKEND forces, and gives NULL if there is none. An unknown name is an error that lists the known ones. */
+MOE_API moe_status moe_runtime_find_backend(const moe_runtime *runtime, const char *name,
+                                            const moe_backend_info **backend, moe_error *error);
+
+/* ---- Plans: which backend runs each part of a layer, settled before any weight is read ---- */
+
+typedef struct moe_plan moe_plan;
+
+typedef enum moe_part_kind {
+    MOE_PART_EXPERTS = 0, /* a bank of routed experts, perhaps with the shared expert fused in */
+    MOE_PART_SHARED = 1,  /* the shared expert as a bank of its own */
+    MOE_PART_ROUTER = 2,
+    MOE_PART_LATENT_IN = 3,
+    MOE_PART_LATENT_OUT = 4
+} moe_part_kind;
+
+typedef struct moe_part {
+    uint32_t struct_size;
+    moe_part_kind kind;
+    uint32_t num_experts;       /* routed experts in this bank, on this rank */
+    uint32_t intermediate_size; /* of this bank, on this rank */
+    const char *backend;        /* NULL if all refused */
+} moe_part;
+
+typedef struct moe_verdict {
+    uint32_t struct_size;
+    uint32_t reserved;
+    const char *backend;
+    const char *refusal; /* NULL if it accepts */
+} moe_verdict;
+
+typedef struct moe_plan_info {
+    uint32_t struct_size;
+    uint32_t shared_expert_fused; /* 0 or 1 */
+    const char *refusal;          /* why the layer cannot run, and what would work; NULL if it can */
+    uint64_t stored_bytes;        /* this rank's share of the weights, packed tightly in the config's formats */
+    uint64_t resident_bytes;      /* device memory that the prepared layer holds; 0 with a refusal */
+    uint64_t peak_bytes;          /* the most device memory held while it is prepared; 0 with a refusal */
+} moe_plan_info;
+
+/* Probes every backend of the device's platform, and copies the config. It fails on an invalid config or an unknown
+ * backend name. If backends merely refuse, it succeeds and the plan tells why.
+ *
+ * `backend`, or else MOE_BACKEND, binds the routed experts; the other parts try it first and then the priority list.
+ * On a real device, the first use of a backend for a format blocks for some milliseconds of self-check. */
+MOE_API moe_status moe_plan_create(moe_device *device, const moe_layer_config *config, const char *backend,
+                                   moe_plan **plan, moe_error *error);
+
+/* Accepts NULL. Layers do not need their plan. */
+MOE_API void moe_plan_free(moe_plan *plan);
+
+/* These results live as long as the plan, and are NULL past the last index. Part 0 is a bank of routed experts.
+ * Verdicts come in priority order. */
+MOE_API const moe_plan_info *moe_plan_get_info(const moe_plan *plan);
+MOE_API const moe_part *moe_plan_part(const moe_plan *plan, uint32_t part);
+MOE_API const moe_verdict *moe_plan_verdict(const moe_plan *plan, uint32_t part, uint32_t index);
+
+/* ---- Layers ---- */
+
+typedef struct moe_layer moe_layer;
+
+/* Where a layer's weights come from. */
+typedef struct moe_weights {
+    uint32_t struct_size;
+    uint32_t reserved; /* 0 */
+    void *context;
+    /* Fills in a view of a whole matrix; `expert` is 0 for roles that have only one. `matrix` arrives zeroed but for
+     * its size. It is called on the preparing thread, only for experts of this rank, and what a view points to must
+     * stay valid until moe_layer_prepare returns. */
+    moe_status (*get)(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error);
+} moe_weights;
+
+typedef struct moe_prepare_options {
+    uint32_t struct_size;
+    uint32_t reserved; /* 0 */
+    void *context;     /* for the callbacks; must outlive the layer if they allocate */
+    /* Optional. It may be called on any thread, but on one at a time. */
+    void (*progress)(void *context, uint64_t done, uint64_t total);
+    /* Optional, both or neither: the host's allocator for device memory, aligned to 256 bytes. NULL is failure. */
+    void *(*allocate)(void *context, uint64_t bytes);
+    void (*free)(void *context, void *memory);
+} moe_prepare_options;
+
+/* Repacks the weights onto the plan's device, and blocks until they are there. The layer keeps no pointer into them
+ * and never changes afterwards. `options` may be NULL. */
+MOE_API moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights,
+                                     const moe_prepare_options *options, moe_layer **layer, moe_error *error);
+
+/* Accepts NULL. No queued run may still use the layer. */
+MOE_API void moe_layer_free(moe_layer *layer);
+
+/* The workspace that serves every run of up to `num_tokens` tokens. */
+MOE_API uint64_t moe_layer_workspace_bytes(const moe_layer *layer, uint32_t num_tokens);
+
+/* All arrays are dense and in device memory. The input, the output and the workspace are aligned to 16 bytes and do
+ * not overlap. Routing comes from `expert_ids` if it is set, else from `logits`, else from the input. */
+typedef struct moe_run_args {
+    uint32_t struct_size;
+    uint32_t num_tokens; /* 0 succeeds and queues nothing, whatever the pointers */
+    const void *input;   /* [tokens][hidden], in the config's dtype */
+    void *output;        /* the same; every element is written */
+    /* [tokens][top_k]. An id outside 0 to num_experts - 1 is skipped and its weight ignored; a repeat counts twice. */
+    const int32_t *expert_ids;
+    const float *expert_weights; /* [tokens][top_k], used as they are: the router's scaling is not applied again */
+    const float *logits;         /* [tokens][num_experts], with any logit bias already added */
+    void *stream;                /* a cudaStream_t, a hipStream_t or an immediate Level Zero command list */
+    void *workspace;             /* any contents; the layer's until the queued work is complete */
+    uint64_t workspace_bytes;
+} moe_run_args;
+
+/* On a GPU this only queues work: it does not allocate, wait or read back, so it can be captured in a graph. The same
+ * call gives the same bits every time. */
+MOE_API moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_error *error);
+
+MOE_END_DECLS
+
+#endif
