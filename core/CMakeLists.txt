@@ -1,0 +1,23 @@
+# lib/libmoe.so. Private headers are included from this folder, as "base/error.h".
+
+find_package(Threads REQUIRED)
+
+add_library(moe SHARED
+  base/error.c
+  base/sized.c
+  base/version.c
+)
+add_library(moe::moe ALIAS moe)
+set_target_properties(moe PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# The second folder is for common/numeric.h, so that the core and the plugins round numbers by one definition.
+target_include_directories(moe PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/plugins)
+target_compile_definitions(moe PRIVATE MOE_VERSION_TEXT="${PROJECT_VERSION}")
+target_link_libraries(moe PUBLIC moe_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_options(moe PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+foreach(part IN ITEMS checkpoint cli)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()

@@ -1,0 +1,18 @@
+/* Copies of structs that lead with `struct_size`, by the rules of moe/base.h. `name` is the type, for messages. */
+#ifndef MOE_BASE_SIZED_H
+#define MOE_BASE_SIZED_H
+
+#include "moe/base.h"
+
+/* Fills ours from the caller's: fields that theirs lacks are zero, and struct_size becomes `our_size`. It refuses NULL,
+ * a struct_size that is not set, and a longer struct whose extra bytes are not zero. */
+moe_status moe_struct_read(void *ours, size_t our_size, const void *theirs, const char *name, moe_error *error);
+
+/* Fills as much of the caller's as it has room for, zeroes what ours lacks, and keeps its struct_size. It refuses
+ * NULL and a struct_size that is not set. */
+moe_status moe_struct_write(void *theirs, const void *ours, size_t our_size, const char *name, moe_error *error);
+
+#define MOE_STRUCT_READ(type, ours, theirs, error) moe_struct_read(ours, sizeof(type), theirs, #type, error)
+#define MOE_STRUCT_WRITE(type, theirs, ours, error) moe_struct_write(theirs, ours, sizeof(type), #type, error)
+
+#endif

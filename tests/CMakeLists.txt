@@ -1,0 +1,34 @@
+# Every sub-folder with a CMakeLists.txt is a suite. "support" and the emulators come first, since others use them.
+
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(CMOCKA QUIET IMPORTED_TARGET GLOBAL cmocka)
+endif()
+if(NOT CMOCKA_FOUND)
+  message(STATUS "Tests: left out (pkg-config does not find CMocka; on Debian, install pkg-config and libcmocka-dev)")
+  return()
+endif()
+
+# Builds the CMocka program test_NAME, in the calling folder's build folder, and registers it as the test NAME.
+# It links the library, may include "support/..." and "common/numeric.h", and skips by exiting with 77.
+function(moe_test name)
+  add_executable(test_${name} ${ARGN})
+  set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/plugins)
+  target_compile_definitions(test_${name} PRIVATE
+    MOE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MOE_BINARY_DIR="${PROJECT_BINARY_DIR}")
+  target_link_libraries(test_${name} PRIVATE moe::moe PkgConfig::CMOCKA m)
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+file(GLOB first RELATIVE ${here} CONFIGURE_DEPENDS support/CMakeLists.txt)
+file(GLOB emulators RELATIVE ${here} CONFIGURE_DEPENDS emulators/*/CMakeLists.txt)
+file(GLOB others RELATIVE ${here} CONFIGURE_DEPENDS */CMakeLists.txt)
+set(suites ${first} ${emulators} ${others})
+list(REMOVE_DUPLICATES suites)
+list(TRANSFORM suites REPLACE "/CMakeLists.txt" "")
+foreach(suite IN LISTS suites)
+  add_subdirectory(${suite})
+endforeach()
