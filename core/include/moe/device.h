@@ -1,5 +1,5 @@
 /* Devices. The core links no GPU runtime: it reaches one through the first plugin of the platform that offers to.
- * A host with its own runtime needs only moe_device_open. The rest serves hosts without one, such as the command. */
+ * A host with its own runtime needs only to open one. The rest serves hosts without, such as the command. */
 #ifndef MOE_DEVICE_H
 #define MOE_DEVICE_H
 
@@ -32,12 +32,21 @@ typedef struct moe_device_info {
     uint64_t shared_memory_bytes; /* the most that one block of threads can have; 0 on a CPU */
     char arch[32];                /* "sm_90", "gfx942", "pvc", "x86_64" */
     char name[96];                /* for people */
+    /* On a platform whose runtime has no implicit context, the handles that memory, kernels and streams belong to.
+     * XPU: a ze_context_handle_t and a ze_device_handle_t. NULL elsewhere, and for a target. */
+    void *native_context;
+    void *native_device;
 } moe_device_info;
 
 /* Opens device `index` of a platform; the CPU is device 0 of its own. The error says why there is none. The runtime
  * must outlive the device, and the device its plans, layers, memory and recordings. */
 MOE_API moe_status moe_device_open(moe_runtime *runtime, moe_platform platform, uint32_t index, moe_device **device,
                                    moe_error *error);
+
+/* Opens a device inside the host's own context, so that layers can use the host's memory and streams. The handles are
+ * those of moe_device_info, and must outlive the device. Only MOE_PLATFORM_XPU has any; others are an error. */
+MOE_API moe_status moe_device_open_native(moe_runtime *runtime, moe_platform platform, void *native_context,
+                                          void *native_device, moe_device **device, moe_error *error);
 
 /* Describes a typical device of an architecture ("sm_90", "gfx950", "pvc", "cpu") without touching hardware. It can
  * be planned for, and nothing else. */

@@ -188,7 +188,8 @@ typedef struct moe_host {
 typedef struct moe_device_table {
     uint32_t struct_size;
     uint32_t reserved;
-    /* `info` arrives with its platform and index, and on the CPU with all its fields. */
+    /* `info` arrives with its platform and index, and on the CPU with all its fields. If it arrives with native
+     * handles, they name the device and stay the host's, and `open` writes the index. */
     moe_status (*open)(moe_device_info *info, void **device, moe_error *error);
     void (*close)(void *device);
     moe_status (*allocate)(void *device, uint64_t bytes, void **memory, moe_error *error);
