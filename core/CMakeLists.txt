@@ -6,6 +6,32 @@ add_library(moe SHARED
   base/error.c
   base/sized.c
   base/version.c
+  quant/array.c
+  quant/dtype.c
+  quant/format.c
+  quant/quantize.c
+  quant/stored.c
+  quant/unpack.c
+  quant/window.c
+  runtime/check.c
+  runtime/config.c
+  runtime/cpu.c
+  runtime/cut.c
+  runtime/device.c
+  runtime/host.c
+  runtime/layer.c
+  runtime/loader.c
+  runtime/memory.c
+  runtime/op.c
+  runtime/plan.c
+  runtime/runtime.c
+  runtime/sample.c
+  runtime/select.c
+  runtime/source.c
+  runtime/split.c
+  runtime/targets.c
+  runtime/threads.c
+  runtime/trial.c
 )
 add_library(moe::moe ALIAS moe)
 set_target_properties(moe PROPERTIES

@@ -47,3 +47,13 @@ moe_status moe_struct_write(void *theirs, const void *ours, size_t our_size, con
     copy_fields(theirs, size, ours, our_size);
     return MOE_OK;
 }
+
+moe_status moe_check_flags(const char *name, uint32_t flags, uint32_t known, uint32_t reserved, moe_error *error)
+{
+    if (flags & ~known)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s: flag 0x%x is unknown to moe-runtime %s", name,
+                        flags & ~known, moe_version());
+    if (reserved)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s: a reserved field is not 0", name);
+    return MOE_OK;
+}

@@ -1,0 +1,39 @@
+/* Stored arrays. This is the only code that knows a moe_packing: it copies fields out of any layout into plain rows,
+ * without interpreting them. */
+#ifndef MOE_QUANT_ARRAY_H
+#define MOE_QUANT_ARRAY_H
+
+#include "moe/matrix.h"
+
+/* Enough rows that a transposed layout uses whole cache lines, and few enough that they stay in the cache. */
+#define MOE_REGION_ROWS 64
+
+/* Any rows, and a run of columns that is not empty. */
+typedef struct moe_region {
+    uint32_t rows[MOE_REGION_ROWS];
+    uint32_t num_rows;
+    uint32_t first_col;
+    uint32_t cols;
+} moe_region;
+
+typedef struct moe_rows {
+    uint8_t *data;
+    size_t stride_bytes;
+} moe_rows;
+
+static inline uint8_t *moe_row(moe_rows rows, size_t index)
+{
+    return rows.data + index * rows.stride_bytes;
+}
+
+/* Why a packing and a type do not go together; NULL if they do. */
+const char *moe_array_flaw(const moe_array *array);
+
+/* The size of the words that hold the fields. */
+uint32_t moe_array_word_bytes(const moe_array *array);
+
+/* Copies a region's fields, tightly packed along each row; after an odd number of 4-bit fields the spare half is 0.
+ * `addend` is added to each word before its fields are taken out. Only words that hold a wanted field are read. */
+void moe_array_copy(const moe_array *array, const moe_region *region, uint32_t addend, moe_rows to);
+
+#endif

@@ -1,0 +1,186 @@
+#include "runtime/config.h"
+
+#include "base/error.h"
+#include "base/sized.h"
+#include "common/numeric.h"
+#include "quant/dtype.h"
+#include "quant/format.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define LAYER_FLAGS                                                                                                    \
+    (MOE_LAYER_BIAS | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_QUANTIZE | MOE_LAYER_KEEP_SHARED_APART |                   \
+     MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS)
+#define ROUTER_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS)
+
+static moe_status check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
+{
+    if (value >= least && value <= most)
+        return MOE_OK;
+    return moe_fail(error, MOE_ERROR_ARGUMENT, "%s is %u; it must be from %u to %u", field, value, least, most);
+}
+
+/* Also turns -0 into 0, so that equal settings have equal bytes. */
+static moe_status settle_number(const char *owner, const char *field, float *value, int may_be_negative,
+                                moe_error *error)
+{
+    *value += 0.0F;
+    if (isfinite(*value) && (may_be_negative || *value >= 0))
+        return MOE_OK;
+    return moe_fail(error, MOE_ERROR_ARGUMENT, "%s.%s is %g; it must be finite%s", owner, field, *value,
+                    may_be_negative ? "" : " and not negative");
+}
+
+static moe_status settle_activation(moe_activation *activation, const char *name, moe_error *error)
+{
+    const uint32_t reserved = activation->reserved[0] | activation->reserved[1] | activation->reserved[2];
+    MOE_TRY(moe_check_flags(name, activation->flags, MOE_ACTIVATION_UNGATED, reserved, error));
+    if ((uint32_t)activation->function > MOE_RELU2)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s.function %d is unknown", name, (int)activation->function);
+    MOE_TRY(settle_number(name, "alpha", &activation->alpha, 0, error));
+    MOE_TRY(settle_number(name, "limit", &activation->limit, 0, error));
+    MOE_TRY(settle_number(name, "up_offset", &activation->up_offset, 1, error));
+    if (activation->alpha == 0)
+        activation->alpha = 1;
+    if (activation->alpha != 1 && activation->function != MOE_SILU)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "%s.alpha is %g, but only MOE_SILU has one", name,
+                        activation->alpha);
+    if (activation->up_offset != 0 && !moe_is_gated(activation))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "%s.up_offset is %g, but only a gated activation has one", name,
+                        activation->up_offset);
+    return MOE_OK;
+}
+
+static moe_status settle_formats(moe_expert_format *formats, const moe_activation *activation, const char *owner,
+                                 moe_error *error)
+{
+    if (!moe_is_gated(activation))
+        formats->gate = formats->up;
+    moe_status status = moe_format_check(&formats->up, "up", error);
+    if (status == MOE_OK)
+        status = moe_format_check(&formats->gate, "gate", error);
+    if (status == MOE_OK)
+        status = moe_format_check(&formats->down, "down", error);
+    return status == MOE_OK ? MOE_OK : moe_fail(error, status, "%s.%s", owner, moe_message(error));
+}
+
+static moe_status settle_groups(moe_router *router, const moe_layer_config *layer, moe_error *error)
+{
+    router->num_groups = MOE_MAX(router->num_groups, 1);
+    router->group_top = MOE_MAX(router->group_top, 1);
+    if (router->num_groups == 1) {
+        router->top_groups = 1;
+        router->group_top = 1;
+    }
+    if (layer->num_experts % router->num_groups)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "router.num_groups is %u, which does not divide the %u experts",
+                        router->num_groups, layer->num_experts);
+    const uint32_t size = layer->num_experts / router->num_groups;
+    MOE_TRY(check_range("router.top_groups", router->top_groups, 1, router->num_groups, error));
+    MOE_TRY(check_range("router.group_top", router->group_top, 1, MOE_MIN(size, 2), error));
+    if (router->top_groups * size < layer->top_k)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "top_k is %u, but router.top_groups keeps %u groups of %u experts",
+                        layer->top_k, router->top_groups, size);
+    return MOE_OK;
+}
+
+static moe_status settle_router(moe_settled *settled, moe_error *error)
+{
+    moe_router *router = &settled->router;
+    MOE_TRY(MOE_STRUCT_READ(moe_router, router, settled->layer.router, error));
+    settled->layer.router = router;
+    MOE_TRY(moe_check_flags("router", router->flags, ROUTER_FLAGS, 0, error));
+    if ((uint32_t)router->scoring > MOE_SCORE_SPARSEMIXER)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "router.scoring %d is unknown", (int)router->scoring);
+    MOE_TRY(settle_number("router", "scaling", &router->scaling, 1, error));
+    MOE_TRY(settle_number("router", "norm_epsilon", &router->norm_epsilon, 0, error));
+    MOE_TRY(settle_number("router", "norm_min", &router->norm_min, 0, error));
+    MOE_TRY(settle_number("router", "jitter", &router->jitter, 0, error));
+    if (router->scaling == 0)
+        router->scaling = 1;
+    MOE_TRY(settle_groups(router, &settled->layer, error));
+    if (router->scoring == MOE_SCORE_SPARSEMIXER && (router->num_groups > 1 || router->flags & MOE_ROUTER_CHOICE_BIAS))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "router: MOE_SCORE_SPARSEMIXER chooses by logit alone, without groups or a choice bias");
+    return moe_format_check(&router->format, "router.format", error);
+}
+
+static moe_status settle_shared(moe_settled *settled, moe_error *error)
+{
+    moe_shared_expert *shared = &settled->shared;
+    MOE_TRY(MOE_STRUCT_READ(moe_shared_expert, shared, settled->layer.shared, error));
+    settled->layer.shared = shared;
+    MOE_TRY(moe_check_flags("shared", shared->flags, MOE_SHARED_GATED | MOE_SHARED_BIAS, shared->reserved, error));
+    MOE_TRY(check_range("shared.intermediate_size", shared->intermediate_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(settle_activation(&shared->activation, "shared.activation", error));
+    return settle_formats(&shared->format, &shared->activation, "shared.format", error);
+}
+
+static moe_status settle_latent(moe_settled *settled, moe_error *error)
+{
+    moe_latent *latent = &settled->latent;
+    MOE_TRY(MOE_STRUCT_READ(moe_latent, latent, settled->layer.latent, error));
+    settled->layer.latent = latent;
+    MOE_TRY(moe_check_flags("latent", latent->flags, MOE_LATENT_BIAS, latent->reserved, error));
+    MOE_TRY(check_range("latent.size", latent->size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(moe_format_check(&latent->in, "latent.in", error));
+    return moe_format_check(&latent->out, "latent.out", error);
+}
+
+static moe_status settle_sizes(moe_layer_config *layer, moe_error *error)
+{
+    layer->max_tokens = layer->max_tokens ? layer->max_tokens : MOE_MAX_TOKENS;
+    layer->tp_size = MOE_MAX(layer->tp_size, 1);
+    layer->ep_size = MOE_MAX(layer->ep_size, 1);
+    MOE_TRY(check_range("hidden_size", layer->hidden_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(check_range("intermediate_size", layer->intermediate_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(check_range("num_experts", layer->num_experts, 1, MOE_MAX_EXPERTS, error));
+    MOE_TRY(check_range("top_k", layer->top_k, 1, MOE_MIN(layer->num_experts, MOE_MAX_TOP_K), error));
+    MOE_TRY(check_range("max_tokens", layer->max_tokens, 1, MOE_MAX_TOKENS, error));
+    MOE_TRY(check_range("tp_rank", layer->tp_rank, 0, layer->tp_size - 1, error));
+    return check_range("ep_rank", layer->ep_rank, 0, layer->ep_size - 1, error);
+}
+
+static moe_status settle_experts(moe_settled *settled, moe_error *error)
+{
+    moe_layer_config *layer = &settled->layer;
+    if (!layer->formats || (layer->num_formats != 1 && layer->num_formats != layer->num_experts))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "num_formats is %u%s; there must be 1, or one for each of %u experts", layer->num_formats,
+                        layer->formats ? "" : " and formats is NULL", layer->num_experts);
+    settled->formats = calloc(layer->num_formats, sizeof *settled->formats);
+    if (!settled->formats)
+        return moe_out_of_memory(error, "the experts' formats");
+    layer->formats = memcpy(settled->formats, layer->formats, layer->num_formats * sizeof *settled->formats);
+
+    MOE_TRY(settle_activation(&layer->activation, "activation", error));
+    for (uint32_t i = 0; i < layer->num_formats; i++) {
+        char owner[32];
+        (void)snprintf(owner, sizeof owner, "formats[%u]", i);
+        MOE_TRY(settle_formats(&settled->formats[i], &layer->activation, owner, error));
+    }
+    return MOE_OK;
+}
+
+moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_error *error)
+{
+    moe_layer_config *layer = &settled->layer;
+    MOE_TRY(MOE_STRUCT_READ(moe_layer_config, layer, config, error));
+    MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, layer->reserved, error));
+    if (!moe_is_float(layer->dtype))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "dtype is %s; it must be bf16, f16 or f32",
+                        moe_dtype_label(layer->dtype));
+    MOE_TRY(settle_sizes(layer, error));
+    MOE_TRY(settle_experts(settled, error));
+    if (layer->router)
+        MOE_TRY(settle_router(settled, error));
+    if (layer->shared)
+        MOE_TRY(settle_shared(settled, error));
+    return layer->latent ? settle_latent(settled, error) : MOE_OK;
+}
+
+void moe_settled_free(moe_settled *settled)
+{
+    free(settled->formats);
+}

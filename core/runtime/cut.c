@@ -1,0 +1,272 @@
+/* Cuts one rank's share of a layer into ops: banks of experts, the router and the latent projections. */
+#include "base/error.h"
+#include "common/numeric.h"
+#include "quant/format.h"
+#include "runtime/op.h"
+#include "runtime/split.h"
+
+#include <stdlib.h>
+
+/* The width of the bank that stands in for the routed experts on a rank that has none. */
+#define STAND_IN_WIDTH 16
+
+typedef struct cutter {
+    moe_ops *ops;
+    const moe_layer_config *layer;
+    const moe_device_info *device;
+    moe_slice experts; /* this rank's */
+    moe_slice shared;  /* this rank's part of the shared expert's width */
+} cutter;
+
+static int same_formats(const moe_expert_format *a, const moe_expert_format *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+static int same_activation(const moe_activation *a, const moe_activation *b)
+{
+    return a->function == b->function && a->flags == b->flags && a->alpha == b->alpha && a->limit == b->limit &&
+           a->up_offset == b->up_offset;
+}
+
+static const moe_expert_format *format_of(const moe_layer_config *layer, uint32_t expert)
+{
+    return &layer->formats[layer->num_formats == 1 ? 0 : expert];
+}
+
+/* The answer is the same on every rank. */
+static int fuses(const moe_layer_config *layer)
+{
+    const moe_shared_expert *shared = layer->shared;
+    if (!shared || layer->latent || layer->flags & MOE_LAYER_KEEP_SHARED_APART ||
+        !(shared->flags & MOE_SHARED_BIAS) != !(layer->flags & MOE_LAYER_BIAS) ||
+        !same_activation(&shared->activation, &layer->activation))
+        return 0;
+    for (uint32_t i = 0; i < layer->num_formats; i++) {
+        if (same_formats(&layer->formats[i], &shared->format))
+            return 1;
+    }
+    return 0;
+}
+
+static moe_slice rank_width(const moe_layer_config *layer, uint32_t width, const moe_expert_format *format)
+{
+    return moe_split_width(width, format->down.block_cols, layer->tp_rank, layer->tp_size);
+}
+
+static moe_op *add_op(const cutter *c, moe_part_kind part, moe_op_kind kind)
+{
+    const moe_layer_config *layer = c->layer;
+    moe_op *op = &c->ops->list[c->ops->count++];
+    op->part = MOE_INIT(moe_part, .kind = part);
+    op->config = MOE_INIT(moe_op_config, .kind = kind, .dtype = layer->dtype, .max_tokens = layer->max_tokens,
+                          .needs = layer->flags & MOE_LAYER_BATCH_INVARIANT ? MOE_NEEDS_BATCH_INVARIANCE : 0,
+                          .device = c->device);
+    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
+        op->config.flags = MOE_OP_ALLOW_INT8_INPUTS;
+    op->adds_bias = 1;
+    op->may_quantize = (layer->flags & MOE_LAYER_QUANTIZE) != 0;
+    return op;
+}
+
+/* A bank with no experts yet, as wide as `slice`. */
+static moe_op *add_bank(const cutter *c, moe_part_kind part, const moe_expert_format *format, moe_slice slice)
+{
+    const moe_layer_config *layer = c->layer;
+    const int routed = part == MOE_PART_EXPERTS;
+    const uint32_t hidden = routed && layer->latent ? layer->latent->size : layer->hidden_size;
+    const moe_activation *activation = routed ? &layer->activation : &layer->shared->activation;
+    /* With a latent width, the shared expert comes after the output projection; so it always adds. */
+    const int accumulates = c->ops->count > 0;
+
+    moe_op *op = add_op(c, part, MOE_OP_EXPERTS);
+    op->stored = *format;
+    op->routed_width = layer->intermediate_size;
+    op->adds_bias = layer->tp_rank == 0;
+    op->part.intermediate_size = slice.count;
+    op->experts = MOE_INIT(
+        moe_experts_config, .hidden_size = hidden, .intermediate_size = slice.count, .activation = *activation,
+        .format = {moe_format_settle(format->gate, hidden), moe_format_settle(format->up, hidden), format->down});
+    op->experts.format.down.block_cols = moe_split_block(slice, format->down.block_cols);
+    op->experts.format.down.flags &= ~(uint32_t)MOE_FORMAT_GROUP_MAP;
+
+    if (accumulates)
+        op->config.needs |= MOE_NEEDS_ACCUMULATE;
+    if (routed ? layer->flags & MOE_LAYER_BIAS : layer->shared->flags & MOE_SHARED_BIAS)
+        op->config.needs |= MOE_NEEDS_BIAS;
+    if ((op->experts.format.gate.flags | op->experts.format.up.flags) & MOE_FORMAT_GROUP_MAP)
+        op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
+    if (activation->alpha != 1 || activation->limit != 0 || activation->up_offset != 0)
+        op->config.needs |= MOE_NEEDS_CLAMPS;
+    return op;
+}
+
+/* Makes a bank take ids, all of which it skips so far. */
+static moe_status start_routing(const cutter *c, moe_op *bank, moe_error *error)
+{
+    const moe_layer_config *layer = c->layer;
+    bank->experts.top_k = layer->top_k;
+    bank->experts.num_ids = layer->num_experts;
+    bank->config.needs |= MOE_NEEDS_EXPERT_MAP;
+    if (layer->flags & MOE_LAYER_WEIGHT_ON_INPUT)
+        bank->config.needs |= MOE_NEEDS_WEIGHT_ON_INPUT;
+    bank->expert_map = malloc(layer->num_experts * sizeof *bank->expert_map);
+    if (!bank->expert_map)
+        return moe_out_of_memory(error, "an expert map");
+    memset(bank->expert_map, 0xff, layer->num_experts * sizeof *bank->expert_map);
+    return MOE_OK;
+}
+
+static moe_op *find_bank(const moe_ops *ops, const moe_expert_format *format)
+{
+    for (uint32_t i = 0; i < ops->count; i++) {
+        if (same_formats(&ops->list[i].stored, format))
+            return &ops->list[i];
+    }
+    return NULL;
+}
+
+static moe_status add_routed(const cutter *c, moe_error *error)
+{
+    const moe_layer_config *layer = c->layer;
+    for (uint32_t expert = c->experts.first; expert < c->experts.first + c->experts.count; expert++) {
+        const moe_expert_format *format = format_of(layer, expert);
+        moe_op *bank = find_bank(c->ops, format);
+        if (!bank) {
+            const moe_slice slice = rank_width(layer, layer->intermediate_size, format);
+            if (!slice.count)
+                continue;
+            bank = add_bank(c, MOE_PART_EXPERTS, format, slice);
+            bank->routed = slice;
+            MOE_TRY(start_routing(c, bank, error));
+        }
+        bank->expert_map[expert] = (int32_t)bank->experts.num_experts++;
+        bank->part.num_experts++;
+    }
+    moe_op *first = &c->ops->list[0];
+    if (first->experts.num_experts == layer->num_experts) {
+        free(first->expert_map);
+        first->expert_map = NULL;
+        first->config.needs &= ~(uint64_t)MOE_NEEDS_EXPERT_MAP;
+    }
+    return MOE_OK;
+}
+
+/* Returns how many pieces the shared expert makes in a bank, and lists them if there is a list. */
+static uint32_t cut_pieces(const moe_op *bank, moe_slice rest, moe_slice *pieces)
+{
+    uint32_t count = 0;
+    for (; rest.count; count++) {
+        const moe_slice piece = moe_split_piece(rest, bank->stored.down.block_cols, bank->experts.intermediate_size,
+                                                bank->experts.format.down.block_cols);
+        if (pieces)
+            pieces[count] = piece;
+        rest.first += piece.count;
+        rest.count -= piece.count;
+    }
+    return count;
+}
+
+static moe_status add_shared(const cutter *c, moe_part_kind part, moe_error *error)
+{
+    const moe_shared_expert *shared = c->layer->shared;
+    moe_op *bank = part == MOE_PART_EXPERTS ? find_bank(c->ops, &shared->format) : NULL;
+    const int alone = !bank;
+    if (alone)
+        bank = add_bank(c, part, &shared->format, c->shared);
+
+    const uint32_t count = alone ? 1 : cut_pieces(bank, c->shared, NULL);
+    bank->pieces = calloc(MOE_MAX(count, 1), sizeof *bank->pieces);
+    if (!bank->pieces)
+        return moe_out_of_memory(error, "the shared expert's pieces");
+    bank->pieces[0] = c->shared;
+    if (!alone)
+        cut_pieces(bank, c->shared, bank->pieces);
+    bank->experts.num_shared = count;
+    bank->shared_width = shared->intermediate_size;
+    bank->config.needs |= MOE_NEEDS_SHARED;
+    return MOE_OK;
+}
+
+/* Only a plugin can write device memory on the host's stream. So a rank with nothing to compute gets one expert of
+ * zeros that no id picks, and its backend clears the output. */
+static moe_status add_stand_in(const cutter *c, moe_error *error)
+{
+    moe_op *bank = add_bank(c, MOE_PART_EXPERTS, format_of(c->layer, 0), (moe_slice){0, STAND_IN_WIDTH});
+    bank->experts.num_experts = 1;
+    bank->part.intermediate_size = 0;
+    return start_routing(c, bank, error);
+}
+
+static void add_router(const cutter *c)
+{
+    const moe_layer_config *layer = c->layer;
+    const int shared_gate = c->shared.count && layer->shared->flags & MOE_SHARED_GATED;
+    if (!layer->router && !shared_gate)
+        return;
+    moe_op *op = add_op(c, MOE_PART_ROUTER, MOE_OP_ROUTE);
+    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size, .num_experts = layer->num_experts,
+                         .top_k = layer->top_k, .shared_gate = (uint32_t)shared_gate);
+    if (layer->router) {
+        op->router = *layer->router;
+        op->router.format = moe_format_settle(layer->router->format, layer->hidden_size);
+        op->stored.up = layer->router->format;
+    }
+}
+
+static void add_projection(const cutter *c, moe_part_kind part)
+{
+    const moe_layer_config *layer = c->layer;
+    const int in = part == MOE_PART_LATENT_IN;
+    const uint32_t input_size = in ? layer->hidden_size : layer->latent->size;
+    moe_op *op = add_op(c, part, MOE_OP_LINEAR);
+    op->stored.up = in ? layer->latent->in : layer->latent->out;
+    op->linear = MOE_INIT(moe_linear_config, .input_size = input_size,
+                          .output_size = in ? layer->latent->size : layer->hidden_size,
+                          .format = moe_format_settle(op->stored.up, input_size));
+    op->adds_bias = in || (layer->tp_rank == 0 && layer->ep_rank == 0);
+    if (layer->latent->flags & MOE_LATENT_BIAS)
+        op->config.needs |= MOE_NEEDS_BIAS;
+    if (op->linear.format.flags & MOE_FORMAT_GROUP_MAP)
+        op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
+}
+
+moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error)
+{
+    /* Beside the banks: the shared expert, the router and two projections. */
+    *ops = (moe_ops){.list = calloc(layer->num_formats + 4, sizeof(moe_op)), .fused = fuses(layer)};
+    if (!ops->list)
+        return moe_out_of_memory(error, "the parts of a layer");
+    cutter c = {ops, layer, device, moe_split_evenly(layer->num_experts, layer->ep_rank, layer->ep_size), {0, 0}};
+    if (layer->shared && layer->ep_rank == 0)
+        c.shared = rank_width(layer, layer->shared->intermediate_size, &layer->shared->format);
+
+    MOE_TRY(add_routed(&c, error));
+    if (c.shared.count && ops->fused)
+        MOE_TRY(add_shared(&c, MOE_PART_EXPERTS, error));
+    if (!ops->count)
+        MOE_TRY(add_stand_in(&c, error));
+    if (c.shared.count && !ops->fused)
+        MOE_TRY(add_shared(&c, MOE_PART_SHARED, error));
+    add_router(&c);
+    if (layer->latent) {
+        add_projection(&c, MOE_PART_LATENT_IN);
+        add_projection(&c, MOE_PART_LATENT_OUT);
+    }
+    for (uint32_t i = 0; i < ops->count; i++)
+        moe_op_link(&ops->list[i]);
+    return MOE_OK;
+}
+
+void moe_ops_free(moe_ops *ops)
+{
+    for (uint32_t i = 0; i < ops->count; i++) {
+        moe_op *op = &ops->list[i];
+        for (uint32_t v = 0; v < op->num_verdicts; v++)
+            free((void *)op->verdicts[v].refusal);
+        free(op->verdicts);
+        free(op->expert_map);
+        free(op->pieces);
+    }
+    free(ops->list);
+}

@@ -1,0 +1,283 @@
+/* Layers: prepares a plan's ops, and runs them one after another on the host's stream. */
+#include "base/error.h"
+#include "base/sized.h"
+#include "common/numeric.h"
+#include "quant/dtype.h"
+#include "runtime/plan.h"
+#include "runtime/source.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define ARRAY_ALIGNMENT 16
+
+typedef struct step {
+    const moe_op *op;
+    void *prepared;
+} step;
+
+struct moe_layer {
+    moe_plan *plan;
+    moe_arena arena;
+    uint32_t num_steps;
+    step steps[]; /* in the order that they run */
+};
+
+/* ---- Preparing ---- */
+
+static int turn_of(const step *s)
+{
+    static const int turns[] = {[MOE_PART_ROUTER] = 0,
+                                [MOE_PART_LATENT_IN] = 1,
+                                [MOE_PART_EXPERTS] = 2,
+                                [MOE_PART_LATENT_OUT] = 3,
+                                [MOE_PART_SHARED] = 4};
+    return turns[s->op->part.kind];
+}
+
+/* Banks keep their order, since only the first overwrites the output. */
+static void add_step(moe_layer *layer, step added)
+{
+    uint32_t place = layer->num_steps++;
+    for (; place && turn_of(&layer->steps[place - 1]) > turn_of(&added); place--)
+        layer->steps[place] = layer->steps[place - 1];
+    layer->steps[place] = added;
+}
+
+static moe_status prepare_op(moe_layer *layer, const moe_op *op, const moe_weights *weights, moe_progress *progress,
+                             moe_error *error)
+{
+    moe_source source;
+    void *prepared = NULL;
+    progress->limit += moe_op_stored_bytes(op);
+    moe_status status = moe_source_open(&source, op, weights, layer->plan->device->runtime->num_threads, error);
+    source.progress = progress;
+    if (status == MOE_OK)
+        status = moe_source_prepare(&source, op->backend, &op->config, &layer->arena, &prepared, error);
+    moe_source_close(&source);
+    if (status == MOE_OK) {
+        add_step(layer, (step){op, prepared});
+        moe_progress_add(progress, UINT64_MAX);
+    }
+    return status;
+}
+
+static moe_status prepare_ops(moe_layer *layer, const moe_weights *weights, moe_error *error)
+{
+    const moe_plan *plan = layer->plan;
+    moe_progress progress = {
+        .options = &layer->arena.options, .lock = PTHREAD_MUTEX_INITIALIZER, .total = plan->info.stored_bytes};
+    moe_error cause; /* never NULL, for the host's callback and the plugins */
+    moe_status status = MOE_OK;
+    for (uint32_t i = 0; i < plan->ops.count && status == MOE_OK; i++)
+        status = prepare_op(layer, &plan->ops.list[i], weights, &progress, &cause);
+    pthread_mutex_destroy(&progress.lock);
+    return status == MOE_OK ? MOE_OK : moe_fail(error, status, "%.*s", (int)sizeof cause.message, cause.message);
+}
+
+static moe_status read_arguments(moe_weights *weights, const moe_weights *their_weights, moe_prepare_options *options,
+                                 const moe_prepare_options *their_options, moe_error *error)
+{
+    MOE_TRY(MOE_STRUCT_READ(moe_weights, weights, their_weights, error));
+    MOE_TRY(moe_check_flags("moe_weights", 0, 0, weights->reserved, error));
+    if (!weights->get)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_weights.get is NULL");
+    if (their_options)
+        MOE_TRY(MOE_STRUCT_READ(moe_prepare_options, options, their_options, error));
+    if (!options->allocate != !options->free)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_prepare_options needs both allocate and free, or neither");
+    return moe_check_flags("moe_prepare_options", 0, 0, options->reserved, error);
+}
+
+moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, const moe_prepare_options *options,
+                             moe_layer **layer, moe_error *error)
+{
+    if (layer)
+        *layer = NULL;
+    if (!plan || !layer)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_layer_prepare: `plan` or `layer` is NULL");
+    if (plan->info.refusal)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s", plan->info.refusal);
+    MOE_TRY(moe_device_require(plan->device, "prepare a layer", error));
+    moe_weights our_weights;
+    moe_prepare_options our_options = {0};
+    MOE_TRY(read_arguments(&our_weights, weights, &our_options, options, error));
+
+    moe_layer *made = calloc(1, sizeof *made + plan->ops.count * sizeof(step));
+    if (!made)
+        return moe_out_of_memory(error, "a layer");
+    made->plan = moe_plan_retain(plan);
+    moe_arena_open(&made->arena, plan->device, &our_options);
+    const moe_status status = prepare_ops(made, &our_weights, error);
+    if (status == MOE_OK)
+        *layer = made;
+    else
+        moe_layer_free(made);
+    return status;
+}
+
+void moe_layer_free(moe_layer *layer)
+{
+    if (!layer)
+        return;
+    for (uint32_t i = 0; i < layer->num_steps; i++) {
+        const moe_plugin *plugin = &layer->steps[i].op->backend->plugin;
+        if (plugin->release)
+            plugin->release(layer->steps[i].prepared);
+    }
+    moe_arena_close(&layer->arena);
+    moe_plan_free(layer->plan);
+    free(layer);
+}
+
+/* ---- Running ---- */
+
+/* Offsets into the workspace. The ops share its start, one at a time; what passes between them follows. */
+typedef struct workspace_layout {
+    uint64_t ids;
+    uint64_t weights;
+    uint64_t shared_weights;
+    uint64_t latent_input;
+    uint64_t latent_output;
+    uint64_t end;
+} workspace_layout;
+
+static uint64_t after(uint64_t offset, uint64_t bytes)
+{
+    return offset + moe_round_up(bytes, MOE_MEMORY_ALIGNMENT);
+}
+
+static workspace_layout lay_out(const moe_layer *layer, uint32_t num_tokens)
+{
+    const moe_layer_config *config = &layer->plan->config.layer;
+    const uint64_t tokens = num_tokens;
+    const uint64_t slots = config->router ? tokens * config->top_k : 0;
+    const uint64_t latent = config->latent ? moe_row_bytes(config->dtype, tokens * config->latent->size) : 0;
+    uint64_t for_ops = 0;
+    for (uint32_t i = 0; i < layer->num_steps; i++) {
+        const moe_op *op = layer->steps[i].op;
+        const uint64_t bytes = moe_op_measure(op, op->backend, num_tokens).workspace_bytes;
+        for_ops = MOE_MAX(for_ops, bytes);
+    }
+    workspace_layout layout = {.ids = after(0, for_ops)};
+    layout.weights = after(layout.ids, slots * sizeof(int32_t));
+    layout.shared_weights = after(layout.weights, slots * sizeof(float));
+    layout.latent_input = after(layout.shared_weights, layer->steps[0].op->route.shared_gate * tokens * sizeof(float));
+    layout.latent_output = after(layout.latent_input, latent);
+    layout.end = after(layout.latent_output, latent);
+    return layout;
+}
+
+uint64_t moe_layer_workspace_bytes(const moe_layer *layer, uint32_t num_tokens)
+{
+    return layer && num_tokens ? lay_out(layer, MOE_MIN(num_tokens, layer->plan->config.layer.max_tokens)).end : 0;
+}
+
+static moe_status check_array(const char *field, const void *array, size_t alignment, moe_error *error)
+{
+    if (!array)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.%s is NULL", field);
+    if ((uintptr_t)array & (alignment - 1))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.%s is %p; it must be aligned to %zu bytes", field,
+                        array, alignment);
+    return MOE_OK;
+}
+
+static int overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
+{
+    return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+static moe_status check_routing(const moe_layer_config *config, const moe_run_args *args, moe_error *error)
+{
+    if (args->expert_ids || args->expert_weights) {
+        MOE_TRY(check_array("expert_ids", args->expert_ids, sizeof(int32_t), error));
+        return check_array("expert_weights", args->expert_weights, sizeof(float), error);
+    }
+    if (!config->router)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.expert_ids is NULL, and the layer has no router");
+    return args->logits ? check_array("logits", args->logits, sizeof(float), error) : MOE_OK;
+}
+
+static moe_status check_buffers(const moe_layer_config *config, const moe_run_args *args, uint64_t needed,
+                                moe_error *error)
+{
+    const uint64_t bytes = moe_row_bytes(config->dtype, (uint64_t)args->num_tokens * config->hidden_size);
+    MOE_TRY(check_array("input", args->input, ARRAY_ALIGNMENT, error));
+    MOE_TRY(check_array("output", args->output, ARRAY_ALIGNMENT, error));
+    if (overlap(args->input, bytes, args->output, bytes))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "the input and the output overlap; a layer cannot run in place");
+    if (!needed)
+        return MOE_OK;
+    if (args->workspace_bytes < needed)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "workspace_bytes is %" PRIu64 ", but %u tokens need %" PRIu64,
+                        args->workspace_bytes, args->num_tokens, needed);
+    MOE_TRY(check_array("workspace", args->workspace, ARRAY_ALIGNMENT, error));
+    if (overlap(args->workspace, needed, args->input, bytes) || overlap(args->workspace, needed, args->output, bytes))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "the workspace overlaps the input or the output");
+    return MOE_OK;
+}
+
+/* Wires a step to the host's arrays and the workspace. Returns 0 if it has nothing to do in this run. */
+static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *run, const workspace_layout *layout,
+                moe_op_args *args)
+{
+    char *workspace = run->workspace;
+    const int routes = !run->expert_ids;
+    const int gated = layer->steps[0].op->route.shared_gate != 0;
+    const int latent = layer->plan->config.layer.latent != NULL;
+    *args = MOE_INIT(moe_op_args, .num_tokens = run->num_tokens, .input = run->input, .output = run->output,
+                     .stream = run->stream, .workspace = workspace);
+
+    if (gated && (op->part.kind == MOE_PART_ROUTER || op->experts.num_shared))
+        args->shared_weights = (float *)(workspace + layout->shared_weights);
+    if (routes && (op->part.kind == MOE_PART_ROUTER || op->experts.top_k)) {
+        args->expert_ids = (int32_t *)(workspace + layout->ids);
+        args->expert_weights = (float *)(workspace + layout->weights);
+    } else if (op->experts.top_k) {
+        args->expert_ids = (int32_t *)run->expert_ids;
+        args->expert_weights = (float *)run->expert_weights;
+    }
+
+    if (op->part.kind == MOE_PART_ROUTER) {
+        args->output = NULL;
+        args->logits = routes ? run->logits : NULL;
+        return routes || gated;
+    }
+    if (op->part.kind == MOE_PART_LATENT_IN) {
+        args->output = workspace + layout->latent_input;
+    } else if (op->part.kind == MOE_PART_LATENT_OUT) {
+        args->input = workspace + layout->latent_output;
+    } else if (op->part.kind == MOE_PART_EXPERTS && latent) {
+        args->input = workspace + layout->latent_input;
+        args->output = workspace + layout->latent_output;
+    }
+    return 1;
+}
+
+moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_error *error)
+{
+    moe_run_args run;
+    if (!layer)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_layer_run: the layer is NULL");
+    MOE_TRY(MOE_STRUCT_READ(moe_run_args, &run, args, error));
+    const moe_layer_config *config = &layer->plan->config.layer;
+    if (!run.num_tokens)
+        return MOE_OK;
+    if (run.num_tokens > config->max_tokens)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "num_tokens is %u, but the layer's max_tokens is %u", run.num_tokens,
+                        config->max_tokens);
+    const workspace_layout layout = lay_out(layer, run.num_tokens);
+    MOE_TRY(check_routing(config, &run, error));
+    MOE_TRY(check_buffers(config, &run, layout.end, error));
+
+    moe_error spare; /* plugins are promised one */
+    spare.message[0] = '\0';
+    for (uint32_t i = 0; i < layer->num_steps; i++) {
+        const step *next = &layer->steps[i];
+        moe_op_args op_args;
+        if (wire(layer, next->op, &run, &layout, &op_args))
+            MOE_TRY(next->op->backend->plugin.run(next->prepared, &op_args, error ? error : &spare));
+    }
+    return MOE_OK;
+}

@@ -1,0 +1,102 @@
+/* What follows from an op's fields. cut.c fills them in. */
+#include "runtime/op.h"
+
+#include "common/numeric.h"
+
+void moe_op_link(moe_op *op)
+{
+    moe_op_config *config = &op->config;
+    config->experts = config->kind == MOE_OP_EXPERTS ? &op->experts : NULL;
+    config->route = config->kind == MOE_OP_ROUTE ? &op->route : NULL;
+    config->linear = config->kind == MOE_OP_LINEAR ? &op->linear : NULL;
+    op->experts.expert_map = op->expert_map;
+    op->route.router = op->router.struct_size ? &op->router : NULL;
+}
+
+const char *moe_op_name(const moe_op *op)
+{
+    static const char *const names[] = {[MOE_PART_EXPERTS] = "the routed experts",
+                                        [MOE_PART_SHARED] = "the shared expert",
+                                        [MOE_PART_ROUTER] = "the router",
+                                        [MOE_PART_LATENT_IN] = "the latent input projection",
+                                        [MOE_PART_LATENT_OUT] = "the latent output projection"};
+    return names[op->part.kind];
+}
+
+moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32_t num_tokens)
+{
+    moe_op_sizes sizes = {.struct_size = sizeof sizes};
+    backend->plugin.measure(&op->config, num_tokens, &sizes);
+    return sizes;
+}
+
+static moe_need whole(const moe_op *op, uint32_t rows, uint32_t cols, const moe_format *format, int bias)
+{
+    return (moe_need){{rows, cols, format, bias, op->may_quantize}, {0, rows}, {0, cols}};
+}
+
+static moe_slice shared_slice(const moe_op *op)
+{
+    if (!op->experts.num_shared)
+        return (moe_slice){0, 0};
+    const moe_slice last = op->pieces[op->experts.num_shared - 1];
+    return (moe_slice){op->pieces[0].first, last.first + last.count - op->pieces[0].first};
+}
+
+static moe_need bank_need(const moe_op *op, moe_role role)
+{
+    const int shared = role >= MOE_ROLE_SHARED_GATE;
+    const moe_role projection = shared ? (moe_role)(role - MOE_ROLE_SHARED_GATE) : role;
+    const moe_slice slice = shared ? shared_slice(op) : op->routed;
+    const uint32_t width = shared ? op->shared_width : op->routed_width;
+    const uint32_t hidden = op->experts.hidden_size;
+    const int bias = (op->config.needs & MOE_NEEDS_BIAS) != 0;
+    if (projection > MOE_ROLE_DOWN || !slice.count ||
+        (projection == MOE_ROLE_GATE && !moe_is_gated(&op->experts.activation)))
+        return (moe_need){0};
+
+    if (projection == MOE_ROLE_DOWN) {
+        moe_need need = whole(op, hidden, width, &op->stored.down, bias);
+        need.cols = slice;
+        return need;
+    }
+    moe_need need = whole(op, width, hidden, projection == MOE_ROLE_GATE ? &op->stored.gate : &op->stored.up, bias);
+    need.rows = slice;
+    return need;
+}
+
+static moe_need route_need(const moe_op *op, moe_role role)
+{
+    const moe_route_config *route = &op->route;
+    if (role == MOE_ROLE_SHARED_WEIGHT && route->shared_gate)
+        return whole(op, 1, route->hidden_size, NULL, 0);
+    if (role == MOE_ROLE_ROUTER && route->router)
+        return whole(op, route->num_experts, route->hidden_size, &op->stored.up,
+                     (op->router.flags & MOE_ROUTER_LOGIT_BIAS) != 0);
+    if (role == MOE_ROLE_CHOICE_BIAS && op->router.flags & MOE_ROUTER_CHOICE_BIAS)
+        return whole(op, 1, route->num_experts, NULL, 0);
+    return (moe_need){0};
+}
+
+moe_need moe_op_need(const moe_op *op, moe_role role)
+{
+    if (op->config.kind == MOE_OP_EXPERTS)
+        return bank_need(op, role);
+    if (op->config.kind == MOE_OP_ROUTE)
+        return route_need(op, role);
+    if (role != (op->part.kind == MOE_PART_LATENT_IN ? MOE_ROLE_LATENT_IN : MOE_ROLE_LATENT_OUT))
+        return (moe_need){0};
+    return whole(op, op->linear.output_size, op->linear.input_size, &op->stored.up,
+                 (op->config.needs & MOE_NEEDS_BIAS) != 0);
+}
+
+uint64_t moe_op_stored_bytes(const moe_op *op)
+{
+    uint64_t bytes = 0;
+    for (int role = 0; role < MOE_NUM_ROLES; role++) {
+        const moe_need need = moe_op_need(op, (moe_role)role);
+        const uint64_t copies = role <= MOE_ROLE_DOWN ? op->experts.num_experts : 1;
+        bytes += copies * moe_format_bytes(need.expected.format, need.rows.count, need.cols.count);
+    }
+    return bytes;
+}

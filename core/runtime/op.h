@@ -1,0 +1,65 @@
+/* An op: one part of a layer as a plugin is told of it, and where in the host's weights its matrices lie. */
+#ifndef MOE_RUNTIME_OP_H
+#define MOE_RUNTIME_OP_H
+
+#include "quant/stored.h"
+#include "runtime/config.h"
+#include "runtime/runtime.h"
+
+/* `config` points at the other members: call moe_op_link after moving one. */
+typedef struct moe_op {
+    moe_part part;
+    moe_op_config config;
+    moe_experts_config experts;
+    moe_route_config route;
+    moe_linear_config linear;
+    moe_router router;
+
+    moe_expert_format stored; /* as the layer config has it, before any cut; a linear op's is `up` */
+    uint32_t routed_width;    /* of the whole experts */
+    uint32_t shared_width;
+    moe_slice routed;    /* this rank's part of the routed width; empty in a stand-in bank */
+    int32_t *expert_map; /* these two are owned */
+    moe_slice *pieces;   /* [num_shared]: parts of the shared width */
+    int adds_bias;       /* whether this rank adds the biases that ranks must not repeat */
+    int may_quantize;
+
+    const moe_backend *backend; /* NULL if all refused */
+    moe_verdict *verdicts;      /* owns the refusals */
+    uint32_t num_verdicts;
+} moe_op;
+
+typedef struct moe_ops {
+    moe_op *list; /* in the order of moe_plan_part: banks of routed experts first */
+    uint32_t count;
+    int fused;
+} moe_ops;
+
+/* Cuts a rank's share of a layer into ops. Whether or not it succeeds, moe_ops_free is to follow. */
+moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error);
+void moe_ops_free(moe_ops *ops);
+
+void moe_op_link(moe_op *op);
+
+/* "the routed experts", "the router" and so on. */
+const char *moe_op_name(const moe_op *op);
+
+/* Asks an accepting backend. */
+moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32_t num_tokens);
+
+/* A stored matrix that an op reads, and the part of it that this rank needs. */
+typedef struct moe_need {
+    moe_expected expected; /* has no rows if the op does not read this role */
+    moe_slice rows;
+    moe_slice cols;
+} moe_need;
+
+/* `role` is the host's. It stands for each routed expert of a bank alike. */
+moe_need moe_op_need(const moe_op *op, moe_role role);
+
+#define MOE_NUM_ROLES (MOE_ROLE_LATENT_OUT + 1)
+
+/* This rank's share of the op's weights, packed tightly. */
+uint64_t moe_op_stored_bytes(const moe_op *op);
+
+#endif

@@ -1,0 +1,195 @@
+#include "runtime/source.h"
+
+#include "base/error.h"
+#include "common/numeric.h"
+#include "runtime/threads.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define PROJECTIONS 3
+#define PROGRESS_STEPS 256
+
+void moe_progress_add(moe_progress *progress, uint64_t bytes)
+{
+    if (!progress || !progress->options->progress)
+        return;
+    pthread_mutex_lock(&progress->lock);
+    progress->done += MOE_MIN(bytes, progress->limit - progress->done);
+    const uint64_t fresh = progress->done - progress->reported;
+    if (fresh > progress->total / PROGRESS_STEPS || (fresh && progress->done == progress->total)) {
+        progress->reported = progress->done;
+        progress->options->progress(progress->options->context, progress->done, progress->total);
+    }
+    pthread_mutex_unlock(&progress->lock);
+}
+
+/* For views that bring no name. */
+static const char *name_matrix(const moe_fetched *matrix, char *text, size_t size)
+{
+    static const char *const names[MOE_NUM_ROLES] = {"gate",
+                                                     "up",
+                                                     "down",
+                                                     "the shared expert's gate projection",
+                                                     "the shared expert's up projection",
+                                                     "the shared expert's down projection",
+                                                     "the shared expert's weighting vector",
+                                                     "the router's matrix",
+                                                     "the router's choice bias",
+                                                     "the latent input projection",
+                                                     "the latent output projection"};
+    if (matrix->role > MOE_ROLE_DOWN)
+        return names[matrix->role];
+    (void)snprintf(text, size, "the %s projection of expert %u", names[matrix->role], matrix->expert);
+    return text;
+}
+
+/* `member` counts the bank's routed experts, and is read only for their roles. */
+static moe_fetched *matrix_at(const moe_source *source, moe_role role, uint32_t member)
+{
+    const size_t routed = (size_t)source->op->experts.num_experts * PROJECTIONS;
+    return &source->matrices[role <= MOE_ROLE_DOWN ? (size_t)member * PROJECTIONS + role : routed + role];
+}
+
+static moe_status fetch(const moe_source *source, const moe_weights *weights, moe_role role, uint32_t expert,
+                        uint32_t member, moe_error *error)
+{
+    if (!moe_op_need(source->op, role).expected.rows)
+        return MOE_OK;
+    moe_fetched *matrix = matrix_at(source, role, member);
+    *matrix = (moe_fetched){.role = role, .expert = expert, .view = {.struct_size = sizeof(moe_matrix)}};
+    error->message[0] = '\0';
+    const moe_status status = weights->get(weights->context, role, expert, &matrix->view, error);
+    char name[64];
+    if (status != MOE_OK && !error->message[0])
+        return moe_fail(error, status, "the host could not supply %s", name_matrix(matrix, name, sizeof name));
+    /* A host that assigns a whole struct overwrites the size, which is what marks the entry as used. */
+    matrix->view.struct_size = sizeof(moe_matrix);
+    return status;
+}
+
+static moe_status fetch_all(const moe_source *source, const moe_weights *weights, moe_error *error)
+{
+    const moe_experts_config *bank = &source->op->experts;
+    for (uint32_t expert = 0; expert < bank->num_ids; expert++) {
+        const int32_t member = bank->expert_map ? bank->expert_map[expert] : (int32_t)expert;
+        for (int role = 0; member >= 0 && role < PROJECTIONS; role++)
+            MOE_TRY(fetch(source, weights, (moe_role)role, expert, (uint32_t)member, error));
+    }
+    for (int role = PROJECTIONS; role < MOE_NUM_ROLES; role++)
+        MOE_TRY(fetch(source, weights, (moe_role)role, 0, 0, error));
+    return MOE_OK;
+}
+
+static moe_status open_matrix(void *context, uint64_t index, uint32_t worker, moe_error *error)
+{
+    (void)worker;
+    const moe_source *source = context;
+    moe_fetched *matrix = &source->matrices[index];
+    if (!matrix->view.struct_size)
+        return MOE_OK;
+    char name[64];
+    moe_need need = moe_op_need(source->op, matrix->role);
+    MOE_TRY(
+        moe_stored_open(&matrix->stored, &matrix->view, &need.expected, name_matrix(matrix, name, sizeof name), error));
+    /* If down has an activation order, it decides which rows of gate and up this rank reads. */
+    if (source->op->stored.down.flags & MOE_FORMAT_GROUP_MAP)
+        need.rows = (moe_slice){0, need.expected.rows};
+    return moe_stored_survey(&matrix->stored, need.rows, need.cols, error);
+}
+
+moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t num_threads,
+                           moe_error *error)
+{
+    const size_t count = (size_t)op->experts.num_experts * PROJECTIONS + MOE_NUM_ROLES;
+    *source = (moe_source){.op = op, .num_threads = num_threads, .matrices = calloc(count, sizeof(moe_fetched))};
+    if (!source->matrices)
+        return moe_out_of_memory(error, "the views of a layer's weights");
+    source->num_matrices = count;
+    MOE_TRY(fetch_all(source, weights, error));
+    return moe_parallel_for(num_threads, count, open_matrix, source, error);
+}
+
+void moe_source_close(moe_source *source)
+{
+    for (size_t i = 0; i < source->num_matrices; i++)
+        moe_stored_close(&source->matrices[i].stored);
+    free(source->matrices);
+}
+
+/* The rows of gate and up are taken in the group order of down's columns. That leaves the result as it is, and down
+ * with plain groups that can be cut anywhere. */
+static moe_window bank_window(const moe_source *source, moe_role role, uint32_t expert)
+{
+    const moe_op *op = source->op;
+    const moe_experts_config *bank = &op->experts;
+    const int shared = expert >= bank->num_experts;
+    const moe_slice slice = shared ? op->pieces[expert - bank->num_experts] : op->routed;
+    const moe_role first_role = shared ? MOE_ROLE_SHARED_GATE : MOE_ROLE_GATE;
+    const moe_stored *stored = &matrix_at(source, (moe_role)(first_role + role), expert)->stored;
+    const moe_stored *down = &matrix_at(source, (moe_role)(first_role + MOE_ROLE_DOWN), expert)->stored;
+    const moe_slice hidden = {0, slice.count ? bank->hidden_size : 0};
+
+    if (role == MOE_ROLE_DOWN)
+        return (moe_window){.stored = slice.count ? stored : NULL,
+                            .format = &bank->format.down,
+                            .rows = bank->hidden_size,
+                            .cols = bank->intermediate_size,
+                            .stored_rows = hidden,
+                            .stored_cols = slice,
+                            .adds_bias = op->adds_bias && expert <= bank->num_experts};
+    return (moe_window){.stored = slice.count ? stored : NULL,
+                        .format = role == MOE_ROLE_GATE ? &bank->format.gate : &bank->format.up,
+                        .rows = bank->intermediate_size,
+                        .cols = bank->hidden_size,
+                        .stored_rows = slice,
+                        .stored_cols = hidden,
+                        .row_order = down->order,
+                        .col_order = stored->order,
+                        .adds_bias = 1};
+}
+
+/* The one matrix of a role, whole. NULL if the op has none. */
+static const moe_fetched *single_matrix(const moe_source *source, moe_role role)
+{
+    const moe_op *op = source->op;
+    if (op->config.kind == MOE_OP_LINEAR && role == MOE_ROLE_UP)
+        return matrix_at(source, op->part.kind == MOE_PART_LATENT_IN ? MOE_ROLE_LATENT_IN : MOE_ROLE_LATENT_OUT, 0);
+    if (op->config.kind != MOE_OP_ROUTE || (uint32_t)role >= MOE_NUM_ROLES || !moe_op_need(op, role).expected.rows)
+        return NULL;
+    return matrix_at(source, role, 0);
+}
+
+moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t expert, moe_window *window,
+                             moe_error *error)
+{
+    const moe_op *op = source->op;
+    const moe_experts_config *bank = &op->experts;
+    if (expert < bank->num_experts + bank->num_shared && (uint32_t)role <= MOE_ROLE_DOWN &&
+        (role != MOE_ROLE_GATE || moe_is_gated(&bank->activation))) {
+        *window = bank_window(source, role, expert);
+        return MOE_OK;
+    }
+    const moe_fetched *matrix = expert == 0 ? single_matrix(source, role) : NULL;
+    if (!matrix)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "a plugin asked for role %d of expert %u, which is no part of %s",
+                        (int)role, expert, moe_op_name(op));
+    const moe_stored *stored = &matrix->stored;
+    *window = (moe_window){.stored = stored,
+                           .format = &stored->format,
+                           .rows = stored->view.rows,
+                           .cols = stored->view.cols,
+                           .stored_rows = {0, stored->view.rows},
+                           .stored_cols = {0, stored->view.cols},
+                           .col_order = stored->order,
+                           .adds_bias = op->adds_bias};
+    return MOE_OK;
+}
+
+moe_status moe_source_prepare(moe_source *source, const moe_backend *backend, const moe_op_config *config,
+                              moe_arena *arena, void **prepared, moe_error *error)
+{
+    source->arena = arena;
+    moe_set_message(error, "%s could not prepare %s, and gave no reason", backend->info.name, moe_op_name(source->op));
+    return backend->plugin.prepare(config, source, prepared, error);
+}

@@ -1,0 +1,51 @@
+/* The weights of an op, fetched from the host and checked, as a plugin reads them while it prepares. */
+#ifndef MOE_RUNTIME_SOURCE_H
+#define MOE_RUNTIME_SOURCE_H
+
+#include "quant/window.h"
+#include "runtime/memory.h"
+#include "runtime/op.h"
+
+/* Counts stored bytes for moe_prepare_options.progress. */
+typedef struct moe_progress {
+    const moe_prepare_options *options;
+    pthread_mutex_t lock;
+    uint64_t total;
+    uint64_t done;
+    uint64_t reported;
+    uint64_t limit; /* the end of the current op, which a plugin that reads twice or pads must not pass */
+} moe_progress;
+
+void moe_progress_add(moe_progress *progress, uint64_t bytes);
+
+typedef struct moe_fetched {
+    moe_role role; /* the host's, as is the expert */
+    uint32_t expert;
+    moe_matrix view;
+    moe_stored stored;
+} moe_fetched;
+
+struct moe_source {
+    const moe_op *op;
+    uint32_t num_threads;
+    moe_progress *progress; /* may be NULL */
+    moe_arena *arena;       /* while a plugin prepares */
+    /* Gate, up and down of each routed expert, and then the other roles in their order. Unused ones are zero. */
+    moe_fetched *matrices;
+    size_t num_matrices;
+};
+
+/* Whether or not it succeeds, moe_source_close is to follow. */
+moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t num_threads,
+                           moe_error *error);
+void moe_source_close(moe_source *source);
+
+/* A matrix by the plugin's role and expert. */
+moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t expert, moe_window *window,
+                             moe_error *error);
+
+/* Has a backend prepare the op into an arena. `config` is the op's, or a copy for another device. */
+moe_status moe_source_prepare(moe_source *source, const moe_backend *backend, const moe_op_config *config,
+                              moe_arena *arena, void **prepared, moe_error *error);
+
+#endif

@@ -1,0 +1,201 @@
+/* A bank of experts: output[t] = the sum over the token's picks of weight * down * activation(gate * x, up * x). */
+#include "reference.h"
+
+#define ROLES 3
+
+/* Tokens are summed this many at a time, which bounds the workspace. */
+#define BLOCK_TOKENS 64
+
+/* Tokens that have picked one expert. */
+typedef struct picks {
+    uint32_t count;
+    uint32_t tokens[LANES];
+    double input_weights[LANES];
+    double output_weights[LANES];
+} picks;
+
+/* A block of tokens on its way through the bank. */
+typedef struct block {
+    const reference_op *op;
+    const moe_op_args *args;
+    uint32_t first_token;
+    uint32_t num_tokens;
+    lanes *vectors; /* [hidden]: an expert's input, and then its output */
+    lanes *gate;    /* [intermediate] */
+    lanes *up;
+    double *sums; /* [tokens][hidden] */
+} block;
+
+static int is_gated(const moe_experts_config *bank)
+{
+    return !(bank->activation.flags & MOE_ACTIVATION_UNGATED);
+}
+
+static matrix describe(const moe_experts_config *bank, moe_role role)
+{
+    if (role == MOE_ROLE_DOWN)
+        return (matrix){.format = &bank->format.down, .rows = bank->hidden_size, .cols = bank->intermediate_size};
+    return (matrix){.format = role == MOE_ROLE_GATE ? &bank->format.gate : &bank->format.up,
+                    .rows = bank->intermediate_size,
+                    .cols = bank->hidden_size};
+}
+
+static void measure_experts(const moe_op_config *config, moe_op_sizes *sizes)
+{
+    const moe_experts_config *bank = config->experts;
+    for (int role = is_gated(bank) ? MOE_ROLE_GATE : MOE_ROLE_UP; role < ROLES; role++) {
+        const matrix m = describe(bank, (moe_role)role);
+        sizes->resident_bytes += (bank->num_experts + bank->num_shared) * matrix_bytes(m.format, m.rows, m.cols);
+    }
+    sizes->workspace_bytes = (bank->hidden_size + 2 * (uint64_t)bank->intermediate_size) * sizeof(lanes) +
+                             (uint64_t)BLOCK_TOKENS * bank->hidden_size * sizeof(double);
+}
+
+typedef struct loading {
+    reference_op *op;
+    moe_source *source;
+} loading;
+
+static moe_status load_one(void *context, uint64_t index, uint32_t worker, moe_error *error)
+{
+    (void)worker;
+    const loading *job = context;
+    const moe_experts_config *bank = job->op->config->experts;
+    const moe_role role = (moe_role)(index % ROLES);
+    if (role == MOE_ROLE_GATE && !is_gated(bank))
+        return MOE_OK;
+    job->op->matrices[index] = describe(bank, role);
+    return matrix_load(&job->op->matrices[index], job->source, role, (uint32_t)(index / ROLES), error);
+}
+
+static moe_status prepare_experts(reference_op *op, moe_source *source, moe_error *error)
+{
+    const uint64_t count = (uint64_t)(op->config->experts->num_experts + op->config->experts->num_shared) * ROLES;
+    void *memory = NULL;
+    const moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, count * sizeof(matrix), &memory, error);
+    if (status != MOE_OK)
+        return status;
+    op->matrices = memory;
+    loading job = {op, source};
+    return reference_host->parallel_for(source, count, load_one, &job, error);
+}
+
+static double apply_function(const moe_activation *activation, double v)
+{
+    switch (activation->function) {
+    case MOE_GELU:
+        return v / 2 * erfc(-v * M_SQRT1_2);
+    case MOE_GELU_TANH:
+        return v / 2 * (1 + tanh(sqrt(2 / M_PI) * (v + 0.044715 * v * v * v)));
+    case MOE_RELU2:
+        return v < 0 ? 0 : v * v;
+    default:
+        return v / (1 + exp(-activation->alpha * v));
+    }
+}
+
+/* Unlike fmin, it lets a NaN through. */
+static double at_most(double value, double limit)
+{
+    return limit != 0 && value > limit ? limit : value;
+}
+
+static double activate(const moe_activation *activation, double gate, double up)
+{
+    const double limit = activation->limit;
+    if (activation->flags & MOE_ACTIVATION_UNGATED)
+        return apply_function(activation, at_most(up, limit));
+    const double clamped_up = -at_most(-at_most(up, limit), limit);
+    return apply_function(activation, at_most(gate, limit)) * (clamped_up + activation->up_offset);
+}
+
+static void run_expert(const block *b, uint32_t expert, const picks *picked)
+{
+    const moe_op_config *config = b->op->config;
+    const moe_experts_config *bank = config->experts;
+    const matrix *matrices = &b->op->matrices[(uint64_t)expert * ROLES];
+    const uint64_t hidden = bank->hidden_size;
+    const uint32_t threads = config->device->compute_units;
+
+    for (uint32_t lane = 0; lane < picked->count; lane++) {
+        for (uint64_t i = 0; i < hidden; i++)
+            b->vectors[i][lane] = picked->input_weights[lane] *
+                                  moe_load_float(config->dtype, b->args->input, picked->tokens[lane] * hidden + i);
+    }
+    if (is_gated(bank))
+        matrix_multiply(&matrices[MOE_ROLE_GATE], *b->vectors, picked->count, *b->gate, threads);
+    matrix_multiply(&matrices[MOE_ROLE_UP], *b->vectors, picked->count, *b->up, threads);
+    for (uint32_t i = 0; i < bank->intermediate_size; i++) {
+        for (uint32_t lane = 0; lane < picked->count; lane++)
+            b->up[i][lane] = activate(&bank->activation, is_gated(bank) ? b->gate[i][lane] : 0, b->up[i][lane]);
+    }
+    matrix_multiply(&matrices[MOE_ROLE_DOWN], *b->up, picked->count, *b->vectors, threads);
+    for (uint32_t lane = 0; lane < picked->count; lane++) {
+        double *sums = b->sums + (picked->tokens[lane] - b->first_token) * hidden;
+        for (uint64_t i = 0; i < hidden; i++)
+            sums[i] += picked->output_weights[lane] * b->vectors[i][lane];
+    }
+}
+
+static void add_pick(const block *b, uint32_t expert, picks *picked, uint32_t token, double weight, int on_input)
+{
+    picked->tokens[picked->count] = token;
+    picked->input_weights[picked->count] = on_input ? weight : 1;
+    picked->output_weights[picked->count] = on_input ? 1 : weight;
+    if (++picked->count == LANES) {
+        run_expert(b, expert, picked);
+        picked->count = 0;
+    }
+}
+
+/* The bank's expert for an id, or -1. */
+static int64_t expert_of(const moe_experts_config *bank, int32_t id)
+{
+    if (id < 0 || (uint32_t)id >= bank->num_ids)
+        return -1;
+    return bank->expert_map ? bank->expert_map[id] : id;
+}
+
+static void add_expert(const block *b, uint32_t expert)
+{
+    const moe_experts_config *bank = b->op->config->experts;
+    const moe_op_args *args = b->args;
+    const int on_input = (b->op->config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0;
+    picks picked = {0};
+
+    for (uint32_t token = b->first_token; token < b->first_token + b->num_tokens; token++) {
+        if (expert >= bank->num_experts)
+            add_pick(b, expert, &picked, token, args->shared_weights ? args->shared_weights[token] : 1, 0);
+        for (uint64_t slot = (uint64_t)token * bank->top_k; slot < (token + 1ULL) * bank->top_k; slot++) {
+            if (expert_of(bank, args->expert_ids[slot]) == expert)
+                add_pick(b, expert, &picked, token, args->expert_weights[slot], on_input);
+        }
+    }
+    if (picked.count)
+        run_expert(b, expert, &picked);
+}
+
+static void run_experts(const reference_op *op, const moe_op_args *args)
+{
+    const moe_op_config *config = op->config;
+    const moe_experts_config *bank = config->experts;
+    const int accumulate = (config->needs & MOE_NEEDS_ACCUMULATE) != 0;
+    block b = {.op = op, .args = args, .vectors = args->workspace};
+    b.gate = b.vectors + bank->hidden_size;
+    b.up = b.gate + bank->intermediate_size;
+    b.sums = (double *)(b.up + bank->intermediate_size);
+
+    for (; b.first_token < args->num_tokens; b.first_token += BLOCK_TOKENS) {
+        b.num_tokens = MOE_MIN(args->num_tokens - b.first_token, BLOCK_TOKENS);
+        const uint64_t first = (uint64_t)b.first_token * bank->hidden_size;
+        const uint64_t count = (uint64_t)b.num_tokens * bank->hidden_size;
+        for (uint64_t i = 0; i < count; i++)
+            b.sums[i] = accumulate ? moe_load_float(config->dtype, args->output, first + i) : 0;
+        for (uint32_t expert = 0; expert < bank->num_experts + bank->num_shared; expert++)
+            add_expert(&b, expert);
+        for (uint64_t i = 0; i < count; i++)
+            moe_store_float(config->dtype, args->output, first + i, (float)b.sums[i]);
+    }
+}
+
+const op_kind experts_kind = {measure_experts, prepare_experts, run_experts};

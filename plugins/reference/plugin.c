@@ -1,0 +1,76 @@
+/* The entry point, which hands each op to its kind. */
+#include "reference.h"
+
+const moe_host *reference_host;
+
+static const op_kind *const kinds[] = {
+    [MOE_OP_EXPERTS] = &experts_kind, [MOE_OP_ROUTE] = &route_kind, [MOE_OP_LINEAR] = &linear_kind};
+
+static int knows_format(const moe_format *format)
+{
+    return format->element >= MOE_F32 && format->element <= MOE_FP4_E2M1;
+}
+
+/* Only a core newer than this plugin can send what it refuses. */
+static const char *probe(const moe_op_config *config, moe_error *reason)
+{
+    const moe_experts_config *bank = config->experts;
+    const moe_router *router = config->route ? config->route->router : NULL;
+    if ((size_t)config->kind >= MOE_COUNT_OF(kinds))
+        return reference_host->refuse(reason, "op kind %d is unknown", (int)config->kind);
+    if (!moe_is_float(config->dtype))
+        return reference_host->refuse(reason, "activation type %d is unknown", (int)config->dtype);
+    if (bank && bank->activation.function > MOE_RELU2)
+        return reference_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
+    if (router && router->scoring > MOE_SCORE_SPARSEMIXER)
+        return reference_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
+    if (bank &&
+        !(knows_format(&bank->format.gate) && knows_format(&bank->format.up) && knows_format(&bank->format.down)))
+        return "the element type of a projection is unknown";
+    if (config->linear && !knows_format(&config->linear->format))
+        return "the element type of the matrix is unknown";
+    return NULL;
+}
+
+static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    (void)num_tokens;
+    kinds[config->kind]->measure(config, sizes);
+}
+
+static moe_status prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *error)
+{
+    const moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, sizeof(reference_op), op, error);
+    if (status != MOE_OK)
+        return status;
+    reference_op *prepared = *op;
+    prepared->config = config;
+    return kinds[config->kind]->prepare(prepared, source, error);
+}
+
+static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
+{
+    (void)error;
+    const reference_op *prepared = op;
+    kinds[prepared->config->kind]->run(prepared, args);
+    return MOE_OK;
+}
+
+const moe_plugin *moe_plugin_v1(const moe_host *host)
+{
+    static const moe_plugin plugin = {
+        .struct_size = sizeof plugin,
+        .platform = MOE_PLATFORM_CPU,
+        .name = "reference",
+        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE,
+        .probe = probe,
+        .measure = measure,
+        .prepare = prepare,
+        .run = run,
+    };
+    /* The table never changes, and a second write would race with the threads of an earlier runtime. */
+    if (!reference_host)
+        reference_host = host;
+    return &plugin;
+}

@@ -1,0 +1,59 @@
+/* The reference backend: the definition of a right answer. It accepts every valid config, computes in double, and
+ * rounds once, at the output. Each sum has a fixed order, so a token's result never depends on its batch. */
+#ifndef REFERENCE_H
+#define REFERENCE_H
+
+#include "common/numeric.h"
+#include "moe/plugin.h"
+
+extern const moe_host *reference_host;
+
+/* Vectors go through a matrix this many at a time, so that a weight is decoded once for all of them. */
+#define LANES 16
+
+/* One element of each of those vectors. */
+typedef double lanes[LANES];
+
+/* A matrix in canonical form, as read_band gives it. */
+typedef struct matrix {
+    const moe_format *format;
+    uint32_t rows;
+    uint32_t cols;
+    float global_scale;
+    float *bias;
+    float *scales;
+    int32_t *order; /* NULL in plain order */
+    uint8_t *zeros;
+    uint8_t *codes;
+} matrix;
+
+typedef struct reference_op {
+    const moe_op_config *config;
+    matrix *matrices; /* experts: [expert][role]; linear: just the one */
+    /* The route op's weights, decoded. */
+    float *router; /* [experts][hidden] */
+    float *logit_bias;
+    float *choice_bias;
+    float *shared_gate;
+} reference_op;
+
+uint64_t matrix_bytes(const moe_format *format, uint32_t rows, uint32_t cols);
+
+/* Allocates and reads a matrix whose format and shape are set. */
+moe_status matrix_load(matrix *m, moe_source *source, moe_role role, uint32_t expert, moe_error *error);
+
+/* outputs[row][lane] = bias[row] + the sum over columns of m[row][col] * inputs[col][lane], for `count` lanes. */
+void matrix_multiply(const matrix *m, const double *inputs, uint32_t count, double *outputs, uint32_t threads);
+
+/* What each kind of op implements. */
+typedef struct op_kind {
+    void (*measure)(const moe_op_config *config, moe_op_sizes *sizes);
+    moe_status (*prepare)(reference_op *op, moe_source *source, moe_error *error);
+    void (*run)(const reference_op *op, const moe_op_args *args);
+} op_kind;
+
+extern const op_kind experts_kind;
+extern const op_kind route_kind;
+extern const op_kind linear_kind;
+
+#endif

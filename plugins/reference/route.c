@@ -1,0 +1,179 @@
+/* The router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
+#include "reference.h"
+
+/* One token's figures, each [experts]. */
+typedef struct ranking {
+    double *logits;
+    double *scores;
+    double *keys;     /* what experts, or groups, are ranked by */
+    uint8_t *dropped; /* in a group that was not kept, or already chosen */
+    uint8_t *taken;   /* scratch for choosing groups */
+} ranking;
+
+static uint64_t router_rows(const moe_route_config *route)
+{
+    return route->router ? route->num_experts : 0;
+}
+
+static void measure_route(const moe_op_config *config, moe_op_sizes *sizes)
+{
+    const uint64_t experts = router_rows(config->route);
+    sizes->resident_bytes = ((experts + 1) * config->route->hidden_size + 2 * experts) * sizeof(float);
+    sizes->workspace_bytes = experts * (3 * sizeof(double) + 2);
+}
+
+static moe_status prepare_route(reference_op *op, moe_source *source, moe_error *error)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_host *host = reference_host;
+    const uint64_t experts = router_rows(route);
+    moe_op_sizes sizes = {0};
+    measure_route(op->config, &sizes);
+    void *memory = NULL;
+    moe_status status = host->allocate(source, MOE_MEMORY_DEVICE, sizes.resident_bytes, &memory, error);
+    if (status != MOE_OK)
+        return status;
+    op->router = memset(memory, 0, sizes.resident_bytes);
+    op->logit_bias = op->router + experts * route->hidden_size;
+    op->choice_bias = op->logit_bias + experts;
+    op->shared_gate = op->choice_bias + experts;
+
+    if (route->shared_gate)
+        status = host->read_values(source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1, op->shared_gate, error);
+    if (status != MOE_OK || !route->router)
+        return status;
+    status = host->read_values(source, MOE_ROLE_ROUTER, 0, 0, route->num_experts, op->router, error);
+    if (status == MOE_OK)
+        status = host->read_bias(source, MOE_ROLE_ROUTER, 0, op->logit_bias, error);
+    if (status == MOE_OK && route->router->flags & MOE_ROUTER_CHOICE_BIAS)
+        status = host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, op->choice_bias, error);
+    return status;
+}
+
+static double dot_with_token(const reference_op *op, const float *row, const moe_op_args *args, uint64_t token)
+{
+    const uint32_t hidden = op->config->route->hidden_size;
+    double sum = 0;
+    for (uint32_t i = 0; i < hidden; i++)
+        sum += (double)row[i] * moe_load_float(op->config->dtype, args->input, token * hidden + i);
+    return sum;
+}
+
+static double sigmoid(double value)
+{
+    return 1 / (1 + exp(-value));
+}
+
+static double rankable(double value)
+{
+    return isnan(value) ? -INFINITY : value;
+}
+
+/* The greatest key that is not excluded, and of equals the first. One is always left. */
+static uint32_t best_of(const double *keys, const uint8_t *excluded, uint32_t count)
+{
+    uint32_t best = count;
+    for (uint32_t i = 0; i < count; i++) {
+        if (!excluded[i] && (best == count || rankable(keys[i]) > rankable(keys[best])))
+            best = i;
+    }
+    return best;
+}
+
+static void score(moe_scoring scoring, const ranking *r, uint32_t experts)
+{
+    double largest = -INFINITY;
+    double sum = 0;
+    for (uint32_t e = 0; e < experts; e++)
+        largest = fmax(largest, r->logits[e]);
+    for (uint32_t e = 0; e < experts; e++)
+        sum += exp(r->logits[e] - largest);
+    for (uint32_t e = 0; e < experts; e++)
+        r->scores[e] = scoring == MOE_SCORE_SIGMOID ? sigmoid(r->logits[e]) : exp(r->logits[e] - largest) / sum;
+}
+
+static void drop_groups(const reference_op *op, const ranking *r)
+{
+    const moe_router *router = op->config->route->router;
+    const uint32_t experts = op->config->route->num_experts;
+    const uint32_t size = experts / router->num_groups;
+
+    for (uint32_t group = 0; group < router->num_groups; group++) {
+        double first = -INFINITY;
+        double second = -INFINITY;
+        for (uint32_t e = group * size; e < (group + 1) * size; e++) {
+            const double biased = rankable(r->scores[e] + op->choice_bias[e]);
+            second = fmax(second, fmin(first, biased));
+            first = fmax(first, biased);
+        }
+        r->keys[group] = router->group_top == 2 ? first + second : first;
+    }
+    memset(r->taken, 0, router->num_groups);
+    memset(r->dropped, 1, experts);
+    for (uint32_t kept = 0; kept < router->top_groups; kept++) {
+        const uint32_t group = best_of(r->keys, r->taken, router->num_groups);
+        r->taken[group] = 1;
+        memset(r->dropped + (size_t)group * size, 0, size);
+    }
+}
+
+static double sparsemixer_weight(const ranking *r, uint32_t experts, uint32_t chosen, double jitter)
+{
+    const double largest = r->logits[chosen];
+    double sum = 0;
+    for (uint32_t e = 0; e < experts; e++) {
+        const double z = r->logits[e];
+        if (!r->dropped[e] && !((largest - z) / fmax(fabs(z), largest) > 2 * jitter))
+            sum += exp(z - largest);
+    }
+    return 1 / sum;
+}
+
+static void choose(const reference_op *op, const ranking *r, int32_t *ids, float *weights)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_router *router = route->router;
+    score(router->scoring, r, route->num_experts);
+    drop_groups(op, r);
+    for (uint32_t e = 0; e < route->num_experts; e++)
+        r->keys[e] = router->flags & MOE_ROUTER_CHOICE_BIAS ? r->scores[e] + op->choice_bias[e] : r->logits[e];
+
+    double chosen[MOE_MAX_TOP_K] = {0};
+    double sum = 0;
+    for (uint32_t slot = 0; slot < route->top_k; slot++) {
+        const uint32_t e = best_of(r->keys, r->dropped, route->num_experts);
+        chosen[slot] = router->scoring == MOE_SCORE_SPARSEMIXER
+                           ? sparsemixer_weight(r, route->num_experts, e, router->jitter)
+                           : r->scores[e];
+        sum += chosen[slot];
+        ids[slot] = (int32_t)e;
+        r->dropped[e] = 1;
+    }
+    const double divisor =
+        router->flags & MOE_ROUTER_NORMALIZE ? fmax(sum + router->norm_epsilon, router->norm_min) : 1;
+    for (uint32_t slot = 0; slot < route->top_k; slot++)
+        weights[slot] = (float)(chosen[slot] / divisor * router->scaling);
+}
+
+static void run_route(const reference_op *op, const moe_op_args *args)
+{
+    const moe_route_config *route = op->config->route;
+    for (uint64_t token = 0; route->shared_gate && token < args->num_tokens; token++)
+        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, op->shared_gate, args, token));
+    if (!args->expert_ids)
+        return;
+
+    const uint64_t experts = route->num_experts;
+    double *doubles = args->workspace;
+    uint8_t *flags = (uint8_t *)(doubles + 3 * experts);
+    const ranking r = {doubles, doubles + experts, doubles + 2 * experts, flags, flags + experts};
+    for (uint64_t token = 0; token < args->num_tokens; token++) {
+        for (uint64_t e = 0; e < experts; e++)
+            r.logits[e] =
+                args->logits ? args->logits[token * experts + e]
+                             : dot_with_token(op, op->router + e * route->hidden_size, args, token) + op->logit_bias[e];
+        choose(op, &r, args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
+    }
+}
+
+const op_kind route_kind = {measure_route, prepare_route, run_route};
