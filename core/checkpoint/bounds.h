@@ -1,0 +1,18 @@
+/* What a checkpoint may bring. Each limit is above what published models need, and docs/formats.md lists them. */
+#ifndef MOE_CHECKPOINT_BOUNDS_H
+#define MOE_CHECKPOINT_BOUNDS_H
+
+enum {
+    MOE_MAX_LAYERS = 1024,
+    MOE_MAX_JSON_BYTES = 128 << 20,
+    MOE_MAX_JSON_VALUES = 1200000,
+    MOE_MAX_JSON_CONTAINERS = 200000, /* json-c takes nearly a kilobyte for each object */
+    MOE_MAX_HEADER_BYTES = 100 << 20,
+    MOE_MAX_TENSORS = 1000000,
+    MOE_MAX_RANK = 8,
+    MOE_MAX_RULES = 200000,
+    MOE_MAX_PATTERN_BYTES = 16384,
+    MOE_MAX_PATTERN_TRIALS = 1000000 /* of a wildcard pattern on a name, in one layer */
+};
+
+#endif

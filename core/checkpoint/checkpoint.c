@@ -1,0 +1,221 @@
+/* The public functions on a model. Layers are described, and loaded, when they are first asked for. */
+#include "moe/checkpoint.h"
+
+#include "base/sized.h"
+#include "checkpoint/layer.h"
+#include "common/numeric.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct moe_checkpoint {
+    moe_checkpoint_info info;
+    char *folder;
+    char *config_path;
+    char model_type[32];
+    json_object *root;
+    moe_json config; /* the text model's part of `root`, with no fault */
+    moe_model model;
+    bool is_moe[MOE_MAX_LAYERS];
+    uint32_t moe_layers[MOE_MAX_LAYERS];
+
+    pthread_mutex_t lock; /* for all that follows, and for `root`, since json-c writes to what it prints */
+    moe_store *store;
+    moe_model_layer *described[MOE_MAX_LAYERS];
+    moe_model_layer *loaded[MOE_MAX_LAYERS];
+};
+
+/* ---- Opening ---- */
+
+static moe_dtype read_dtype(moe_json name)
+{
+    moe_json_expect(name, "bfloat16|float16|float32|bf16|fp16|half|fp32|float|auto|torch.bfloat16|torch.float16|"
+                          "torch.float32");
+    if (moe_json_is(name, "float16|fp16|half|torch.float16"))
+        return MOE_F16;
+    return moe_json_is(name, "float32|fp32|float|torch.float32") ? MOE_F32 : MOE_BF16;
+}
+
+static uint32_t count_layers(moe_json config)
+{
+    /* Nemotron-H, as transformers writes it, has only a list of its layers. */
+    const moe_json count = moe_json_get(config, "num_hidden_layers");
+    const size_t listed = count.value ? 0 : moe_json_length(moe_json_get(config, "layers_block_type"));
+    return listed > 0 && listed <= MOE_MAX_LAYERS ? (uint32_t)listed : moe_json_count(count, MOE_MAX_LAYERS);
+}
+
+static void find_moe_layers(moe_checkpoint *checkpoint, moe_json config)
+{
+    const moe_family *family = &checkpoint->model.family;
+    moe_checkpoint_info *info = &checkpoint->info;
+    info->num_layers = count_layers(config);
+    memset(checkpoint->is_moe, true, info->num_layers);
+    if (family->find_layers)
+        family->find_layers(config, family, checkpoint->is_moe, info->num_layers);
+    for (uint32_t layer = 0; layer < info->num_layers; layer++)
+        if (checkpoint->is_moe[layer])
+            checkpoint->moe_layers[info->num_moe_layers++] = layer;
+    if (info->num_moe_layers == 0)
+        moe_fault_set(config.fault, MOE_ERROR_UNSUPPORTED, "%s: all %u layers are dense: there is no MoE layer to run",
+                      config.file, info->num_layers);
+}
+
+static void read_model(moe_checkpoint *checkpoint, moe_json root)
+{
+    moe_model *model = &checkpoint->model;
+    const moe_json text = moe_json_get(root, "text_config");
+    const moe_json config = moe_json_is_set(text) ? text : root;
+    const moe_json model_type = moe_setting(root, config, "model_type");
+    moe_family_find(model_type, config, &model->family);
+    if (root.fault->status)
+        return;
+    /* The name is a row of the table, so it is short and ASCII. */
+    const char *name = moe_json_text(model_type, "");
+    for (size_t i = 0; name[i] && i + 1 < sizeof checkpoint->model_type; i++)
+        checkpoint->model_type[i] = (char)(name[i] >= 'A' && name[i] <= 'Z' ? name[i] - 'A' + 'a' : name[i]);
+
+    model->dtype = read_dtype(moe_setting(config, root, "dtype|torch_dtype"));
+    find_moe_layers(checkpoint, config);
+    moe_quantization_read(&model->quantization, moe_setting(root, config, "quantization_config|compression_config"),
+                          checkpoint->folder, model->dtype);
+    moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
+    checkpoint->config = config;
+    checkpoint->config.fault = NULL;
+}
+
+/* The caller holds the lock, or has not shared the checkpoint yet. */
+static const moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
+{
+    if (!checkpoint->described[layer]) {
+        moe_json config = checkpoint->config;
+        config.fault = fault;
+        checkpoint->described[layer] = moe_model_layer_describe(&checkpoint->model, config, layer);
+    }
+    return checkpoint->described[layer];
+}
+
+moe_status moe_checkpoint_open(const char *path, moe_checkpoint **checkpoint, moe_error *error)
+{
+    if (checkpoint)
+        *checkpoint = NULL;
+    if (!path || !checkpoint)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_checkpoint_open: path and checkpoint must not be NULL");
+    moe_checkpoint *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return moe_out_of_memory(error, "a checkpoint");
+    pthread_mutex_init(&opened->lock, NULL);
+
+    moe_fault fault = {.error = error};
+    moe_locate_model(path, &opened->folder, &opened->config_path, &fault);
+    const moe_json root = moe_json_read(opened->config_path, &fault);
+    opened->root = root.value;
+    if (!fault.status)
+        read_model(opened, root);
+    if (fault.status) {
+        moe_checkpoint_close(opened);
+        return fault.status;
+    }
+    moe_checkpoint_info *info = &opened->info;
+    info->struct_size = sizeof *info;
+    info->dtype = opened->model.dtype;
+    info->moe_layers = opened->moe_layers;
+    info->model_type = opened->model_type;
+    info->quant_method = opened->model.quantization.method;
+    info->folder = opened->folder;
+    *checkpoint = opened;
+    return MOE_OK;
+}
+
+void moe_checkpoint_close(moe_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (uint32_t layer = 0; layer < checkpoint->info.num_layers; layer++) {
+        moe_model_layer_free(checkpoint->described[layer]);
+        moe_model_layer_free(checkpoint->loaded[layer]);
+    }
+    moe_store_close(checkpoint->store);
+    moe_quantization_free(&checkpoint->model.quantization);
+    json_object_put(checkpoint->root);
+    free(checkpoint->config_path);
+    free(checkpoint->folder);
+    pthread_mutex_destroy(&checkpoint->lock);
+    free(checkpoint);
+}
+
+const moe_checkpoint_info *moe_checkpoint_get_info(const moe_checkpoint *checkpoint)
+{
+    return checkpoint ? &checkpoint->info : NULL;
+}
+
+/* ---- Layers ---- */
+
+static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, moe_error *error)
+{
+    if (!checkpoint)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "the checkpoint must not be NULL");
+    const moe_checkpoint_info *info = &checkpoint->info;
+    if (layer < info->num_layers && checkpoint->is_moe[layer])
+        return MOE_OK;
+    if (layer < info->num_layers)
+        moe_set_message(error, "%s: layer %u is dense, with no experts", checkpoint->config_path, layer);
+    else
+        moe_set_message(error, "%s: there is no layer %u, since num_hidden_layers is %u", checkpoint->config_path,
+                        layer, info->num_layers);
+    const uint32_t shown = MOE_MIN(info->num_moe_layers - 1, 3);
+    moe_append(error, "; the MoE layers are ");
+    for (uint32_t i = 0; i < shown; i++)
+        moe_append(error, "%u, ", info->moe_layers[i]);
+    moe_append(error, "%s%u", shown + 1 < info->num_moe_layers ? "..., " : "",
+               info->moe_layers[info->num_moe_layers - 1]);
+    return MOE_ERROR_ARGUMENT;
+}
+
+moe_status moe_checkpoint_config(moe_checkpoint *checkpoint, uint32_t layer, moe_layer_config *config, moe_error *error)
+{
+    MOE_TRY(check_layer(checkpoint, layer, error));
+    moe_fault fault = {.error = error};
+    pthread_mutex_lock(&checkpoint->lock);
+    const moe_model_layer *described = describe(checkpoint, layer, &fault);
+    pthread_mutex_unlock(&checkpoint->lock);
+    if (!described)
+        return fault.status;
+    return MOE_STRUCT_WRITE(moe_layer_config, config, &described->architecture.config, error);
+}
+
+static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
+{
+    const moe_model_layer *layer = context;
+    const uint32_t experts = role <= MOE_ROLE_DOWN ? layer->architecture.config.num_experts : 1;
+    if ((uint32_t)role >= MOE_NUM_ROLES || expert >= experts || !layer->matrices[moe_slot(role, expert)].struct_size)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "layer %u of the checkpoint has no matrix of role %d for expert %u",
+                        layer->index, (int)role, expert);
+    return MOE_STRUCT_WRITE(moe_matrix, matrix, &layer->matrices[moe_slot(role, expert)], error);
+}
+
+/* The caller holds the lock. */
+static moe_model_layer *load(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
+{
+    const moe_model_layer *described = describe(checkpoint, layer, fault);
+    if (described && !checkpoint->store)
+        checkpoint->store = moe_store_open(checkpoint->folder, fault);
+    if (!fault->status && !checkpoint->loaded[layer])
+        checkpoint->loaded[layer] = moe_model_layer_load(&checkpoint->model, described, checkpoint->store, fault);
+    return checkpoint->loaded[layer];
+}
+
+moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, uint32_t layer, moe_layer_config *config,
+                               moe_weights *weights, moe_error *error)
+{
+    MOE_TRY(check_layer(checkpoint, layer, error));
+    moe_fault fault = {.error = error};
+    pthread_mutex_lock(&checkpoint->lock);
+    moe_model_layer *loaded = load(checkpoint, layer, &fault);
+    pthread_mutex_unlock(&checkpoint->lock);
+    if (!loaded)
+        return fault.status;
+    const moe_weights source = MOE_INIT(moe_weights, .context = loaded, .get = get_matrix);
+    MOE_TRY(MOE_STRUCT_WRITE(moe_layer_config, config, &loaded->architecture.config, error));
+    return MOE_STRUCT_WRITE(moe_weights, weights, &source, error);
+}

@@ -1,0 +1,214 @@
+#include "checkpoint/layer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Names ---- */
+
+void moe_name_module(const moe_place *place, const char *module, char *name)
+{
+    (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.%s", place->prefix, place->layer, place->block, module);
+}
+
+void moe_name_expert(const moe_place *place, const moe_naming *naming, moe_role role, uint32_t expert, char *name)
+{
+    if (naming->stack)
+        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s", place->prefix, place->layer, place->block, naming->stack,
+                       naming->projections[role]);
+    else
+        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.experts.%u.%s", place->prefix, place->layer, place->block, expert,
+                       naming->projections[role]);
+}
+
+void moe_name_shared(const moe_place *place, const moe_naming *naming, moe_role projection, char *name)
+{
+    const bool beside = place->family->flags & MOE_FAMILY_SHARED_BESIDE;
+    (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s.%s", place->prefix, place->layer, beside ? "" : place->block,
+                   beside ? "" : ".", place->family->shared, naming->projections[projection]);
+}
+
+const char *moe_module_of(const moe_family *family, moe_role role)
+{
+    if (role == MOE_ROLE_ROUTER)
+        return family->router;
+    if (role == MOE_ROLE_SHARED_WEIGHT)
+        return "shared_expert_gate";
+    return role == MOE_ROLE_LATENT_IN ? "fc1_latent_proj" : "fc2_latent_proj";
+}
+
+/* ---- Schemes. A producer writes its rules against the published names or against those in memory. ---- */
+
+typedef struct resolver {
+    const moe_model *model;
+    moe_matcher *matcher;
+    moe_place places[2];
+} resolver;
+
+static char *next_alias(moe_aliases *aliases)
+{
+    return aliases->names[aliases->count++];
+}
+
+static void drop_repeat(moe_aliases *aliases)
+{
+    for (uint32_t i = 0; i + 1 < aliases->count; i++) {
+        if (strcmp(aliases->names[i], aliases->names[aliases->count - 1]) == 0) {
+            aliases->count--;
+            return;
+        }
+    }
+}
+
+static const moe_scheme *expert_scheme(const resolver *resolve, moe_role role, uint32_t expert)
+{
+    const moe_naming *published = &moe_namings[resolve->model->family.naming];
+    const moe_naming *usual = &moe_namings[MOE_NAMING_USUAL];
+    const bool match_stacks = resolve->model->quantization.rules.match_stacks;
+    moe_aliases aliases;
+    aliases.count = 0;
+    for (int i = 0; i < 2; i++) {
+        const moe_place *place = &resolve->places[i];
+        moe_name_expert(place, i == 0 && !published->stack ? published : usual, role, expert, next_alias(&aliases));
+        drop_repeat(&aliases);
+        if (published->stack || match_stacks) {
+            const moe_naming *stacked = i == 0 && published->stack ? published : &moe_namings[MOE_NAMING_STACKED];
+            moe_name_expert(place, stacked, role, expert, next_alias(&aliases));
+            drop_repeat(&aliases);
+        }
+        if (match_stacks) {
+            moe_name_module(place, "experts", next_alias(&aliases));
+            drop_repeat(&aliases);
+        }
+    }
+    return moe_matcher_find(resolve->matcher, &aliases);
+}
+
+static const moe_scheme *single_scheme(const resolver *resolve, moe_role role)
+{
+    const moe_family *family = &resolve->model->family;
+    const moe_naming *naming = moe_shared_naming(family);
+    moe_aliases aliases;
+    aliases.count = 0;
+    for (int i = 0; i < 2; i++) {
+        if (role <= MOE_ROLE_SHARED_DOWN)
+            moe_name_shared(&resolve->places[i], naming, role - MOE_ROLE_SHARED_GATE, next_alias(&aliases));
+        else
+            moe_name_module(&resolve->places[i], moe_module_of(family, role), next_alias(&aliases));
+        drop_repeat(&aliases);
+    }
+    return moe_matcher_find(resolve->matcher, &aliases);
+}
+
+static void resolve_schemes(const resolver *resolve, moe_model_layer *layer, const moe_fault *fault)
+{
+    const moe_architecture *architecture = &layer->architecture;
+    const moe_role first = moe_first_projection(architecture);
+    const bool one_by_one = moe_matcher_tells_experts_apart(resolve->matcher);
+    for (uint32_t expert = 0; expert < architecture->config.num_experts && !fault->status; expert++) {
+        const bool is_longer = expert == 0 || expert == 10 || expert == 100 || expert == 1000;
+        for (moe_role role = first; role <= MOE_ROLE_DOWN; role++)
+            layer->schemes[moe_slot(role, expert)] = one_by_one || is_longer
+                                                         ? expert_scheme(resolve, role, expert)
+                                                         : layer->schemes[moe_slot(role, expert - 1)];
+    }
+    if (architecture->shared.intermediate_size)
+        for (moe_role role = MOE_ROLE_SHARED_GATE + first; role <= MOE_ROLE_SHARED_DOWN; role++)
+            layer->schemes[role] = single_scheme(resolve, role);
+    if (architecture->shared.flags & MOE_SHARED_GATED)
+        layer->schemes[MOE_ROLE_SHARED_WEIGHT] = single_scheme(resolve, MOE_ROLE_SHARED_WEIGHT);
+    layer->schemes[MOE_ROLE_ROUTER] = single_scheme(resolve, MOE_ROLE_ROUTER);
+    if (architecture->latent.size)
+        for (moe_role role = MOE_ROLE_LATENT_IN; role <= MOE_ROLE_LATENT_OUT; role++)
+            layer->schemes[role] = single_scheme(resolve, role);
+}
+
+/* ---- Formats ---- */
+
+static moe_format format_of(const moe_model_layer *layer, size_t slot, moe_dtype dtype, moe_fault *fault)
+{
+    if (layer->matrices)
+        return layer->matrices[slot].format;
+    /* Routers are nearly always left unquantized without being listed. Only their tensors can say otherwise. */
+    const moe_scheme *scheme = slot == MOE_ROLE_ROUTER ? NULL : layer->schemes[slot];
+    if (scheme && scheme->refusal)
+        moe_fault_set(fault, MOE_ERROR_UNSUPPORTED, "%s", scheme->refusal);
+    return scheme ? scheme->format : (moe_format){.element = dtype};
+}
+
+/* `gate` is the first of three slots. An expert without a gate has its up format there. */
+static moe_expert_format expert_format(const moe_model_layer *layer, size_t gate, moe_dtype dtype, moe_fault *fault)
+{
+    return (moe_expert_format){format_of(layer, gate + moe_first_projection(&layer->architecture), dtype, fault),
+                               format_of(layer, gate + MOE_ROLE_UP, dtype, fault),
+                               format_of(layer, gate + MOE_ROLE_DOWN, dtype, fault)};
+}
+
+static bool experts_are_alike(const moe_model_layer *layer, moe_dtype dtype, moe_fault *fault)
+{
+    const moe_expert_format first = expert_format(layer, moe_slot(MOE_ROLE_GATE, 0), dtype, fault);
+    for (uint32_t expert = 1; expert < layer->architecture.config.num_experts; expert++) {
+        const moe_expert_format other = expert_format(layer, moe_slot(MOE_ROLE_GATE, expert), dtype, fault);
+        if (memcmp(&first, &other, sizeof first) != 0)
+            return false;
+    }
+    return true;
+}
+
+void moe_model_layer_finish(moe_model_layer *layer, moe_dtype dtype, moe_fault *fault)
+{
+    moe_architecture *parts = &layer->architecture;
+    moe_layer_config *config = &parts->config;
+    config->dtype = dtype;
+    config->num_formats = experts_are_alike(layer, dtype, fault) ? 1 : config->num_experts;
+    config->formats = layer->formats = moe_allocated(fault, calloc(config->num_formats, sizeof *layer->formats));
+    for (uint32_t expert = 0; layer->formats && expert < config->num_formats; expert++)
+        layer->formats[expert] = expert_format(layer, moe_slot(MOE_ROLE_GATE, expert), dtype, fault);
+
+    parts->router.format = format_of(layer, MOE_ROLE_ROUTER, dtype, fault);
+    parts->shared.format = expert_format(layer, MOE_ROLE_SHARED_GATE, dtype, fault);
+    parts->latent.in = format_of(layer, MOE_ROLE_LATENT_IN, dtype, fault);
+    parts->latent.out = format_of(layer, MOE_ROLE_LATENT_OUT, dtype, fault);
+    config->router = &parts->router;
+    config->shared = parts->shared.intermediate_size ? &parts->shared : NULL;
+    config->latent = parts->latent.size ? &parts->latent : NULL;
+}
+
+moe_model_layer *moe_model_layer_describe(const moe_model *model, moe_json config, uint32_t index)
+{
+    moe_fault *fault = config.fault;
+    moe_model_layer *layer = moe_allocated(fault, calloc(1, sizeof *layer));
+    if (!layer)
+        return NULL;
+    const moe_family *family = &model->family;
+    layer->index = index;
+    moe_family_read_layer(family, config, index, &layer->architecture);
+    layer->schemes = moe_allocated(fault, calloc(moe_num_slots(&layer->architecture), sizeof(const moe_scheme *)));
+
+    const resolver resolve = {
+        model,
+        moe_matcher_open(&model->quantization.rules, index, model->quantization.file, fault),
+        {{family, family->prefixes[0], index, family->blocks[0]},
+         {family, family->prefixes[1], index, family->blocks[1]}},
+    };
+    if (resolve.matcher && layer->schemes) {
+        resolve_schemes(&resolve, layer, fault);
+        moe_model_layer_finish(layer, model->dtype, fault);
+    }
+    if (resolve.matcher)
+        moe_matcher_close(resolve.matcher);
+    if (!fault->status)
+        return layer;
+    moe_model_layer_free(layer);
+    return NULL;
+}
+
+void moe_model_layer_free(moe_model_layer *layer)
+{
+    if (!layer)
+        return;
+    free(layer->formats);
+    free(layer->schemes);
+    free(layer->matrices);
+    free(layer);
+}

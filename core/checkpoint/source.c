@@ -1,0 +1,301 @@
+#include "checkpoint/source.h"
+
+#include "common/numeric.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CODE_PARTS "weight|weight_packed|qweight|blocks"
+
+/* ---- Names ---- */
+
+typedef struct tensor_name {
+    char text[MOE_NAME_BYTES + 48];
+} tensor_name;
+
+/* A stack is a parameter and not a module, so writers also join its parts with '_' and leave out "weight": beside
+ * "down_proj" lie "down_proj_bias", "down_proj_weight_scale" or "down_proj_scale_inv". Spelling 0 is the usual one. */
+static bool spell(const moe_source *source, const char *part, int length, int spelling, tensor_name *name)
+{
+    static const char weight[] = "weight";
+    const int skipped = spelling == 2 ? (int)strlen(weight) : 0;
+    if ((spelling > 0 && !source->stack) || strncmp(part, weight, (size_t)skipped) != 0)
+        return false;
+    static const char *const joints[] = {".", "_", ""};
+    (void)snprintf(name->text, sizeof name->text, "%s%s%.*s", source->module, joints[spelling], length - skipped,
+                   part + skipped);
+    return true;
+}
+
+static bool find_name(const moe_source *source, const char *parts, tensor_name *name)
+{
+    while (*parts) {
+        const size_t length = strcspn(parts, "|");
+        for (int spelling = 0; spelling < 3; spelling++)
+            if (spell(source, parts, (int)length, spelling, name) && moe_store_has(source->store, name->text))
+                return true;
+        parts += length + (parts[length] == '|');
+    }
+    return false;
+}
+
+const moe_stored *moe_source_find(const moe_source *source, const char *parts)
+{
+    tensor_name name;
+    return find_name(source, parts, &name) ? moe_store_find(source->store, name.text, source->fault) : NULL;
+}
+
+const moe_stored *moe_source_require(const moe_source *source, const char *parts)
+{
+    tensor_name name;
+    if (!find_name(source, parts, &name)) {
+        const int length = (int)strcspn(parts, "|");
+        const bool parameter = source->stack && strstr(source->module, ".experts.");
+        spell(source, parts, length, !parameter ? 0 : strcmp(parts, "weight") == 0 ? 2 : 1, &name);
+    }
+    return moe_store_require(source->store, name.text, source->fault);
+}
+
+const moe_stored *moe_source_codes(const moe_source *source)
+{
+    return moe_source_find(source, CODE_PARTS);
+}
+
+bool moe_source_exists(const moe_source *source)
+{
+    tensor_name name;
+    return find_name(source, CODE_PARTS, &name);
+}
+
+/* ---- Arrays ---- */
+
+static bool has_type(const moe_stored *tensor, const char *name)
+{
+    return strcmp(tensor->type->name, name) == 0;
+}
+
+static bool holds_words(const moe_stored *tensor)
+{
+    return has_type(tensor, "I32") || has_type(tensor, "U32");
+}
+
+static void check_type(const moe_source *source, const moe_stored *tensor, moe_dtype type, moe_packing packing)
+{
+    const moe_dtype stored = tensor->type->dtype;
+    const char *wanted = NULL;
+    if (packing == MOE_PACK_COLS_8)
+        wanted = stored == MOE_UINT8 || stored == MOE_INT8 ? NULL : "U8";
+    else if (packing != MOE_PACK_NONE)
+        wanted = holds_words(tensor) ? NULL : "I32";
+    else if (type == MOE_DTYPE_NONE)
+        wanted = moe_is_float(stored) ? NULL : "BF16, F16 or F32";
+    else if (stored != type && !(type == MOE_E8M0 && stored == MOE_UINT8))
+        wanted = moe_safetensors_type_name(type);
+    if (wanted)
+        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "has the wrong dtype: the config implies %s", wanted);
+}
+
+/* Axes of length 1 do not count, since they move no byte and writers disagree on them. */
+static bool has_shape(const moe_stored *tensor, const uint64_t shape[3])
+{
+    uint32_t ours = 0;
+    for (uint32_t theirs = 0;; theirs++, ours++) {
+        while (theirs < tensor->rank && tensor->shape[theirs] == 1)
+            theirs++;
+        while (ours < 3 && shape[ours] == 1)
+            ours++;
+        if (theirs == tensor->rank || ours == 3)
+            return theirs == tensor->rank && ours == 3;
+        if (tensor->shape[theirs] != shape[ours])
+            return false;
+    }
+}
+
+/* This expert's share of a tensor. One value may serve a whole stack. */
+static moe_mapping share_of(const moe_source *source, const moe_stored *tensor)
+{
+    if (!source->stack || tensor->bytes * 8 == tensor->type->bits)
+        return (moe_mapping){tensor->data, tensor->bytes};
+    const uint64_t bytes = tensor->bytes / source->stack;
+    return (moe_mapping){tensor->data + source->expert * bytes, bytes};
+}
+
+static const char *checked_data(const moe_source *source, const moe_stored *tensor, uint32_t outer, uint32_t inner)
+{
+    const uint64_t shape[3] = {MOE_MAX(source->stack, 1), outer, inner};
+    const bool one_for_all = outer == 1 && inner == 1 && has_shape(tensor, (const uint64_t[3]){1, 1, 1});
+    if (!one_for_all && !has_shape(tensor, shape)) {
+        char experts[16] = "";
+        if (source->stack)
+            (void)snprintf(experts, sizeof experts, "%u, ", source->stack);
+        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT,
+                         "disagrees with config.json, which implies the shape [%s%u, %u] for a matrix of %u x %u",
+                         experts, outer, inner, source->rows, source->cols);
+    }
+    return source->fault->status ? NULL : share_of(source, tensor).data;
+}
+
+moe_array moe_source_array(const moe_source *source, const moe_stored *tensor, uint32_t rows, uint32_t cols,
+                           moe_dtype type, moe_packing packing, moe_order order)
+{
+    if (!tensor)
+        return (moe_array){0};
+    check_type(source, tensor, type, packing);
+    if (packing != MOE_PACK_NONE) {
+        const uint32_t per_word = (packing == MOE_PACK_COLS_8 ? 8 : 32) / moe_dtype_bits(type);
+        uint32_t *packed = packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ ? &rows : &cols;
+        *packed = (uint32_t)moe_ceil_div(*packed, per_word);
+    }
+    const bool cols_first = (order == MOE_COLS_FIRST) != source->transposed;
+    const int64_t word_bytes = tensor->type->bits / 8;
+    return (moe_array){
+        .data = checked_data(source, tensor, cols_first ? cols : rows, cols_first ? rows : cols),
+        .row_stride_bytes = cols_first ? word_bytes : word_bytes * cols,
+        .col_stride_bytes = cols_first ? word_bytes * rows : word_bytes,
+        .type = type == MOE_DTYPE_NONE ? tensor->type->dtype : type,
+        .packing = packing,
+    };
+}
+
+bool moe_source_is_filled(const moe_source *source, const moe_stored *tensor, uint8_t byte)
+{
+    const moe_mapping share = share_of(source, tensor);
+    return (uint8_t)share.data[0] == byte && memcmp(share.data, share.data + 1, share.bytes - 1) == 0;
+}
+
+/* ---- The parts of a matrix ---- */
+
+void moe_view_codes(const moe_source *source, const moe_stored *tensor, moe_dtype type, moe_packing packing,
+                    moe_order order, moe_matrix *matrix)
+{
+    matrix->codes = moe_source_array(source, tensor, source->rows, source->cols, type, packing, order);
+    matrix->name = tensor ? tensor->name : NULL;
+}
+
+/* An array with an element for each block. */
+static moe_array block_array(const moe_source *source, const moe_stored *tensor, const moe_format *format,
+                             moe_dtype type, moe_packing packing, moe_order order)
+{
+    return moe_source_array(source, tensor, (uint32_t)moe_ceil_div(source->rows, format->block_rows),
+                            (uint32_t)moe_ceil_div(source->cols, format->block_cols), type, packing, order);
+}
+
+static bool are_powers_of_two(const moe_source *source, const moe_stored *tensor)
+{
+    const moe_mapping share = share_of(source, tensor);
+    for (uint64_t i = 0; i < share.bytes * 8 / tensor->type->bits; i++) {
+        const float scale = moe_load_float(tensor->type->dtype, share.data, i);
+        if (!isnormal(scale) || (moe_f32_bits(scale) & 0x807fffffU) != 0)
+            return false;
+    }
+    return true;
+}
+
+void moe_view_scales(const moe_source *source, const moe_stored *tensor, moe_order order, moe_matrix *matrix)
+{
+    if (!tensor)
+        return;
+    moe_format *format = &matrix->format;
+    const moe_dtype stored = tensor->type->dtype;
+    const bool may_be_exponents = format->scale_type == MOE_E8M0 || format->element == MOE_FP8_E4M3;
+    moe_dtype type = MOE_DTYPE_NONE;
+    if (format->scale_type == MOE_FP8_E4M3)
+        type = MOE_FP8_E4M3;
+    else if (may_be_exponents && (stored == MOE_E8M0 || stored == MOE_UINT8))
+        type = MOE_E8M0;
+    matrix->scales = block_array(source, tensor, format, type, MOE_PACK_NONE, order);
+    if (!matrix->scales.data)
+        return;
+    /* DeepSeek V3.2 keeps its powers of two in f32. A backend may rely on E8M0, so the claim is checked. */
+    if (format->scale_type != MOE_E8M0 || (type != MOE_E8M0 && !are_powers_of_two(source, tensor)))
+        format->scale_type = matrix->scales.type;
+}
+
+void moe_view_zeros(const moe_source *source, const moe_stored *tensor, moe_dtype type, moe_packing packing,
+                    moe_order order, moe_matrix *matrix)
+{
+    const moe_array zeros = block_array(source, tensor, &matrix->format, type, packing, order);
+    if (!zeros.data)
+        return;
+    uint8_t midpoints = type == MOE_UINT4 ? 0x88 : type == MOE_UINT8 ? 0x80 : 0;
+    if (matrix->flags & MOE_MATRIX_ZEROS_MINUS_ONE)
+        midpoints -= type == MOE_UINT4 ? 0x11 : 0x01;
+    if (!(matrix->format.flags & MOE_FORMAT_ZERO_POINTS) && moe_source_is_filled(source, tensor, midpoints)) {
+        matrix->flags &= ~(uint32_t)MOE_MATRIX_ZEROS_MINUS_ONE;
+        return;
+    }
+    matrix->format.flags |= MOE_FORMAT_ZERO_POINTS;
+    matrix->zeros = zeros;
+}
+
+static int32_t group_of(const char *map, uint32_t col)
+{
+    int32_t group = 0;
+    memcpy(&group, map + sizeof group * col, sizeof group);
+    return group;
+}
+
+/* compressed-tensors leaves -1 in a map that it never filled. */
+static bool is_plain_order(const char *map, uint32_t cols, uint32_t group_size)
+{
+    bool plain = true;
+    for (uint32_t col = 0; col < cols; col++) {
+        if (group_of(map, col) == -1)
+            return true;
+        plain = plain && group_of(map, col) == (int32_t)(col / group_size);
+    }
+    return plain;
+}
+
+static void check_group_map(const moe_source *source, const moe_stored *tensor, const char *map, uint32_t group_size)
+{
+    const uint32_t groups = (uint32_t)moe_ceil_div(source->cols, group_size);
+    uint32_t *sizes = moe_allocated(source->fault, calloc(groups, sizeof *sizes));
+    for (uint32_t col = 0; sizes && col < source->cols && !source->fault->status; col++) {
+        const uint32_t group = (uint32_t)group_of(map, col);
+        if (group >= groups)
+            moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "puts column %u in group %d, of %u groups", col,
+                             (int32_t)group, groups);
+        else if (++sizes[group] > MOE_MIN(group_size, source->cols - group * group_size))
+            moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT,
+                             "puts too many columns in group %u; the group size is %u", group, group_size);
+    }
+    free(sizes);
+}
+
+void moe_view_group_map(const moe_source *source, const moe_stored *tensor, moe_matrix *matrix)
+{
+    if (!tensor)
+        return;
+    if (!holds_words(tensor))
+        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "has the wrong dtype: a group map is I32");
+    const char *map = checked_data(source, tensor, 1, source->cols);
+    if (!map || is_plain_order(map, source->cols, matrix->format.block_cols))
+        return;
+    check_group_map(source, tensor, map, matrix->format.block_cols);
+    matrix->format.flags |= MOE_FORMAT_GROUP_MAP;
+    matrix->group_map = map;
+}
+
+void moe_view_scaled_weight(const moe_source *source, const char *scale_parts, moe_matrix *matrix)
+{
+    const moe_dtype element = matrix->format.element;
+    moe_view_codes(source, moe_source_require(source, "weight"), element == MOE_INT4 ? MOE_INT8 : element,
+                   element == MOE_FP4_E2M1 ? MOE_PACK_COLS_8 : MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
+    moe_view_scales(source, moe_source_require(source, scale_parts), MOE_ROWS_FIRST, matrix);
+}
+
+float moe_source_scalar(const moe_source *source, const char *parts, bool divides)
+{
+    const moe_stored *tensor = moe_source_require(source, parts);
+    const moe_array array = moe_source_array(source, tensor, 1, 1, MOE_DTYPE_NONE, MOE_PACK_NONE, MOE_ROWS_FIRST);
+    if (!array.data)
+        return 1;
+    const float stored = moe_load_float(array.type, array.data, 0);
+    const float scale = divides ? 1 / stored : stored;
+    if (!isfinite(scale))
+        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "holds %g, which is no usable scale", (double)stored);
+    return scale;
+}
