@@ -1,0 +1,40 @@
+/* What the parts of the CPU backend share. */
+#ifndef MOE_CPU_CPU_H
+#define MOE_CPU_CPU_H
+
+#include "isa.h"
+
+extern const moe_host *cpu_host;
+
+/* One role's matrices. */
+typedef struct cpu_projection {
+    cpu_layout layout;
+    cpu_matrix *matrices; /* one for each expert */
+} cpu_projection;
+
+typedef struct cpu_op {
+    const moe_op_config *config;
+    const cpu_kernels *kernels;
+    cpu_projection gate;
+    cpu_projection up; /* also the matrix of a linear op, and the router's */
+    cpu_projection down;
+    float *choice_bias;
+    float *shared_weight;
+} cpu_op;
+
+/* The life of one kind of op. Sizes are the same for every instruction set and thread count. */
+typedef struct cpu_op_table {
+    void (*measure)(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
+    moe_status (*prepare)(cpu_op *op, moe_source *source, moe_error *error);
+    void (*run)(const cpu_op *op, const moe_op_args *args);
+} cpu_op_table;
+
+extern const cpu_op_table cpu_experts_op, cpu_route_op, cpu_linear_op;
+extern const moe_device_table cpu_device_table;
+
+/* output = op->up * input + its bias, in `output_type`: the linear op, which is also the first half of routing. */
+void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
+                    void *workspace);
+uint64_t cpu_linear_workspace_bytes(uint32_t cols, uint32_t num_tokens);
+
+#endif

@@ -1,0 +1,36 @@
+/* The kernels of one instruction set, and the choice among the sets. */
+#ifndef MOE_CPU_ISA_H
+#define MOE_CPU_ISA_H
+
+#include "layout.h"
+#include "moe/plugin.h"
+
+/* Every `count` is a multiple of 32, and no pointer needs any alignment beyond its type's. */
+typedef struct cpu_kernels {
+    const char *name;
+    bool wide_dot; /* multiplies bytes into 32-bit sums, which 8-bit weights cannot saturate */
+    bool bf16_dot;
+
+    /* Between f32 and f32, f16 or bf16. */
+    void (*widen)(moe_dtype type, const void *from, float *to, uint32_t count);
+    void (*narrow)(moe_dtype type, const float *from, void *to, uint32_t count);
+    /* Encodes consecutive columns of one token, into records that lie `stride` bytes apart. */
+    void (*encode)(const cpu_encoding *encoding, const float *values, uint32_t count, uint8_t *records,
+                   uint64_t stride);
+    /* sums[token][row] = one panel of the matrix * the token's input + bias. A token's bits depend on nothing else. */
+    void (*multiply)(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,
+                     uint32_t tokens, float *sums);
+    /* Overwrites `up`. `gate` is NULL if the activation has none. */
+    void (*activate)(const moe_activation *activation, const float *gate, float *up, uint32_t count);
+    /* totals += weight * values, where runs of 32 values start `stride` floats apart. */
+    void (*add_scaled)(float *totals, float weight, const float *values, uint64_t stride, uint32_t count);
+
+    /* The two ceilings. Each leaves a result in `sink`, so that its work cannot be optimized away. */
+    void (*read_memory)(const uint8_t *memory, uint64_t bytes, float *sink);
+    uint64_t (*multiply_add)(uint32_t rounds, float *sink); /* returns the operations done */
+} cpu_kernels;
+
+/* The best set that this CPU runs, or the one that MOE_CPU_ISA names. NULL, with the reason, if that one cannot run. */
+const cpu_kernels *cpu_choose_kernels(moe_error *reason);
+
+#endif

@@ -1,0 +1,104 @@
+/* The linear op: the experts' steps with one matrix, whose sums go straight to the output. */
+#include "batches.h"
+#include "memory.h"
+#include "pack.h"
+
+enum {
+    PASS_BATCHES = 16,
+    PASS_TOKENS = PASS_BATCHES * CPU_BATCH_TOKENS
+};
+
+typedef struct linear_pass {
+    const cpu_op *op;
+    uint8_t *records;
+    moe_dtype output_type;
+    void *output;
+    uint32_t first_token;
+} linear_pass;
+
+static uint8_t *place_records(uint32_t cols, uint32_t num_tokens, cpu_arena *arena)
+{
+    return cpu_take(arena, MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS) * cpu_pair_bytes(cols));
+}
+
+uint64_t cpu_linear_workspace_bytes(uint32_t cols, uint32_t num_tokens)
+{
+    cpu_arena arena = cpu_workspace_arena(NULL);
+    place_records(cols, num_tokens, &arena);
+    return arena.used;
+}
+
+static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel)
+{
+    const cpu_op *op = run->op;
+    const cpu_layout *layout = &op->up.layout;
+    const uint32_t first_row = panel * CPU_PANEL_ROWS;
+    const uint32_t rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
+    _Alignas(CPU_LINE_BYTES) float sums[CPU_BATCH_TOKENS][CPU_PANEL_ROWS];
+    op->kernels->multiply(layout, op->up.matrices, panel,
+                          run->records + batch->first_pair * cpu_pair_bytes(layout->cols), batch->tokens, sums[0]);
+    for (uint32_t t = 0; t < batch->tokens; t++) {
+        const uint64_t index = (uint64_t)(run->first_token + batch->first_pair + t) * layout->rows + first_row;
+        if (op->config->needs & MOE_NEEDS_ACCUMULATE) {
+            float before[CPU_PANEL_ROWS];
+            cpu_load_values(op, run->output_type, run->output, index, rows, before);
+            op->kernels->add_scaled(sums[t], 1, before, 0, CPU_PANEL_ROWS);
+        }
+        cpu_store_values(op, run->output_type, run->output, index, rows, sums[t]);
+    }
+}
+
+void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
+                    void *workspace)
+{
+    const cpu_layout *layout = &op->up.layout;
+    const uint64_t row_bytes = (uint64_t)layout->cols * cpu_host->dtype_bits(op->config->dtype) / 8;
+    cpu_arena arena = cpu_workspace_arena(workspace);
+    linear_pass run = {op, place_records(layout->cols, num_tokens, &arena), output_type, output, 0};
+    for (; run.first_token < num_tokens; run.first_token += PASS_TOKENS) {
+        cpu_batch list[PASS_BATCHES];
+        cpu_batches batches = {.list = list};
+        cpu_add_batches(&batches, 0, MOE_MIN(num_tokens - run.first_token, (uint32_t)PASS_TOKENS));
+        const cpu_inputs inputs = {.rows = (const uint8_t *)input + run.first_token * row_bytes};
+        cpu_queue queue = {.batches = &batches, .panels = layout->panels};
+#pragma omp parallel num_threads(cpu_team_size(op, &batches, (uint64_t)layout->rows * layout->cols))
+        {
+            cpu_encode_inputs(op, &op->up, &batches, &inputs, run.records);
+            for (cpu_claim claim; cpu_claim_panels(&queue, &claim);) {
+                for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
+                    write_panel(&run, claim.batch, panel);
+            }
+        }
+    }
+}
+
+static cpu_pack_spec matrix_of(const moe_op_config *config)
+{
+    const moe_linear_config *linear = config->linear;
+    return (cpu_pack_spec){.role = MOE_ROLE_UP,
+                           .experts = 1,
+                           .rows = linear->output_size,
+                           .cols = linear->input_size,
+                           .format = linear->format,
+                           .bias = config->needs & MOE_NEEDS_BIAS};
+}
+
+static void measure_linear(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    const cpu_pack_spec spec = matrix_of(config);
+    sizes->resident_bytes = cpu_packed_bytes(&spec);
+    sizes->workspace_bytes = cpu_linear_workspace_bytes(spec.cols, num_tokens);
+}
+
+static moe_status prepare_linear(cpu_op *op, moe_source *source, moe_error *error)
+{
+    const cpu_pack_spec spec = matrix_of(op->config);
+    return cpu_pack(op, &spec, source, &op->up, error);
+}
+
+static void run_linear(const cpu_op *op, const moe_op_args *args)
+{
+    cpu_run_linear(op, args->input, args->num_tokens, op->config->dtype, args->output, args->workspace);
+}
+
+const cpu_op_table cpu_linear_op = {measure_linear, prepare_linear, run_linear};

@@ -1,0 +1,304 @@
+#include "pack.h"
+
+#include "common/numeric.h"
+#include "memory.h"
+
+#include <stdlib.h>
+
+typedef struct packer {
+    const cpu_pack_spec *spec;
+    const cpu_projection *projection;
+    moe_source *source;
+    uint8_t *bands; /* one for each worker */
+    uint64_t band_bytes;
+    uint32_t tasks_per_matrix;
+} packer;
+
+/* One panel's rows as the core gives them. */
+typedef struct panel_rows {
+    uint8_t *codes;
+    float *scales;
+    uint8_t *zeros;
+    float *values;
+    uint64_t stride;
+    uint32_t rows;
+    uint32_t groups; /* in a row without padding */
+} panel_rows;
+
+enum {
+    TASK_PANELS = 16
+};
+
+/* A kernel changes scales only between blocks of 16 columns. No published format has groups that cut one. */
+static bool is_decoded(const cpu_pack_spec *spec)
+{
+    return spec->decoded || (spec->format.block_cols < spec->cols && spec->format.block_cols % 16 != 0);
+}
+
+/* All but the encoding of the inputs, which depends on the instruction set. */
+static cpu_layout plan_storage(const cpu_pack_spec *spec)
+{
+    const moe_format *format = &spec->format;
+    cpu_layout layout = {.element = format->element,
+                         .rows = spec->rows,
+                         .cols = spec->cols,
+                         .panels = (uint32_t)moe_ceil_div(spec->rows, CPU_PANEL_ROWS),
+                         .padded_cols = (uint32_t)moe_round_up(spec->cols, CPU_PANEL_ROWS)};
+    layout.group_cols = layout.padded_cols;
+    if (is_decoded(spec) && !moe_is_float(format->element))
+        layout.element = MOE_F32;
+    if (!moe_is_float(layout.element)) {
+        if (format->block_cols < spec->cols)
+            layout.group_cols = format->block_cols;
+        layout.scale_type = format->scale_type;
+        layout.groups = (uint32_t)moe_ceil_div(layout.padded_cols, layout.group_cols);
+        layout.scales_bytes = (uint64_t)CPU_PANEL_ROWS * layout.groups * cpu_host->dtype_bits(layout.scale_type) / 8;
+        layout.zeros_bytes = format->flags & MOE_FORMAT_ZERO_POINTS ? (uint64_t)CPU_PANEL_ROWS * layout.groups : 0;
+    }
+    layout.codes_bytes = (uint64_t)CPU_PANEL_ROWS * layout.padded_cols * cpu_host->dtype_bits(layout.element) / 8;
+    return layout;
+}
+
+static cpu_encoding plan_inputs(const cpu_op *op, const cpu_layout *layout)
+{
+    cpu_encoding input = {.type = CPU_INPUT_F32, .block_cols = 16};
+    if (layout->element == MOE_BF16 && op->config->dtype == MOE_BF16 && op->kernels->bf16_dot) {
+        input = (cpu_encoding){.type = CPU_INPUT_BF16, .block_cols = 32};
+    } else if (layout->element == MOE_INT8 && !op->kernels->wide_dot) {
+        input.type = CPU_INPUT_INT16;
+        input.code_offset = cpu_code_offset(layout->element);
+    } else if (moe_is_integer(layout->element) || layout->element == MOE_FP4_E2M1) {
+        input.type = op->config->flags & MOE_OP_ALLOW_INT8_INPUTS ? CPU_INPUT_INT8 : CPU_INPUT_SPLIT16;
+        input.block_cols = layout->group_cols % 32 == 0 ? 32 : 16;
+        input.code_offset = cpu_code_offset(layout->element);
+    }
+    input.record_bytes = cpu_record_bytes(input.type, input.block_cols);
+    return input;
+}
+
+static cpu_matrix place_matrix(const cpu_pack_spec *spec, const cpu_layout *layout, cpu_arena *arena)
+{
+    const bool has_order = (spec->format.flags & MOE_FORMAT_GROUP_MAP) && !is_decoded(spec);
+    cpu_matrix matrix = {.global_scale = 1};
+    matrix.codes = cpu_take(arena, layout->panels * layout->codes_bytes);
+    matrix.scales = cpu_take(arena, layout->panels * layout->scales_bytes);
+    matrix.zeros = cpu_take(arena, layout->panels * layout->zeros_bytes);
+    matrix.bias = cpu_take(arena, spec->bias ? sizeof(float) * layout->panels * CPU_PANEL_ROWS : 0);
+    matrix.order = cpu_take(arena, has_order ? sizeof(int32_t) * layout->cols : 0);
+    return matrix;
+}
+
+uint64_t cpu_packed_bytes(const cpu_pack_spec *spec)
+{
+    const cpu_layout layout = plan_storage(spec);
+    cpu_arena arena = {0};
+    place_matrix(spec, &layout, &arena);
+    return arena.used * spec->experts;
+}
+
+static inline void transpose(const panel_rows *band, size_t unit_bytes, size_t row_bytes, uint8_t *restrict panel)
+{
+    const size_t stride = band->stride;
+    for (const uint8_t *column = band->codes, *end = column + row_bytes; column < end; column += unit_bytes) {
+        _Pragma("GCC unroll 8") for (size_t row = 0; row < CPU_PANEL_ROWS; row++, panel += unit_bytes)
+            memcpy(panel, column + row * stride, unit_bytes);
+    }
+}
+
+/* Exchanges the bits of `mask` with those `distance` above them, in each word. */
+static void swap_bits(uint8_t *codes, size_t bytes, uint32_t mask, uint32_t distance)
+{
+    for (size_t i = 0; i < bytes; i += sizeof(uint32_t)) {
+        uint32_t word = 0;
+        memcpy(&word, codes + i, sizeof word);
+        const uint32_t differing = (word ^ word >> distance) & mask;
+        word ^= differing | differing << distance;
+        memcpy(codes + i, &word, sizeof word);
+    }
+}
+
+static void pack_codes(const cpu_layout *layout, const panel_rows *band, uint8_t *codes)
+{
+    const size_t row_bytes = layout->codes_bytes / CPU_PANEL_ROWS;
+    if (layout->element == MOE_FP8_E4M3)
+        transpose(band, 1, row_bytes, codes);
+    else if (layout->element == MOE_F16)
+        transpose(band, 2, row_bytes, codes);
+    else
+        transpose(band, 4, row_bytes, codes);
+
+    const bool nibbles = layout->element == MOE_INT4 || layout->element == MOE_FP4_E2M1;
+    if (nibbles || layout->input.type == CPU_INPUT_INT16)
+        swap_bits(codes, layout->codes_bytes, 0x0000ff00, 8); /* nibbles 01 45 23 67, or bytes 0 2 1 3 */
+    if (nibbles)
+        swap_bits(codes, layout->codes_bytes, 0x00f000f0, 4); /* 04 15 26 37 */
+}
+
+/* The kernels would read FP8's NaN as 480, so its group's scale becomes NaN in its place. */
+static void spoil_scales_of_nans(const cpu_layout *layout, const panel_rows *band)
+{
+    for (size_t row = 0; row < band->rows; row++) {
+        const uint8_t *codes = band->codes + row * band->stride;
+        for (int sign = 0; sign <= 0x80; sign += 0x80) {
+            const uint8_t *nan = memchr(codes, sign | 0x7f, layout->cols);
+            if (nan)
+                band->scales[row * band->groups + (size_t)(nan - codes) / layout->group_cols] = NAN;
+        }
+    }
+}
+
+/* The scale type holds each value exactly. */
+static void store_scales(moe_dtype type, const float scales[CPU_PANEL_ROWS], uint8_t *restrict to)
+{
+    if (type == MOE_E8M0) {
+        for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
+            to[row] = moe_e8m0_encode(scales[row]);
+    } else if (type == MOE_FP8_E4M3) {
+        for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
+            to[row] = moe_fp8_e4m3_encode(scales[row]);
+    } else {
+        for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
+            moe_store_float(type, to, row, scales[row]);
+    }
+}
+
+/* Padding, of rows or of groups, has scale 0. */
+static void pack_groups(const cpu_layout *layout, const panel_rows *band, uint8_t *scales, uint8_t *zeros)
+{
+    const size_t group_bytes = layout->scales_bytes / layout->groups;
+    for (size_t group = 0; group < layout->groups; group++) {
+        const size_t rows = group < band->groups ? band->rows : 0;
+        float column[CPU_PANEL_ROWS] = {0};
+        for (size_t row = 0; row < rows; row++)
+            column[row] = band->scales[row * band->groups + group];
+        store_scales(layout->scale_type, column, scales + group * group_bytes);
+        for (size_t row = 0; zeros && row < CPU_PANEL_ROWS; row++)
+            zeros[group * CPU_PANEL_ROWS + row] = row < rows ? band->zeros[row * band->groups + group] : 0;
+    }
+}
+
+static panel_rows place_band(const cpu_pack_spec *spec, const cpu_layout *layout, cpu_arena *arena)
+{
+    /* An odd number of cache lines, or the 32 rows of a column could all fall in one set of the cache. */
+    const uint64_t lines = moe_ceil_div(layout->codes_bytes / CPU_PANEL_ROWS, CPU_LINE_BYTES) | 1;
+    panel_rows band = {.stride = lines * CPU_LINE_BYTES, .groups = moe_format_groups(&spec->format, spec->cols)};
+    band.codes = cpu_take(arena, CPU_PANEL_ROWS * band.stride);
+    band.scales = cpu_take(arena, sizeof(float) * CPU_PANEL_ROWS * layout->groups);
+    band.zeros = cpu_take(arena, layout->zeros_bytes);
+    band.values = cpu_take(arena, is_decoded(spec) ? sizeof(float) * spec->cols : 0);
+    return band;
+}
+
+static moe_status read_decoded(const packer *job, uint32_t expert, uint32_t first_row, const panel_rows *band,
+                               moe_error *error)
+{
+    moe_status status = MOE_OK;
+    for (uint32_t row = 0; row < band->rows && status == MOE_OK; row++) {
+        status = cpu_host->read_values(job->source, job->spec->role, expert, first_row + row, 1, band->values, error);
+        if (status == MOE_OK)
+            status = cpu_host->convert(job->projection->layout.element, band->codes + row * band->stride, MOE_F32,
+                                       band->values, job->spec->cols, error);
+    }
+    return status;
+}
+
+static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel, uint32_t worker, moe_error *error)
+{
+    const cpu_layout *layout = &job->projection->layout;
+    cpu_matrix *matrix = &job->projection->matrices[expert];
+    cpu_arena arena = {.base = job->bands + worker * job->band_bytes};
+    panel_rows band = place_band(job->spec, layout, &arena);
+    const uint32_t first_row = panel * CPU_PANEL_ROWS;
+    band.rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
+    memset(band.codes + band.rows * band.stride, 0, (CPU_PANEL_ROWS - band.rows) * band.stride);
+
+    moe_band read =
+        MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .global_scale = 1, .codes = band.codes,
+                 .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros);
+    const moe_status status = is_decoded(job->spec)
+                                  ? read_decoded(job, expert, first_row, &band, error)
+                                  : cpu_host->read_band(job->source, job->spec->role, expert, &read, error);
+    if (status != MOE_OK)
+        return status;
+
+    if (panel == 0)
+        matrix->global_scale = read.global_scale;
+    pack_codes(layout, &band, matrix->codes + panel * layout->codes_bytes);
+    if (layout->element == MOE_FP8_E4M3)
+        spoil_scales_of_nans(layout, &band);
+    if (layout->groups)
+        pack_groups(layout, &band, matrix->scales + panel * layout->scales_bytes,
+                    matrix->zeros ? matrix->zeros + panel * layout->zeros_bytes : NULL);
+    return MOE_OK;
+}
+
+static moe_status pack_bias_and_order(const packer *job, uint32_t expert, moe_error *error)
+{
+    cpu_matrix *matrix = &job->projection->matrices[expert];
+    if (matrix->order) {
+        const int32_t *order = cpu_host->column_order(job->source, job->spec->role, expert);
+        matrix->order = order ? memcpy(matrix->order, order, sizeof *order * job->spec->cols) : NULL;
+    }
+    if (!matrix->bias)
+        return MOE_OK;
+    memset(matrix->bias, 0, sizeof(float) * job->projection->layout.panels * CPU_PANEL_ROWS);
+    return cpu_host->read_bias(job->source, job->spec->role, expert, matrix->bias, error);
+}
+
+static moe_status pack_task(void *context, uint64_t index, uint32_t worker, moe_error *error)
+{
+    const packer *job = context;
+    const uint32_t expert = (uint32_t)(index / job->tasks_per_matrix);
+    const uint32_t first = (uint32_t)(index % job->tasks_per_matrix) * TASK_PANELS;
+    const uint32_t end = MOE_MIN(first + TASK_PANELS, job->projection->layout.panels);
+    moe_status status = first == 0 ? pack_bias_and_order(job, expert, error) : MOE_OK;
+    for (uint32_t panel = first; panel < end && status == MOE_OK; panel++)
+        status = pack_panel(job, expert, panel, worker, error);
+    return status;
+}
+
+static moe_status allocate_matrices(const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
+                                    moe_error *error)
+{
+    void *matrices = NULL;
+    void *memory = NULL;
+    const uint64_t bytes = cpu_packed_bytes(spec);
+    moe_status status =
+        cpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(cpu_matrix) * spec->experts, &matrices, error);
+    if (status == MOE_OK)
+        status = cpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
+    if (status != MOE_OK)
+        return status;
+    cpu_arena arena = {.base = memory};
+    projection->matrices = matrices;
+    for (uint32_t expert = 0; expert < spec->experts; expert++)
+        projection->matrices[expert] = place_matrix(spec, &projection->layout, &arena);
+    return MOE_OK;
+}
+
+moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
+                    moe_error *error)
+{
+    projection->layout = plan_storage(spec);
+    projection->layout.input = plan_inputs(op, &projection->layout);
+    moe_status status = allocate_matrices(spec, source, projection, error);
+    if (status != MOE_OK)
+        return status;
+
+    cpu_arena band = {0};
+    place_band(spec, &projection->layout, &band);
+    const uint32_t workers = cpu_host->num_workers(source);
+    /* Zeroed, because nothing writes the columns of padding. */
+    packer job = {.spec = spec,
+                  .projection = projection,
+                  .source = source,
+                  .bands = calloc(workers, band.used),
+                  .band_bytes = band.used,
+                  .tasks_per_matrix = (uint32_t)moe_ceil_div(projection->layout.panels, TASK_PANELS)};
+    if (!job.bands)
+        return cpu_host->fail(error, MOE_ERROR_MEMORY, "cpu: no memory for %u bands of %llu bytes to repack weights",
+                              workers, (unsigned long long)band.used);
+    status = cpu_host->parallel_for(source, (uint64_t)spec->experts * job.tasks_per_matrix, pack_task, &job, error);
+    free(job.bands);
+    return status;
+}

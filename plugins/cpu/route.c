@@ -1,0 +1,258 @@
+/* The route op: logits from the linear op's kernels, in f32, and then a choice for each token. */
+#include "batches.h"
+#include "memory.h"
+#include "pack.h"
+
+enum {
+    PASS_TOKENS = 1024,
+    /* Ranking an expert costs about as much as multiplying this many weights. */
+    RANK_COST_VALUES = 256
+};
+
+/* What turns a token's logits into scores. */
+typedef struct scorer {
+    const float *logits;
+    moe_scoring scoring;
+    float largest; /* these two serve the softmax */
+    double total;
+} scorer;
+
+static scorer start_scoring(moe_scoring scoring, const float *logits, uint32_t experts)
+{
+    scorer token = {.logits = logits, .scoring = scoring, .largest = -INFINITY};
+    if (scoring == MOE_SCORE_SIGMOID)
+        return token;
+    for (uint32_t e = 0; e < experts; e++)
+        token.largest = logits[e] > token.largest ? logits[e] : token.largest;
+    for (uint32_t e = 0; e < experts; e++)
+        token.total += expf(logits[e] - token.largest);
+    return token;
+}
+
+/* In double, so that scores far below f32's range can still be normalized. */
+static double sigmoid(double value)
+{
+    return 1 / (1 + exp(-value));
+}
+
+static double score_of(const scorer *token, uint32_t expert)
+{
+    const double logit = token->logits[expert];
+    return token->scoring == MOE_SCORE_SIGMOID ? sigmoid(logit) : exp(logit - token->largest) / token->total;
+}
+
+/* Keys hold no NaN of their own, which leaves NaN free to mark those that are out of the running. */
+static double as_key(double value)
+{
+    return isnan(value) ? -INFINITY : value;
+}
+
+/* Removes the first of the greatest keys, and returns its index. */
+static uint32_t take_best(double *keys, uint32_t count)
+{
+    uint32_t best = 0;
+    while (best + 1 < count && isnan(keys[best]))
+        best++;
+    double greatest = keys[best];
+    for (uint32_t i = best + 1; i < count; i++) {
+        if (keys[i] > greatest) {
+            greatest = keys[i];
+            best = i;
+        }
+    }
+    keys[best] = NAN;
+    return best;
+}
+
+/* On return, ranks[group] is NaN for the groups that are kept. */
+static void choose_groups(const moe_router *router, const double *biased, uint32_t size, double *ranks)
+{
+    for (uint32_t group = 0; group < router->num_groups; group++, biased += size) {
+        double best = -INFINITY;
+        double second = -INFINITY;
+        for (uint32_t i = 0; i < size; i++) {
+            second = biased[i] > best ? best : MOE_MAX(second, biased[i]);
+            best = MOE_MAX(best, biased[i]);
+        }
+        ranks[group] = as_key(router->group_top == 2 ? best + second : best);
+    }
+    for (uint32_t kept = 0; kept < router->top_groups; kept++)
+        take_best(ranks, router->num_groups);
+}
+
+static void rank_experts(const cpu_op *op, const scorer *token, double *keys)
+{
+    const moe_router *router = op->config->route->router;
+    const uint32_t experts = op->config->route->num_experts;
+    const uint32_t group_size = experts / router->num_groups;
+    const bool has_groups = router->num_groups > 1;
+    double ranks[MOE_MAX_EXPERTS];
+    if (op->choice_bias || has_groups) {
+        for (uint32_t e = 0; e < experts; e++)
+            keys[e] = as_key(score_of(token, e) + (op->choice_bias ? op->choice_bias[e] : 0));
+    }
+    if (has_groups)
+        choose_groups(router, keys, group_size, ranks);
+    for (uint32_t e = 0; e < experts; e++) {
+        if (has_groups && !isnan(ranks[e / group_size]))
+            keys[e] = NAN;
+        else if (!op->choice_bias)
+            keys[e] = as_key(token->logits[e]);
+    }
+}
+
+/* The chosen expert's share of a softmax over itself and those still in the running whose logits are near its own. */
+static double sparsemixer_share(const float *logits, const double *keys, uint32_t experts, uint32_t chosen,
+                                double jitter)
+{
+    const double top = logits[chosen];
+    double total = 1;
+    for (uint32_t e = 0; e < experts; e++) {
+        const bool is_far = (top - logits[e]) / fmax(fabsf(logits[e]), top) > 2 * jitter;
+        if (!isnan(keys[e]) && !is_far)
+            total += exp(logits[e] - top);
+    }
+    return 1 / total;
+}
+
+static void choose_experts(const cpu_op *op, const float *logits, int32_t *ids, float *weights)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_router *router = route->router;
+    const scorer token = start_scoring(router->scoring, logits, route->num_experts);
+    double keys[MOE_MAX_EXPERTS];
+    rank_experts(op, &token, keys);
+
+    double scores[MOE_MAX_TOP_K];
+    double total = 0;
+    for (uint32_t slot = 0; slot < route->top_k; slot++) {
+        const uint32_t expert = take_best(keys, route->num_experts);
+        ids[slot] = (int32_t)expert;
+        scores[slot] = router->scoring == MOE_SCORE_SPARSEMIXER
+                           ? sparsemixer_share(logits, keys, route->num_experts, expert, router->jitter)
+                           : score_of(&token, expert);
+        total += scores[slot];
+    }
+    total = router->flags & MOE_ROUTER_NORMALIZE ? fmax(total + router->norm_epsilon, router->norm_min) : 1;
+    for (uint32_t slot = 0; slot < route->top_k; slot++)
+        weights[slot] = (float)(router->scaling * scores[slot] / total);
+}
+
+static float weigh_shared_expert(const cpu_op *op, const void *input, uint64_t token)
+{
+    const uint32_t hidden_size = op->config->route->hidden_size;
+    float sums[CPU_PANEL_ROWS] = {0};
+    for (uint32_t col = 0; col < hidden_size; col += CPU_PANEL_ROWS) {
+        float values[CPU_PANEL_ROWS];
+        cpu_load_values(op, op->config->dtype, input, token * hidden_size + col,
+                        MOE_MIN(hidden_size - col, (uint32_t)CPU_PANEL_ROWS), values);
+        for (size_t i = 0; i < CPU_PANEL_ROWS; i++)
+            sums[i] += values[i] * op->shared_weight[col + i];
+    }
+    double logit = 0;
+    for (size_t i = 0; i < CPU_PANEL_ROWS; i++)
+        logit += sums[i];
+    return (float)sigmoid(logit);
+}
+
+typedef struct route_workspace {
+    float *logits;
+    void *linear;
+} route_workspace;
+
+static route_workspace place_workspace(const moe_route_config *route, uint32_t num_tokens, cpu_arena *arena)
+{
+    const uint32_t tokens = MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS);
+    route_workspace workspace = {.logits = cpu_take(arena, sizeof(float) * tokens * route->num_experts)};
+    workspace.linear = cpu_take(arena, cpu_linear_workspace_bytes(route->hidden_size, tokens));
+    return workspace;
+}
+
+static void run_route(const cpu_op *op, const moe_op_args *args)
+{
+    const moe_route_config *route = op->config->route;
+    const uint64_t row_bytes = (uint64_t)route->hidden_size * cpu_host->dtype_bits(op->config->dtype) / 8;
+    const bool chooses = route->router && args->expert_ids;
+    cpu_arena arena = cpu_workspace_arena(args->workspace);
+    const route_workspace workspace =
+        route->router ? place_workspace(route, args->num_tokens, &arena) : (route_workspace){0};
+
+    for (uint64_t first = 0; first < args->num_tokens; first += PASS_TOKENS) {
+        const uint32_t tokens = (uint32_t)MOE_MIN(args->num_tokens - first, PASS_TOKENS);
+        const float *logits = args->logits ? args->logits + first * route->num_experts : workspace.logits;
+        if (chooses && !args->logits)
+            cpu_run_linear(op, (const uint8_t *)args->input + first * row_bytes, tokens, MOE_F32, workspace.logits,
+                           workspace.linear);
+        const cpu_batches all = {.pairs = tokens};
+        const uint64_t cost = (uint64_t)route->num_experts * RANK_COST_VALUES + route->hidden_size;
+#pragma omp parallel for schedule(static) num_threads(cpu_team_size(op, &all, cost))
+        for (uint64_t token = first; token < first + tokens; token++) {
+            if (route->shared_gate)
+                args->shared_weights[token] = weigh_shared_expert(op, args->input, token);
+            if (chooses)
+                choose_experts(op, logits + (token - first) * route->num_experts,
+                               args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
+        }
+    }
+}
+
+static cpu_pack_spec router_matrix(const moe_route_config *route)
+{
+    return (cpu_pack_spec){.role = MOE_ROLE_ROUTER,
+                           .experts = 1,
+                           .rows = route->num_experts,
+                           .cols = route->hidden_size,
+                           .format = route->router->format,
+                           .bias = route->router->flags & MOE_ROUTER_LOGIT_BIAS,
+                           .decoded = true};
+}
+
+static uint64_t choice_bias_bytes(const moe_route_config *route)
+{
+    return route->router && (route->router->flags & MOE_ROUTER_CHOICE_BIAS) ? sizeof(float) * route->num_experts : 0;
+}
+
+static uint64_t shared_weight_bytes(const moe_route_config *route)
+{
+    return route->shared_gate ? cpu_pair_bytes(route->hidden_size) : 0;
+}
+
+static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    const moe_route_config *route = config->route;
+    sizes->resident_bytes = choice_bias_bytes(route) + shared_weight_bytes(route);
+    if (!route->router)
+        return;
+    const cpu_pack_spec spec = router_matrix(route);
+    sizes->resident_bytes += cpu_packed_bytes(&spec);
+    cpu_arena arena = cpu_workspace_arena(NULL);
+    place_workspace(route, num_tokens, &arena);
+    sizes->workspace_bytes = arena.used;
+}
+
+/* Leaves `row` NULL for no bytes. Past the row's end there are zeros. */
+static moe_status read_row(moe_source *source, moe_role role, uint64_t bytes, float **row, moe_error *error)
+{
+    if (bytes == 0)
+        return MOE_OK;
+    void *memory = NULL;
+    const moe_status status = cpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
+    if (status != MOE_OK)
+        return status;
+    *row = memset(memory, 0, bytes);
+    return cpu_host->read_values(source, role, 0, 0, 1, *row, error);
+}
+
+static moe_status prepare_route(cpu_op *op, moe_source *source, moe_error *error)
+{
+    const moe_route_config *route = op->config->route;
+    moe_status status = read_row(source, MOE_ROLE_CHOICE_BIAS, choice_bias_bytes(route), &op->choice_bias, error);
+    if (status == MOE_OK)
+        status = read_row(source, MOE_ROLE_SHARED_WEIGHT, shared_weight_bytes(route), &op->shared_weight, error);
+    if (status != MOE_OK || !route->router)
+        return status;
+    const cpu_pack_spec spec = router_matrix(route);
+    return cpu_pack(op, &spec, source, &op->up, error);
+}
+
+const cpu_op_table cpu_route_op = {measure_route, prepare_route, run_route};
