@@ -1,0 +1,174 @@
+/* ggml's side: the graph that llama.cpp builds for routed experts, on weights in ggml's fastest buffer. */
+#include "bench.h"
+#include "cpu/memory.h"
+
+#include <ggml-alloc.h>
+#include <ggml-backend.h>
+#include <ggml-cpu.h>
+#include <ggml.h>
+#include <stdlib.h>
+
+struct peer {
+    shape shape;
+    ggml_backend_t backend;
+    struct ggml_context *weights_context;
+    ggml_backend_buffer_t weights_buffer;
+    struct ggml_tensor *matrices[MATRICES];
+    struct ggml_context *graph_context;
+    ggml_gallocr_t allocator;
+    struct ggml_cgraph *graph;
+    struct ggml_tensor *input, *ids, *routing_weights, *output;
+};
+
+static struct ggml_context *new_context(void)
+{
+    return ggml_init((struct ggml_init_params){.mem_size = 1 << 20, .no_alloc = true});
+}
+
+/* A block is its scale and then its codes: signed bytes, or nibbles that pair column i with column i + 16. */
+static uint8_t *pool_as_blocks(const weights *pool)
+{
+    const uint64_t count = pool->matrix_blocks + weights_first_block(MOE_ROLE_GATE, pool->shape.experts);
+    uint8_t *blocks = zeroed(count * (pool->scale_bytes + pool->code_bytes));
+    uint8_t *to = blocks;
+    for (uint64_t block = 0; block < count; block++) {
+        const uint8_t *codes = pool->codes + block * pool->code_bytes;
+        to = mempcpy(to, pool->scales + block * pool->scale_bytes, pool->scale_bytes);
+        for (uint32_t i = 0; i < pool->code_bytes; i++)
+            *to++ = pool->format.element == MOE_INT8 ? codes[i] ^ 0x80
+                                                     : moe_nibble(codes, i) | moe_nibble(codes, i + 16) << 4;
+    }
+    return blocks;
+}
+
+static void load_weights(peer *layer, const weights *pool)
+{
+    const size_t block_bytes = pool->scale_bytes + pool->code_bytes;
+    const size_t matrix_bytes = pool->matrix_blocks * block_bytes;
+    uint8_t *blocks = pool_as_blocks(pool);
+    uint8_t *stack = zeroed(matrix_bytes * pool->shape.experts);
+    /* llama.cpp does not ask for them, but we do, and the comparison is of kernels. */
+    cpu_ask_for_huge_pages(ggml_backend_buffer_get_base(layer->weights_buffer),
+                           ggml_backend_buffer_get_size(layer->weights_buffer));
+    for (moe_role role = 0; role < (moe_role)MATRICES; role++) {
+        for (uint32_t expert = 0; expert < pool->shape.experts; expert++)
+            memcpy(stack + expert * matrix_bytes, blocks + weights_first_block(role, expert) * block_bytes,
+                   matrix_bytes);
+        ggml_backend_tensor_set(layer->matrices[role], stack, 0, ggml_nbytes(layer->matrices[role]));
+    }
+    free(stack);
+    free(blocks);
+}
+
+/* True if ggml can run mul_mat_id on weights in this kind of buffer. */
+static bool place_weights(peer *layer, enum ggml_type type, ggml_backend_buffer_type_t buffer_type)
+{
+    const shape *s = &layer->shape;
+    struct ggml_context *context = new_context();
+    layer->matrices[MOE_ROLE_GATE] = ggml_new_tensor_3d(context, type, s->hidden, s->width, s->experts);
+    layer->matrices[MOE_ROLE_UP] = ggml_new_tensor_3d(context, type, s->hidden, s->width, s->experts);
+    layer->matrices[MOE_ROLE_DOWN] = ggml_new_tensor_3d(context, type, s->width, s->hidden, s->experts);
+    layer->weights_context = context;
+    layer->weights_buffer = ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type);
+    require(layer->weights_buffer, "ggml could not allocate its weights");
+
+    struct ggml_tensor *product = ggml_mul_mat_id(context, layer->matrices[MOE_ROLE_UP],
+                                                  ggml_new_tensor_3d(context, GGML_TYPE_F32, s->hidden, 1, 1),
+                                                  ggml_new_tensor_2d(context, GGML_TYPE_I32, s->top_k, 1));
+    if (ggml_backend_supports_op(layer->backend, product))
+        return true;
+    ggml_backend_buffer_free(layer->weights_buffer);
+    ggml_free(context);
+    return false;
+}
+
+static void log_errors(enum ggml_log_level level, const char *text, void *context)
+{
+    (void)context;
+    require(level != GGML_LOG_LEVEL_ERROR, text);
+}
+
+peer *peer_create(const weights *pool, uint32_t threads)
+{
+    ggml_log_set(log_errors, NULL);
+    peer *layer = zeroed(sizeof *layer);
+    layer->shape = pool->shape;
+    layer->backend = ggml_backend_cpu_init();
+    ggml_backend_cpu_set_n_threads(layer->backend, (int)threads);
+
+    const moe_dtype element = pool->format.element;
+    const enum ggml_type type = element == MOE_INT4   ? GGML_TYPE_Q4_0
+                                : element == MOE_INT8 ? GGML_TYPE_Q8_0
+                                                      : GGML_TYPE_MXFP4;
+    /* As in llama.cpp, the first of the repacking buffers that takes the op wins, and the plain one comes last. */
+    const ggml_backend_dev_get_extra_bufts_t list_extras =
+        (ggml_backend_dev_get_extra_bufts_t)ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(),
+                                                                              "ggml_backend_dev_get_extra_bufts");
+    const ggml_backend_buffer_type_t *extra = list_extras(ggml_backend_get_device(layer->backend));
+    while (*extra && !place_weights(layer, type, *extra))
+        extra++;
+    require(*extra || place_weights(layer, type, ggml_backend_cpu_buffer_type()), "ggml cannot run this type");
+    load_weights(layer, pool);
+    return layer;
+}
+
+static struct ggml_tensor *as_input(struct ggml_tensor *tensor)
+{
+    ggml_set_input(tensor);
+    return tensor;
+}
+
+void peer_begin(peer *layer, uint32_t tokens)
+{
+    const shape *s = &layer->shape;
+    ggml_gallocr_free(layer->allocator);
+    ggml_free(layer->graph_context);
+    struct ggml_context *c = layer->graph_context = new_context();
+    layer->input = as_input(ggml_new_tensor_3d(c, GGML_TYPE_F32, s->hidden, 1, tokens));
+    layer->ids = as_input(ggml_new_tensor_2d(c, GGML_TYPE_I32, s->top_k, tokens));
+    layer->routing_weights = as_input(ggml_new_tensor_3d(c, GGML_TYPE_F32, 1, s->top_k, tokens));
+
+    struct ggml_tensor *gate = ggml_mul_mat_id(c, layer->matrices[MOE_ROLE_GATE], layer->input, layer->ids);
+    struct ggml_tensor *up = ggml_mul_mat_id(c, layer->matrices[MOE_ROLE_UP], layer->input, layer->ids);
+    struct ggml_tensor *down =
+        ggml_mul_mat_id(c, layer->matrices[MOE_ROLE_DOWN], ggml_swiglu_split(c, gate, up), layer->ids);
+    struct ggml_tensor *weighted = ggml_mul(c, down, layer->routing_weights);
+    for (uint32_t slot = 0; slot < s->top_k; slot++) {
+        struct ggml_tensor *part =
+            ggml_view_2d(c, weighted, s->hidden, tokens, weighted->nb[2], slot * weighted->nb[1]);
+        layer->output = slot ? ggml_add(c, layer->output, part) : part;
+    }
+    ggml_set_output(layer->output);
+
+    layer->graph = ggml_new_graph(c);
+    ggml_build_forward_expand(layer->graph, layer->output);
+    layer->allocator = ggml_gallocr_new(ggml_backend_cpu_buffer_type());
+    require(ggml_gallocr_alloc_graph(layer->allocator, layer->graph), "ggml could not allocate its graph");
+}
+
+double peer_run(peer *layer, const batch *work, float *output)
+{
+    ggml_backend_tensor_set(layer->input, work->input, 0, ggml_nbytes(layer->input));
+    ggml_backend_tensor_set(layer->ids, work->ids, 0, ggml_nbytes(layer->ids));
+    ggml_backend_tensor_set(layer->routing_weights, work->routing_weights, 0, ggml_nbytes(layer->routing_weights));
+    const double start = now_seconds();
+    require(ggml_backend_graph_compute(layer->backend, layer->graph) == GGML_STATUS_SUCCESS, "ggml's graph failed");
+    const double seconds = now_seconds() - start;
+    ggml_backend_tensor_get(layer->output, output, 0, ggml_nbytes(layer->output));
+    return seconds;
+}
+
+const char *peer_buffer_name(const peer *layer)
+{
+    return ggml_backend_buffer_name(layer->weights_buffer);
+}
+
+void peer_free(peer *layer)
+{
+    ggml_gallocr_free(layer->allocator);
+    ggml_free(layer->graph_context);
+    ggml_backend_buffer_free(layer->weights_buffer);
+    ggml_free(layer->weights_context);
+    ggml_backend_free(layer->backend);
+    free(layer);
+}
