@@ -1,0 +1,33 @@
+# bin/moe, and the harness that it shares with tests/conformance. Both reach the library through its public headers.
+
+add_library(moe_harness STATIC
+  harness/basics.c
+  harness/batch.c
+  harness/call.c
+  harness/cases.c
+  harness/compare.c
+  harness/conformance.c
+  harness/synthetic.c
+)
+target_include_directories(moe_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/plugins)
+target_link_libraries(moe_harness PUBLIC moe::moe m)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(COMMAND_JSON REQUIRED IMPORTED_TARGET GLOBAL json-c)
+
+add_executable(moe_command
+  backends.c
+  bench.c
+  inspect.c
+  main.c
+  model.c
+  options.c
+  output.c
+  probe.c
+  run.c
+  session.c
+  timing.c
+  verify.c
+)
+set_target_properties(moe_command PROPERTIES OUTPUT_NAME moe)
+target_link_libraries(moe_command PRIVATE moe_harness PkgConfig::COMMAND_JSON)

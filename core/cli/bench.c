@@ -1,0 +1,257 @@
+#include "harness/compare.h"
+#include "harness/synthetic.h"
+#include "model.h"
+#include "timing.h"
+
+static const uint32_t default_tokens[] = {1, 4, 16, 64, 256, 1024, 4096};
+static const size_t default_count_on_cpu = 4;
+
+typedef struct bench {
+    session *session;
+    json_object *results;
+    const moe_device *device; /* of the last table, which `rates` belong to */
+    moe_device_rates rates;
+    uint32_t wrong_cells;
+    bool any_cached;
+} bench;
+
+/* The names of a run of rows. */
+typedef struct heading {
+    const char *shape;
+    const char *format;
+    const char *backend;
+    bool fused;
+} heading;
+
+static moe_status start_table(bench *self, const choice *chosen, moe_error *error)
+{
+    if (self->device)
+        say_blank();
+    self->device = chosen->device;
+    self->rates = (moe_device_rates){.struct_size = sizeof self->rates};
+    say_choice(chosen);
+    TRY(moe_device_measure(chosen->device, &self->rates, error));
+    if (self->rates.read_bytes_per_second > 0)
+        say("Ceilings: %.4g GB/s from memory, %.4g TFLOP/s", self->rates.read_bytes_per_second / 1e9,
+            self->rates.operations_per_second / 1e12);
+    say_blank();
+    say("%-16s %-13s %6s  %-12s %11s %10s %7s %8s %8s %8s", "shape", "format", "tokens", "backend", "time (us)",
+        "floor (us)", "ratio", "GB/s", "TFLOP/s", "error");
+    return MOE_OK;
+}
+
+static short_text figure(double value, int decimals)
+{
+    short_text result = {"-"};
+    if (isfinite(value))
+        snprintf(result.text, sizeof result.text, "%.*f", decimals, value);
+    return result;
+}
+
+static void report_cell(bench *self, const heading *names, uint32_t tokens, const cell *result)
+{
+    double time = result->microseconds;
+    json_object *entry = append_object(self->results);
+    put_text(entry, "shape", names->shape);
+    put_text(entry, "format", names->format);
+    put_count(entry, "tokens", tokens);
+    put_text(entry, "backend", names->backend);
+    put_real(entry, "microseconds", time);
+    put_real(entry, "floor_microseconds", result->floor_microseconds);
+    put_count(entry, "bytes", (uint64_t)llround(result->bytes));
+    put_count(entry, "operations", (uint64_t)llround(result->operations));
+    put_real(entry, "error", result->error);
+    put_flag(entry, "cold", result->cold);
+    put_flag(entry, "shared_expert_fused", names->fused);
+    if (isnan(time)) {
+        self->wrong_cells++;
+        say("%-16s %-13s %6u  %-12s WRONG: %s", names->shape, names->format, tokens, names->backend,
+            result->mismatch.message);
+        return;
+    }
+    self->any_cached |= !result->cold;
+    say("%-16s %-13s %6u  %-12s %11.1f %10s %7s %8.1f %8.3f %8.2g%s", names->shape, names->format, tokens,
+        names->backend, time, figure(result->floor_microseconds, 1).text,
+        figure(time / result->floor_microseconds, 2).text, result->bytes / time / 1e3, result->operations / time / 1e6,
+        result->error, result->cold ? "" : " *");
+}
+
+static moe_status time_rows(bench *self, workload *load, const heading *names, moe_error *error)
+{
+    const options *parsed = self->session->options;
+    const uint32_t *tokens = parsed->num_tokens ? parsed->tokens : default_tokens;
+    size_t count = parsed->num_tokens;
+    if (count == 0)
+        count = load->device == load->cpu ? default_count_on_cpu : MOE_COUNT_OF(default_tokens);
+    TRY(workload_open(load, error));
+    for (size_t i = 0; i < count; i++) {
+        cell result;
+        TRY(time_cell(load, tokens[i], &result, error));
+        report_cell(self, names, tokens[i], &result);
+    }
+    return MOE_OK;
+}
+
+static moe_status time_layer(bench *self, const moe_layer_config *config, const moe_weights *weights, heading names,
+                             moe_error *error)
+{
+    const options *parsed = self->session->options;
+    choice chosen;
+    moe_status status = choose_backend(self->session, config, &chosen, error);
+    if (status == MOE_OK) {
+        names.backend = chosen.backend;
+        names.fused = moe_plan_get_info(chosen.plan)->shared_expert_fused;
+        if (given(self->session, WITH(SHARED)) && !parsed->shared_apart && !names.fused)
+            status = report(error, MOE_ERROR_UNSUPPORTED, "--shared fused: this shared expert does not fuse on %s",
+                            chosen.backend);
+    }
+    if (status == MOE_OK && chosen.device != self->device)
+        status = start_table(self, &chosen, error);
+    if (status == MOE_OK) {
+        workload load = {.config = config,
+                         .weights = weights,
+                         .plan = chosen.plan,
+                         .device = chosen.device,
+                         .cpu = session_device(self->session, MOE_PLATFORM_CPU),
+                         .rates = self->rates,
+                         .routing = parsed->routing,
+                         .replays = parsed->replays,
+                         .tolerance = tolerance_for(config)};
+        status = time_rows(self, &load, &names, error);
+        workload_close(&load);
+    }
+    choice_free(&chosen);
+    return status;
+}
+
+/* Keeps the parts of a whole block that the options ask to time. */
+static moe_layer_config timed_parts(const session *self, moe_layer_config config)
+{
+    if (self->options->shared_apart)
+        config.flags |= MOE_LAYER_KEEP_SHARED_APART;
+    if (given(self, WITH(INT8_INPUTS)))
+        config.flags |= MOE_LAYER_ALLOW_INT8_INPUTS;
+    if (given(self, WITH(ROUTER)))
+        return config;
+    config.router = NULL;
+    if (!given(self, WITH(SHARED))) {
+        config.shared = NULL;
+        if (config.latent)
+            config.hidden_size = config.latent->size;
+        config.latent = NULL;
+    }
+    return config;
+}
+
+static moe_status time_random_weights(bench *self, const moe_layer_config *block, const char *shape_name,
+                                      const named_format *named, moe_error *error)
+{
+    const moe_expert_format format = {named->format, named->format, named->format};
+    moe_layer_config config = timed_parts(self->session, *block);
+    moe_shared_expert shared;
+    config.formats = &format;
+    config.num_formats = 1;
+    if (config.shared) {
+        shared = *config.shared;
+        shared.format = format;
+        config.shared = &shared;
+    }
+    moe_weights weights = synthetic_open(&config, (synthetic_options){0});
+    moe_status status =
+        time_layer(self, &config, &weights, (heading){.shape = shape_name, .format = named->name}, error);
+    synthetic_close(&weights);
+    return status;
+}
+
+static moe_status time_shape(bench *self, const shape *sizes, moe_error *error)
+{
+    const options *parsed = self->session->options;
+    const moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format.element = MOE_BF16);
+    const moe_shared_expert shared = MOE_INIT(moe_shared_expert, .intermediate_size = sizes->intermediate);
+    const moe_layer_config block =
+        MOE_INIT(moe_layer_config, .dtype = parsed->dtype ? parsed->dtype : MOE_BF16, .hidden_size = sizes->hidden,
+                 .intermediate_size = sizes->intermediate, .num_experts = sizes->experts, .top_k = sizes->top_k,
+                 .router = &router, .shared = given(self->session, WITH(SHARED)) ? &shared : NULL);
+    named_format fallback = {.name = "int4-g128"};
+    TRY(moe_format_from_name(fallback.name, &fallback.format, error));
+    for (size_t i = 0; i < MOE_MAX(parsed->num_formats, 1); i++)
+        TRY(time_random_weights(self, &block, sizes->name, parsed->num_formats ? &parsed->formats[i] : &fallback,
+                                error));
+    return MOE_OK;
+}
+
+static moe_status time_shapes(bench *self, moe_error *error)
+{
+    const options *parsed = self->session->options;
+    shape fallback;
+    TRY(parse_shape("qwen3-30b", &fallback, error));
+    for (size_t i = 0; i < MOE_MAX(parsed->num_shapes, 1); i++)
+        TRY(time_shape(self, parsed->num_shapes ? &parsed->shapes[i] : &fallback, error));
+    return MOE_OK;
+}
+
+static moe_status time_model_layer(bench *self, const model_layer *layer, moe_error *error)
+{
+    const options *parsed = self->session->options;
+    moe_layer_config config = timed_parts(self->session, layer->config);
+    if (given(self->session, WITH(SHARED)) && !config.shared)
+        return report(error, MOE_ERROR_ARGUMENT, "--shared: %s has no shared expert", parsed->model);
+    char name[48];
+    snprintf(name, sizeof name, "%ux%ux%ux%u", config.num_experts, config.top_k, config.hidden_size,
+             config.intermediate_size);
+    for (size_t i = 0; i < parsed->num_formats; i++)
+        TRY(time_random_weights(self, &layer->config, name, &parsed->formats[i], error));
+    if (parsed->num_formats > 0)
+        return MOE_OK;
+    long_text format = expert_format_text(&config.formats[0], &config.activation);
+    return time_layer(self, &config, &layer->weights, (heading){.shape = name, .format = format.text}, error);
+}
+
+static moe_status time_model(bench *self, moe_error *error)
+{
+    model_layer layer;
+    moe_status status = model_load(self->session, &layer, error);
+    if (status == MOE_OK)
+        status = time_model_layer(self, &layer, error);
+    model_layer_free(&layer);
+    return status;
+}
+
+static moe_status run_bench(session *current, moe_error *error)
+{
+    bench self = {.session = current, .results = json_object_new_array()};
+    moe_status status = current->checkpoint ? time_model(&self, error) : time_shapes(&self, error);
+    if (self.any_cached)
+        say("* Too small to drive out of the cache, so the time is that of cached weights.");
+    if (json_object_array_length(self.results) > 0) {
+        put_text(current->json, "device", moe_device_get_info(self.device)->name);
+        put_real(current->json, "read_bytes_per_second", self.rates.read_bytes_per_second);
+        put_real(current->json, "operations_per_second", self.rates.operations_per_second);
+        json_object_object_add(current->json, "results", json_object_get(self.results));
+    }
+    json_object_put(self.results);
+    if (status == MOE_OK && self.wrong_cells > 0)
+        return report(error, MOE_ERROR_DEVICE, "the output of %u cell%s disagrees with reference", self.wrong_cells,
+                      plural(self.wrong_cells));
+    return status;
+}
+
+const command bench_command = {
+    .name = "bench",
+    .summary = "time a layer against what the device's memory and arithmetic allow",
+    .description =
+        "Times the routed experts, given ids and weights: the median replay of a graph, with weights that are\n"
+        "not in the cache. A time is reported only if the output agrees with reference. The layer is a\n"
+        "MODEL's, by default its first, or else random. Lists are separated by commas.\n\n"
+        "Shapes:  qwen3-30b, mixtral, deepseek-v3-tp8, qwen3-next, gpt-oss-20b\n"
+        "Formats: int4-g128, int4-g32, int4-channel, int8-channel, fp8-block, mxfp8, mxfp4, nvfp4, bf16\n"
+        "Tokens:  by default 1,4,16,64, and on a GPU also 256,1024,4096",
+    .model = MODEL_OPTIONAL,
+    .accepted = WITH(LAYER) | WITH(SHAPE) | WITH(FORMAT) | WITH(TOKENS) | WITH(DTYPE) | WITH(ROUTING) | WITH(SHARED) |
+                WITH(ROUTER) | WITH(REPLAYS) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
+                WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
+    .only_with_model = WITH(LAYER) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED),
+    .only_without_model = WITH(SHAPE),
+    .runtime_flags = MOE_RUNTIME_NO_SELF_CHECK, /* every cell is checked, and a wrong backend should show */
+    .run = run_bench,
+};

@@ -1,0 +1,189 @@
+#include "call.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    GUARD_BYTES = 4096 + 16, /* leaves each array with no more alignment than a host has to give */
+    GUARD_VALUE = 0xa5,
+    CHUNK_BYTES = 1 << 22
+};
+
+static size_t row_bytes(const call *self)
+{
+    return (size_t)self->hidden_size * moe_dtype_bits(self->dtype) / 8;
+}
+
+static moe_status fill(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error)
+{
+    size_t chunk_bytes = MOE_MIN(bytes, CHUNK_BYTES);
+    void *chunk = memset(allocate(chunk_bytes, 1), byte, chunk_bytes);
+    moe_status status = MOE_OK;
+    for (uint64_t done = 0; status == MOE_OK && done < bytes; done += chunk_bytes)
+        status = moe_device_upload(device, memory + done, chunk, MOE_MIN(bytes - done, chunk_bytes), error);
+    free(chunk);
+    return status;
+}
+
+/* An array that is only read ends where its allocation does, so that a sanitizer sees a read past the end. */
+static moe_status array_new(moe_device *device, uint64_t bytes, bool guarded, char **array, moe_error *error)
+{
+    void *memory = NULL;
+    TRY(moe_device_allocate(device, GUARD_BYTES + bytes + (guarded ? GUARD_BYTES : 0), &memory, error));
+    *array = (char *)memory + GUARD_BYTES;
+    if (!guarded)
+        return MOE_OK;
+    TRY(fill(device, memory, GUARD_VALUE, GUARD_BYTES, error));
+    return fill(device, *array + bytes, GUARD_VALUE, GUARD_BYTES, error);
+}
+
+static moe_status check_guards(moe_device *device, const char *name, const char *array, uint64_t bytes,
+                               moe_error *error)
+{
+    uint8_t before[GUARD_BYTES];
+    uint8_t after[GUARD_BYTES];
+    TRY(moe_device_download(device, before, array - GUARD_BYTES, GUARD_BYTES, error));
+    TRY(moe_device_download(device, after, array + bytes, GUARD_BYTES, error));
+    for (int i = 0; i < GUARD_BYTES; i++) {
+        if (after[i] != GUARD_VALUE)
+            return report(error, MOE_ERROR_DEVICE,
+                          "the backend wrote to byte %" PRIu64 " of the %s, which has %" PRIu64, bytes + i, name,
+                          bytes);
+        if (before[i] != GUARD_VALUE)
+            return report(error, MOE_ERROR_DEVICE, "the backend wrote %d bytes before the %s", GUARD_BYTES - i, name);
+    }
+    return MOE_OK;
+}
+
+moe_status call_open(call *self, moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error)
+{
+    *self = (call){.device = device, .layer = layer, .dtype = tokens->dtype, .hidden_size = tokens->hidden_size};
+    uint64_t count = tokens->tokens;
+    uint64_t workspace_bytes = moe_layer_workspace_bytes(layer, tokens->tokens);
+    TRY(array_new(device, count * row_bytes(self), false, &self->input, error));
+    TRY(array_new(device, count * row_bytes(self), true, &self->output, error));
+    TRY(array_new(device, workspace_bytes, true, &self->workspace, error));
+    if (tokens->ids) {
+        TRY(array_new(device, count * tokens->top_k * sizeof(int32_t), false, &self->ids, error));
+        TRY(array_new(device, count * tokens->top_k * sizeof(float), false, &self->weights, error));
+    }
+    if (tokens->logits)
+        TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
+    self->args = MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
+                          .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
+                          .logits = (const float *)self->logits, .stream = moe_device_stream(device),
+                          .workspace = self->workspace, .workspace_bytes = workspace_bytes);
+    return call_load(self, 0, tokens, error);
+}
+
+void call_close(call *self)
+{
+    char *arrays[] = {self->input, self->output, self->ids, self->weights, self->logits, self->workspace};
+    for (size_t i = 0; i < MOE_COUNT_OF(arrays); i++) {
+        if (arrays[i])
+            moe_device_free(self->device, arrays[i] - GUARD_BYTES);
+    }
+    *self = (call){0};
+}
+
+static moe_status load_rows(call *self, char *array, const void *rows, size_t first, size_t count, size_t bytes_each,
+                            moe_error *error)
+{
+    if (!rows || count == 0)
+        return MOE_OK;
+    return moe_device_upload(self->device, array + first * bytes_each, rows, count * bytes_each, error);
+}
+
+moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error *error)
+{
+    size_t count = tokens->tokens;
+    TRY(load_rows(self, self->ids, tokens->ids, first, count, tokens->top_k * sizeof(int32_t), error));
+    TRY(load_rows(self, self->weights, tokens->weights, first, count, tokens->top_k * sizeof(float), error));
+    TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
+    if (!tokens->input)
+        return MOE_OK;
+    void *rows = allocate(count, row_bytes(self));
+    moe_status status = moe_convert(self->dtype, rows, MOE_F32, tokens->input, count * self->hidden_size, error);
+    if (status == MOE_OK)
+        status = load_rows(self, self->input, rows, first, count, row_bytes(self), error);
+    free(rows);
+    return status;
+}
+
+moe_status call_poison(call *self, uint8_t byte, moe_error *error)
+{
+    TRY(fill(self->device, self->output, byte, self->args.num_tokens * row_bytes(self), error));
+    return fill(self->device, self->workspace, byte, self->args.workspace_bytes, error);
+}
+
+moe_status call_enqueue(void *context, moe_error *error)
+{
+    const call *self = context;
+    return moe_layer_run(self->layer, &self->args, error);
+}
+
+moe_status call_read(call *self, uint32_t first, uint32_t count, float *output, moe_error *error)
+{
+    TRY(moe_device_wait(self->device, error));
+    TRY(check_guards(self->device, "output", self->output, self->args.num_tokens * row_bytes(self), error));
+    TRY(check_guards(self->device, "workspace", self->workspace, self->args.workspace_bytes, error));
+    if (count == 0)
+        return MOE_OK;
+    void *rows = allocate(count, row_bytes(self));
+    moe_status status =
+        moe_device_download(self->device, rows, self->output + first * row_bytes(self), count * row_bytes(self), error);
+    if (status == MOE_OK)
+        status = moe_convert(MOE_F32, output, self->dtype, rows, (uint64_t)count * self->hidden_size, error);
+    free(rows);
+    return status;
+}
+
+moe_status call_once(moe_device *device, const moe_layer *layer, const batch *tokens, uint8_t poison, float *output,
+                     moe_error *error)
+{
+    call self;
+    moe_status status = call_open(&self, device, layer, tokens, error);
+    if (status == MOE_OK)
+        status = call_poison(&self, poison, error);
+    if (status == MOE_OK)
+        status = call_enqueue(&self, error);
+    if (status == MOE_OK)
+        status = call_read(&self, 0, tokens->tokens, output, error);
+    call_close(&self);
+    return status;
+}
+
+moe_status plan_or_fail(moe_device *device, const moe_layer_config *config, const char *backend, moe_plan **plan,
+                        moe_error *error)
+{
+    TRY(moe_plan_create(device, config, backend, plan, error));
+    const char *refusal = moe_plan_get_info(*plan)->refusal;
+    if (!refusal)
+        return MOE_OK;
+    report(error, MOE_ERROR_UNSUPPORTED, "%s", refusal);
+    moe_plan_free(*plan);
+    *plan = NULL;
+    return MOE_ERROR_UNSUPPORTED;
+}
+
+moe_status prepare_on(moe_device *device, const moe_layer_config *config, const char *backend,
+                      const moe_weights *weights, const moe_prepare_options *options, moe_layer **layer,
+                      moe_error *error)
+{
+    moe_plan *plan = NULL;
+    TRY(plan_or_fail(device, config, backend, &plan, error));
+    moe_status status = moe_layer_prepare(plan, weights, options, layer, error);
+    moe_plan_free(plan);
+    return status;
+}
+
+moe_layer_config rank_config(const moe_layer_config *whole, uint32_t tp, uint32_t ep, uint32_t rank)
+{
+    moe_layer_config config = *whole;
+    config.tp_size = tp;
+    config.tp_rank = rank % tp;
+    config.ep_size = ep;
+    config.ep_rank = rank / tp;
+    return config;
+}

@@ -1,0 +1,387 @@
+/* A case is named GROUP/WHAT/FORMAT. Some backends take one format alone, so features come in several. */
+#include "cases.h"
+
+#include <fnmatch.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BLOCKS(type, scale, rows, cols, ...)                                                                           \
+    {                                                                                                                  \
+        .element = (type), .scale_type = (scale), .block_rows = (rows), .block_cols = (cols), __VA_ARGS__              \
+    }
+#define INT4(cols, ...) BLOCKS(MOE_INT4, MOE_BF16, 1, cols, __VA_ARGS__)
+#define INT8(cols, ...) BLOCKS(MOE_INT8, MOE_BF16, 1, cols, __VA_ARGS__)
+#define ASYMMETRIC MOE_FORMAT_ZERO_POINTS
+#define ORDERED MOE_FORMAT_GROUP_MAP
+
+static const struct {
+    const char *name;
+    moe_format format;
+} formats[] = {
+    {"int4-g16", INT4(16, )},
+    {"int4-g32", INT4(32, )},
+    {"int4-g64", INT4(64, )},
+    {"int4-g128", INT4(128, )},
+    {"int4-channel", INT4(MOE_WHOLE, )},
+    {"int4-g16-asym", INT4(16, .flags = ASYMMETRIC)},
+    {"int4-g32-asym", INT4(32, .flags = ASYMMETRIC)},
+    {"int4-g64-asym", INT4(64, .flags = ASYMMETRIC)},
+    {"int4-g128-asym", INT4(128, .flags = ASYMMETRIC)},
+    {"int4-channel-asym", INT4(MOE_WHOLE, .flags = ASYMMETRIC)},
+    {"int4-g32-ordered", INT4(32, .flags = ORDERED)},
+    {"int4-g128-asym-ordered", INT4(128, .flags = ASYMMETRIC | ORDERED)},
+    {"int4-g128-f16-scales", BLOCKS(MOE_INT4, MOE_F16, 1, 128, .flags = ASYMMETRIC)},
+    {"int4-g32-f32-scales", BLOCKS(MOE_INT4, MOE_F32, 1, 32, )},
+    {"int4-g256", INT4(256, )},
+    {"int8-g16", INT8(16, )},
+    {"int8-g32", INT8(32, )},
+    {"int8-g64", INT8(64, )},
+    {"int8-g128", INT8(128, )},
+    {"int8-channel", INT8(MOE_WHOLE, )},
+    {"int8-g16-asym", INT8(16, .flags = ASYMMETRIC)},
+    {"int8-g32-asym", INT8(32, .flags = ASYMMETRIC)},
+    {"int8-g64-asym", INT8(64, .flags = ASYMMETRIC)},
+    {"int8-g128-asym", INT8(128, .flags = ASYMMETRIC)},
+    {"int8-channel-asym", INT8(MOE_WHOLE, .flags = ASYMMETRIC)},
+    {"int8-g64-ordered", INT8(64, .flags = ORDERED)},
+    {"int8-tensor", BLOCKS(MOE_INT8, MOE_F32, MOE_WHOLE, MOE_WHOLE, )},
+    {"fp8-tensor", BLOCKS(MOE_FP8_E4M3, MOE_F32, MOE_WHOLE, MOE_WHOLE, )},
+    {"fp8-channel", BLOCKS(MOE_FP8_E4M3, MOE_BF16, 1, MOE_WHOLE, )},
+    {"fp8-block", BLOCKS(MOE_FP8_E4M3, MOE_F32, 128, 128, )},
+    {"fp8-block-e8m0", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 128, 128, )},
+    {"mxfp8", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 1, 32, )},
+    {"mxfp4", BLOCKS(MOE_FP4_E2M1, MOE_E8M0, 1, 32, )},
+    {"nvfp4", BLOCKS(MOE_FP4_E2M1, MOE_FP8_E4M3, 1, 16, .flags = MOE_FORMAT_GLOBAL_SCALE)},
+    {"bf16", {.element = MOE_BF16}},
+    {"f16", {.element = MOE_F16}},
+    {"f32", {.element = MOE_F32}},
+};
+
+/* One of each way to decode a weight, and the two that every feature is tried with. */
+static const char *const kernel_formats[] = {"int4-g128", "int4-g32-asym", "int8-channel", "fp8-block",
+                                             "mxfp4",     "nvfp4",         "bf16"};
+static const char *const feature_formats[] = {"int4-g32", "mxfp4"};
+
+static moe_format named(const char *name)
+{
+    size_t i = 0;
+    while (strcmp(formats[i].name, name) != 0)
+        i++;
+    return formats[i].format;
+}
+
+static moe_expert_format mixed(const char *gate, const char *up, const char *down)
+{
+    return (moe_expert_format){named(gate), named(up), named(down)};
+}
+
+static moe_expert_format all(const char *name)
+{
+    return mixed(name, name, name);
+}
+
+static uint32_t or_else(uint32_t value, uint32_t fallback)
+{
+    return value ? value : fallback;
+}
+
+/* Settles the defaults, and names the case after `what` and its format. */
+__attribute__((format(printf, 4, 5))) static void add(case_list *list, const char *format, test_case entry,
+                                                      const char *what, ...)
+{
+    va_list arguments;
+    va_start(arguments, what);
+    int length = vsnprintf(entry.name, sizeof entry.name, what, arguments);
+    va_end(arguments);
+    snprintf(entry.name + length, sizeof entry.name - (size_t)length, "/%s", format);
+
+    if (!entry.format.up.element)
+        entry.format = all(format);
+    if (!entry.tokens[0])
+        memcpy(entry.tokens, (uint32_t[]){1, 5, 43}, 3 * sizeof *entry.tokens);
+    entry.dtype = or_else(entry.dtype, MOE_BF16);
+    entry.experts = or_else(entry.experts, 4);
+    entry.top_k = or_else(entry.top_k, 2);
+    entry.hidden = or_else(entry.hidden, 128);
+    entry.intermediate = or_else(entry.intermediate, 64);
+    entry.tp = or_else(entry.tp, 1);
+    entry.ep = or_else(entry.ep, 1);
+    for (const char *letter = entry.name; *letter; letter++) /* so that a new case changes no other's numbers */
+        entry.weights.seed = entry.weights.seed * 31 + (uint8_t)*letter;
+    if (list->cases)
+        list->cases[list->count] = entry;
+    list->count++;
+}
+
+#define ADD(what, ...) add(list, format, (test_case){__VA_ARGS__}, "%s", what)
+
+static void add_formats(case_list *list)
+{
+    static const moe_dtype dtypes[] = {MOE_BF16, MOE_F16, MOE_F32};
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
+        const char *format = formats[i].name;
+        for (size_t type = 0; type < MOE_COUNT_OF(dtypes); type++) {
+            test_case entry = {.dtype = dtypes[type], .experts = 3, .hidden = 384, .intermediate = 256};
+            memcpy(entry.tokens, (uint32_t[]){1, 5, 27}, 3 * sizeof *entry.tokens);
+            add(list, format, entry, "format/%s", moe_dtype_name(dtypes[type]));
+        }
+        ADD("format/odd-sizes", .experts = 3, .hidden = 203, .intermediate = 141, .tokens = {2, 27});
+        if (formats[i].format.flags & ORDERED)
+            ADD("format/same-order", .hidden = 256, .intermediate = 192, .weights.flags = SYNTHETIC_SAME_MAPS);
+    }
+}
+
+static void add_mixtures(case_list *list)
+{
+    const char *format = "several";
+    ADD("mixed/down-int8", .format = mixed("int4-g32", "int4-g32", "int8-channel"));
+    ADD("mixed/down-bf16", .format = mixed("mxfp4", "mxfp4", "bf16"));
+    ADD("mixed/group-sizes", .format = mixed("int4-g128", "int4-g128", "int4-g32-asym"));
+    ADD("mixed/gate-and-up", .format = mixed("int4-g32", "int8-g64", "fp8-channel"));
+    ADD("mixed/by-expert", .format = all("int4-g32"), .odd_format = all("int8-channel"), .experts = 7, .top_k = 3);
+    ADD("mixed/by-expert-fp4", .format = all("mxfp4"), .odd_format = all("nvfp4"), .dtype = MOE_F16);
+    ADD("mixed/by-expert-int4", .format = all("int4-g32"), .odd_format = all("int4-g64-asym"),
+        .routing = ROUTING_SOME_SKIPPED);
+}
+
+static void add_rows(case_list *list, const char *format)
+{
+    /* Both experts get every token, so these are rows for each expert too. */
+    ADD("rows/1-to-9", .experts = 2, .tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9});
+    ADD("rows/15-to-65", .experts = 2,
+        .tokens = {15, 16, 17, 23, 24, 25, 31, 32, 33, 39, 40, 41, 47, 48, 49, 63, 64, 65});
+    ADD("rows/79-to-129", .experts = 2, .tokens = {79, 80, 81, 95, 96, 97, 111, 112, 113, 127, 128, 129});
+    ADD("rows/191-to-257", .experts = 2, .tokens = {191, 192, 193, 255, 256, 257}, .dtype = MOE_F16);
+    ADD("rows/spread", .experts = 16, .top_k = 4, .tokens = {1, 2, 3, 4, 7, 8, 9, 16, 17, 32, 33, 64, 65});
+    ADD("rows/ladder", .experts = 48, .top_k = 1, .routing = ROUTING_LADDER, .tokens = {3264}, .flags = CASE_LARGE);
+    ADD("rows/thousands", .experts = 12, .top_k = 4, .routing = ROUTING_SKEWED, .tokens = {513, 1025},
+        .flags = CASE_LARGE);
+}
+
+static void add_widths(case_list *list, const char *format)
+{
+    /* Each width below, at and above a power of two is a hidden size once, and an intermediate size once. */
+    static const uint32_t widths[][2] = {{31, 257}, {32, 256}, {33, 255}, {63, 129}, {64, 128}, {65, 127},
+                                         {127, 65}, {128, 32}, {129, 63}, {255, 33}, {256, 64}, {257, 31},
+                                         {96, 160}, {288, 96}, {72, 40},  {7, 5}};
+    for (size_t i = 0; i < MOE_COUNT_OF(widths); i++) {
+        test_case entry = {.experts = 3, .hidden = widths[i][0], .intermediate = widths[i][1], .tokens = {3, 29}};
+        add(list, format, entry, "width/%ux%u", entry.hidden, entry.intermediate);
+    }
+    ADD("width/long-hidden", .experts = 2, .hidden = 4224, .intermediate = 32, .tokens = {1, 4, 17});
+    ADD("width/long-intermediate", .experts = 2, .hidden = 32, .intermediate = 4224, .tokens = {1, 4, 17});
+    ADD("width/many-tiles", .experts = 3, .hidden = 640, .intermediate = 384, .tokens = {2, 70, 210},
+        .flags = CASE_LARGE);
+}
+
+static void add_routings(case_list *list, const char *format)
+{
+    ADD("routing/no-tokens", .tokens = {1}, .flags = CASE_NO_TOKENS);
+    ADD("routing/single-expert", .experts = 1, .top_k = 1);
+    ADD("routing/all-on-one", .experts = 8, .top_k = 1, .routing = ROUTING_LAST_EXPERTS, .tokens = {1, 8, 150});
+    ADD("routing/empty-experts", .experts = 33, .top_k = 3, .routing = ROUTING_LAST_EXPERTS);
+    ADD("routing/skewed", .experts = 24, .top_k = 6, .routing = ROUTING_SKEWED);
+    ADD("routing/repeated", .top_k = 4, .routing = ROUTING_REPEATED, .tokens = {1, 3, 8, 70});
+    ADD("routing/some-skipped", .experts = 6, .top_k = 3, .routing = ROUTING_SOME_SKIPPED, .tokens = {3, 8, 70});
+    ADD("routing/all-skipped", .routing = ROUTING_ALL_SKIPPED);
+    ADD("routing/512-experts", .experts = 512, .top_k = 22, .hidden = 64, .intermediate = 32, .tokens = {1, 4, 30});
+    ADD("routing/top-64", .experts = 70, .top_k = MOE_MAX_TOP_K, .hidden = 64, .intermediate = 32, .tokens = {1, 9});
+    ADD("routing/4096-experts", .experts = MOE_MAX_EXPERTS, .top_k = 8, .hidden = 32, .intermediate = 32,
+        .flags = CASE_LARGE);
+    ADD("routing/nan-inputs", .tokens = {4, 43}, .flags = CASE_NAN_ROWS);
+    ADD("graph/given-ids", .experts = 8, .tokens = {1, 6, 40}, .flags = CASE_REPLAY);
+    ADD("graph/skipped-ids", .experts = 8, .routing = ROUTING_SOME_SKIPPED, .tokens = {2, 20}, .flags = CASE_REPLAY);
+    ADD("invariance/batch", .hidden = 512, .intermediate = 128, .tokens = {1, 2, 9, 33, 140},
+        .layer_flags = MOE_LAYER_BATCH_INVARIANT);
+}
+
+static void add_arithmetic(case_list *list, const char *format)
+{
+    static const char *const functions[] = {"silu", "gelu", "gelu-tanh", "relu2"};
+    for (moe_function function = 0; function < MOE_COUNT_OF(functions); function++) {
+        test_case entry = {.activation.function = function};
+        add(list, format, entry, "activation/%s", functions[function]);
+        entry.activation.flags = MOE_ACTIVATION_UNGATED;
+        add(list, format, entry, "activation/%s-ungated", functions[function]);
+        /* Only f32 is fine enough to tell the two kinds of GELU apart. */
+        add(list, format, (test_case){.activation.function = function, .dtype = MOE_F32}, "activation/%s-f32",
+            functions[function]);
+    }
+    const moe_activation gpt_oss = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
+    ADD("activation/alpha", .activation.alpha = 1.702F);
+    ADD("activation/up-offset", .activation.up_offset = 1, .intermediate = 45);
+    ADD("activation/limit", .activation.limit = 10, .weights.inner_gain = 20);
+    ADD("activation/limit-ungated", .activation = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED, .limit = 1});
+    ADD("activation/gpt-oss", .activation = gpt_oss, .layer_flags = MOE_LAYER_BIAS, .weights.inner_gain = 5,
+        .weights.down_gain = 0.1F, .hidden = 160, .intermediate = 96);
+    ADD("bias/plain", .layer_flags = MOE_LAYER_BIAS, .tokens = {1, 5, 43, 150});
+    ADD("bias/odd-sizes", .layer_flags = MOE_LAYER_BIAS, .hidden = 75, .intermediate = 45, .dtype = MOE_F16);
+    ADD("bias/skipped-ids", .layer_flags = MOE_LAYER_BIAS, .routing = ROUTING_SOME_SKIPPED, .tokens = {3, 43});
+    ADD("bias/ungated", .layer_flags = MOE_LAYER_BIAS, .activation.flags = MOE_ACTIVATION_UNGATED);
+    ADD("weight-on-input/plain", .layer_flags = MOE_LAYER_WEIGHT_ON_INPUT, .tokens = {1, 5, 43, 150});
+    ADD("weight-on-input/bias", .layer_flags = MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_BIAS);
+    ADD("quantize/at-load", .layer_flags = MOE_LAYER_QUANTIZE, .weights.flags = SYNTHETIC_UNQUANTIZED);
+}
+
+#define SHARED(width, name, ...)                                                                                       \
+    MOE_INIT(moe_shared_expert, .intermediate_size = (width), .format = all(name), __VA_ARGS__)
+#define ROUTER(...) MOE_INIT(moe_router, .format.element = MOE_BF16, __VA_ARGS__)
+
+static void add_shared(case_list *list, const char *format)
+{
+    ADD("shared/fused", .shared = SHARED(64, format, ), .flags = CASE_FUSED, .tokens = {1, 5, 43, 150});
+    ADD("shared/fused-wide", .shared = SHARED(192, format, ), .flags = CASE_FUSED);
+    ADD("shared/fused-gated", .shared = SHARED(128, format, .flags = MOE_SHARED_GATED), .flags = CASE_FUSED);
+    ADD("shared/fused-bias", .shared = SHARED(128, format, .flags = MOE_SHARED_BIAS), .layer_flags = MOE_LAYER_BIAS,
+        .flags = CASE_FUSED);
+    ADD("shared/fused-all-skipped", .shared = SHARED(64, format, ), .routing = ROUTING_ALL_SKIPPED,
+        .flags = CASE_FUSED);
+    ADD("shared/fused-weight-on-input", .shared = SHARED(64, format, .flags = MOE_SHARED_GATED),
+        .layer_flags = MOE_LAYER_WEIGHT_ON_INPUT, .flags = CASE_FUSED);
+    ADD("shared/apart", .shared = SHARED(96, format, ), .layer_flags = MOE_LAYER_KEEP_SHARED_APART,
+        .tokens = {1, 5, 43, 150});
+    ADD("shared/apart-bf16-gated", .shared = SHARED(72, "bf16", .flags = MOE_SHARED_GATED));
+    ADD("shared/apart-other-activation", .shared = SHARED(64, format, .activation.function = MOE_RELU2));
+
+    const moe_latent latent = MOE_INIT(moe_latent, .size = 64, .in = named("bf16"), .out = named("bf16"));
+    const moe_activation relu2 = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED};
+    ADD("latent/plain", .latent = latent);
+    ADD("latent/quantized-bias", .hidden = 150,
+        .latent =
+            MOE_INIT(moe_latent, .flags = MOE_LATENT_BIAS, .size = 96, .in = named(format), .out = named(format)));
+    ADD("latent/whole-block", .latent = latent, .activation = relu2, .shared = SHARED(96, format, .activation = relu2),
+        .router = ROUTER(.scoring = MOE_SCORE_SIGMOID), .routing = ROUTING_HIDDEN_STATES);
+    ADD("graph/whole-block", .experts = 8, .router = ROUTER(), .routing = ROUTING_HIDDEN_STATES,
+        .shared = SHARED(64, format, .flags = MOE_SHARED_GATED), .tokens = {1, 20}, .flags = CASE_FUSED | CASE_REPLAY);
+    ADD("invariance/whole-block", .experts = 8, .hidden = 512, .router = ROUTER(), .routing = ROUTING_HIDDEN_STATES,
+        .shared = SHARED(64, format, ), .tokens = {1, 9, 70}, .layer_flags = MOE_LAYER_BATCH_INVARIANT,
+        .flags = CASE_FUSED);
+}
+
+static void add_router(case_list *list, const char *format, const char *name, test_case entry)
+{
+    static const struct {
+        const char *name;
+        routing routing;
+        uint32_t flags;
+    } sources[] = {{"hidden", ROUTING_HIDDEN_STATES, 0},
+                   {"logits", ROUTING_LOGITS, 0},
+                   {"ties", ROUTING_TIED_LOGITS, 0},
+                   {"negative", ROUTING_NEGATIVE_LOGITS, 0},
+                   {"nan", ROUTING_LOGITS, CASE_NAN_ROWS}};
+    entry.hidden = or_else(entry.hidden, 64);
+    entry.intermediate = 32;
+    memcpy(entry.tokens, (uint32_t[]){1, 4, 19}, 3 * sizeof *entry.tokens);
+    for (size_t i = 0; i < MOE_COUNT_OF(sources); i++) {
+        entry.routing = sources[i].routing;
+        entry.flags = sources[i].flags;
+        add(list, format, entry, "router/%s-%s", name, sources[i].name);
+    }
+}
+
+static void add_routers(case_list *list, const char *format)
+{
+    const uint32_t biased = MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS;
+#define ADD_ROUTER(name, count, k, ...)                                                                                \
+    add_router(list, format, name, (test_case){.experts = (count), .top_k = (k), .router = ROUTER(__VA_ARGS__)})
+    ADD_ROUTER("softmax", 60, 4, );
+    ADD_ROUTER("softmax-normalized", 128, 8, .flags = MOE_ROUTER_NORMALIZE);
+    ADD_ROUTER("logit-bias", 32, 4, .flags = MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS);
+    ADD_ROUTER("softmax-groups", 40, 6, .num_groups = 8, .top_groups = 3, .group_top = 1, .scaling = 16);
+    ADD_ROUTER("softmax-choice-bias", 16, 3, .flags = biased, .norm_min = 0.3F);
+    ADD_ROUTER("sigmoid", 16, 1, .scoring = MOE_SCORE_SIGMOID);
+    ADD_ROUTER("sigmoid-groups", 24, 4, .scoring = MOE_SCORE_SIGMOID, .flags = MOE_ROUTER_NORMALIZE, .num_groups = 6,
+               .top_groups = 2, .group_top = 2, .norm_epsilon = 0.5F);
+    ADD_ROUTER("deepseek", 256, 8, .scoring = MOE_SCORE_SIGMOID, .flags = biased, .num_groups = 8, .top_groups = 4,
+               .group_top = 2, .scaling = 2.5F, .norm_epsilon = 1e-20F);
+    ADD_ROUTER("sparsemixer", 16, 2, .scoring = MOE_SCORE_SPARSEMIXER, .jitter = 0.1F);
+#undef ADD_ROUTER
+    ADD("router/extreme-logits", .experts = 32, .routing = ROUTING_EXTREME_LOGITS, .router = ROUTER());
+    ADD("router/top-22-of-512", .experts = 512, .top_k = 22, .hidden = 64, .intermediate = 32, .tokens = {1, 9},
+        .routing = ROUTING_HIDDEN_STATES, .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = biased));
+    ADD("router/f32-matrix-odd-sizes", .experts = 7, .hidden = 203, .dtype = MOE_F16, .tokens = {1, 5, 300},
+        .routing = ROUTING_HIDDEN_STATES, .router = MOE_INIT(moe_router, .format = named("f32")));
+    ADD("router/quantized-matrix", .experts = 9, .routing = ROUTING_HIDDEN_STATES,
+        .router = MOE_INIT(moe_router, .format = named("int8-channel")));
+    ADD("router/long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, .tokens = {1, 9},
+        .routing = ROUTING_HIDDEN_STATES, .router = ROUTER());
+    ADD("router/overridden-by-ids", .router = ROUTER(.scaling = 2.5F));
+}
+
+static void add_shards(case_list *list, const char *format)
+{
+    ADD("shard/tp2", .tp = 2, .intermediate = 128);
+    ADD("shard/tp3-bias", .tp = 3, .intermediate = 160, .layer_flags = MOE_LAYER_BIAS);
+    ADD("shard/tp4-cuts-groups", .tp = 4, .intermediate = 64);
+    ADD("shard/ep3", .ep = 3, .experts = 8, .routing = ROUTING_SOME_SKIPPED, .tokens = {3, 43});
+    ADD("shard/tp2-ep2-whole-block", .tp = 2, .ep = 2, .experts = 6, .router = ROUTER(),
+        .routing = ROUTING_HIDDEN_STATES, .shared = SHARED(96, "bf16", .flags = MOE_SHARED_GATED));
+}
+
+/* Inputs that have gone wrong in other runtimes, each in the format where it did. */
+static void add_hazards(case_list *list)
+{
+    for (size_t i = 0; i < MOE_COUNT_OF(kernel_formats); i++) {
+        const char *format = kernel_formats[i];
+        ADD("range/activation-past-f16", .dtype = MOE_F16, .weights = {.inner_gain = 300, .down_gain = 0.01F},
+            .tokens = {2, 43, 150});
+        ADD("range/activation-past-f16-in-bf16", .weights.inner_gain = 300);
+        ADD("int8-inputs/allowed", .hidden = 256, .intermediate = 160, .layer_flags = MOE_LAYER_ALLOW_INT8_INPUTS);
+    }
+    const char *const tiny[] = {"fp8-block", "mxfp4", "int4-g32"};
+    for (size_t i = 0; i < MOE_COUNT_OF(tiny); i++) {
+        const char *format = tiny[i];
+        ADD("range/tiny-scales", .weights.flags = SYNTHETIC_TINY_SCALES, .top_k = 1, .tokens = {8, 43});
+        ADD("range/tiny-scales-f16", .weights.flags = SYNTHETIC_TINY_SCALES, .dtype = MOE_F16, .tokens = {8, 43});
+    }
+    const test_case subnormal = {.weights.flags = SYNTHETIC_SUBNORMAL};
+    add(list, "fp8-block", subnormal, "range/subnormal-codes");
+    add(list, "nvfp4", subnormal, "range/subnormal-scales");
+    add(list, "int4-g32", (test_case){.weights.flags = SYNTHETIC_NEGATIVE_SCALES}, "range/negative-scales");
+    add(list, "nvfp4", (test_case){.activation = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED}},
+        "activation/relu2-ungated");
+    add(list, "int4-g128", (test_case){.tp = 2, .intermediate = 640, .tokens = {1, 9}}, "shard/tp2-of-five-groups");
+    add(list, "int4-g32-ordered", (test_case){.tp = 2, .intermediate = 160}, "shard/tp2");
+    add(list, "fp8-block", (test_case){.tp = 8, .intermediate = 384, .tokens = {1, 9}}, "shard/tp8-cuts-blocks");
+
+    const test_case full = {.experts = 2, .hidden = 4096, .intermediate = 1024, .tokens = {1, 9}, .flags = CASE_LARGE};
+    add(list, "int4-channel", full, "width/4096x1024");
+    add(list, "int8-channel", full, "width/4096x1024");
+}
+
+static void add_all(case_list *list)
+{
+    add_formats(list);
+    add_mixtures(list);
+    for (size_t i = 0; i < MOE_COUNT_OF(kernel_formats); i++) {
+        add_rows(list, kernel_formats[i]);
+        add_widths(list, kernel_formats[i]);
+    }
+    for (size_t i = 0; i < MOE_COUNT_OF(feature_formats); i++) {
+        add_routings(list, feature_formats[i]);
+        add_arithmetic(list, feature_formats[i]);
+        add_shared(list, feature_formats[i]);
+        add_routers(list, feature_formats[i]);
+        add_shards(list, feature_formats[i]);
+    }
+    add_hazards(list);
+}
+
+case_list conformance_cases(const char *const *globs, size_t num_globs, bool only_small)
+{
+    case_list counted = {0};
+    add_all(&counted);
+    case_list list = {.cases = allocate(counted.count, sizeof *list.cases)};
+    add_all(&list);
+    list.count = 0;
+    for (size_t i = 0; i < counted.count; i++) {
+        bool matches = num_globs == 0;
+        for (size_t glob = 0; glob < num_globs; glob++)
+            matches |= fnmatch(globs[glob], list.cases[i].name, 0) == 0;
+        if (matches && !(only_small && list.cases[i].flags & CASE_LARGE))
+            list.cases[list.count++] = list.cases[i];
+    }
+    return list;
+}
