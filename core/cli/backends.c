@@ -33,5 +33,6 @@ const command backends_command = {
     .description = "Lists each platform's backends in order of priority. One is available if its plugin loads and\n"
                    "its platform has a device. Plugins are found in $MOE_PLUGIN_PATH, then beside the library.",
     .accepted = WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE),
+    .ignores_backend_variable = true, /* this is where one looks when MOE_BACKEND is wrong */
     .run = list_backends,
 };

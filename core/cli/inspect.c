@@ -164,5 +164,6 @@ const command inspect_command = {
     .model = MODEL_REQUIRED,
     .accepted = WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(TP) | WITH(EP),
     .runtime_flags = MOE_RUNTIME_NO_ENVIRONMENT, /* what a model is does not depend on MOE_BACKEND */
+    .ignores_backend_variable = true,
     .run = inspect,
 };

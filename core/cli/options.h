@@ -88,6 +88,7 @@ typedef struct command {
     uint32_t only_with_model;
     uint32_t only_without_model;
     uint32_t runtime_flags;
+    bool ignores_backend_variable;
     /* Prints its results, or adds them to the session's JSON object. */
     moe_status (*run)(struct session *session, moe_error *error);
 } command;

@@ -41,7 +41,7 @@ moe_status session_open(session *self, const command *which, const options *pars
     moe_runtime_options wanted =
         MOE_INIT(moe_runtime_options, .flags = which->runtime_flags, .num_threads = parsed->threads);
     TRY(moe_runtime_open(&wanted, &self->runtime, error));
-    if (which->accepted & WITH(BACKEND))
+    if (parsed->backend || !which->ignores_backend_variable)
         TRY(find_forced(self, error));
     if (parsed->target)
         TRY(open_target(self, error));

@@ -2,7 +2,7 @@
 
 add_executable(test_conformance conformance.c)
 set_target_properties(test_conformance PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(test_conformance PRIVATE moe_harness PkgConfig::CMOCKA)
+target_link_libraries(test_conformance PRIVATE moe_harness moe_test_support)
 
 get_property(plugins GLOBAL PROPERTY MOE_BUILT_PLUGINS)
 foreach(plugin IN LISTS plugins)

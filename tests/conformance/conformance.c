@@ -2,13 +2,10 @@
  *
  * Runs the cases of core/cli/harness/cases.c, or those that match, on one plugin. */
 #include "harness/conformance.h"
+#include "support/test.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#include <cmocka.h>
 
 enum {
     EXIT_SKIPPED = 77

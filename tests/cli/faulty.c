@@ -1,0 +1,107 @@
+/* A backend that is `reference` with the fault that $FAULT names. It shows that the checks catch what they claim to. */
+#include "common/numeric.h"
+#include "moe/plugin.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <time.h>
+
+typedef struct faulty_op {
+    const moe_op_config *config;
+    void *inner;
+} faulty_op;
+
+static const moe_host *host;
+static const moe_plugin *reference;
+
+static int fault_is(const char *name)
+{
+    const char *fault = getenv("FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+static const char *probe(const moe_op_config *config, moe_error *reason)
+{
+    if (fault_is("refuses") || (fault_is("no-router") && config->kind == MOE_OP_ROUTE))
+        return "it is out of sorts";
+    if (fault_is("no-mxfp4") && config->experts && config->experts->format.up.element == MOE_FP4_E2M1)
+        return "it has no mxfp4";
+    return reference->probe(config, reason);
+}
+
+static moe_status prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *error)
+{
+    if (fault_is("prepare"))
+        return host->fail(error, MOE_ERROR_UNSUPPORTED, "it has changed its mind");
+    moe_status status = host->allocate(source, MOE_MEMORY_HOST, sizeof(faulty_op), op, error);
+    if (status != MOE_OK)
+        return status;
+    faulty_op *self = *op;
+    self->config = config;
+    return reference->prepare(config, source, &self->inner, error);
+}
+
+static void scale_row(const faulty_op *self, const moe_op_args *args, uint64_t row, float factor)
+{
+    moe_dtype type = self->config->dtype;
+    uint64_t width = self->config->experts->hidden_size;
+    for (uint64_t i = row * width; i < (row + 1) * width; i++)
+        moe_store_float(type, args->output, i, factor * moe_load_float(type, args->output, i));
+}
+
+static void spoil(const faulty_op *self, const moe_op_args *args, uint8_t workspace_byte)
+{
+    uint64_t last = args->num_tokens - 1;
+    uint64_t bytes = (last + 1) * self->config->experts->hidden_size * host->dtype_bits(self->config->dtype) / 8;
+    char *output = args->output;
+    moe_op_sizes sizes = {.struct_size = sizeof sizes};
+    reference->measure(self->config, args->num_tokens, &sizes);
+    if (fault_is("last-row"))
+        scale_row(self, args, last, 1.08F);
+    else if (fault_is("nan"))
+        moe_store_float(self->config->dtype, output, 0, NAN);
+    else if (fault_is("past-output"))
+        output[bytes] = 0;
+    else if (fault_is("before-output"))
+        output[-1] = 0;
+    else if (fault_is("past-workspace")) /* beyond any padding that the core adds */
+        memset((char *)args->workspace + sizes.workspace_bytes, 0, 2048);
+    else if (fault_is("reads-workspace"))
+        output[0] ^= (char)(workspace_byte >> 7);
+    else if (fault_is("sees-batch"))
+        output[0] ^= (char)(args->num_tokens > 8);
+    else if (fault_is("slow"))
+        nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
+}
+
+static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
+{
+    static const void *last_output;
+    const faulty_op *self = op;
+    uint8_t workspace_byte = *(const uint8_t *)args->workspace;
+    if (fault_is("idle") || (fault_is("stale") && args->num_tokens == 1 && args->output == last_output))
+        return MOE_OK;
+    if (args->num_tokens == 1)
+        last_output = args->output;
+    moe_status status = reference->run(self->inner, args, error);
+    if (self->config->experts)
+        spoil(self, args, workspace_byte);
+    return status;
+}
+
+const moe_plugin *moe_plugin_v1(const moe_host *services)
+{
+    static moe_plugin plugin;
+    void *library = dlopen(REFERENCE_PATH, RTLD_NOW);
+    const moe_plugin *(*entry)(const moe_host *) = library ? dlsym(library, "moe_plugin_v1") : NULL;
+    if (!entry)
+        return NULL;
+    host = services;
+    reference = entry(services);
+    plugin = *reference;
+    plugin.name = "faulty";
+    plugin.probe = probe;
+    plugin.prepare = prepare;
+    plugin.run = run;
+    return &plugin;
+}
