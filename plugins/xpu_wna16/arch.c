@@ -1,0 +1,40 @@
+#include "arch.h"
+
+#include "common/numeric.h"
+
+/* A matrix instruction at the wrong width is undefined, so a GPU that is not listed runs without. */
+static const struct {
+    const char *name;
+    uint32_t major;
+    uint32_t first_minor;
+    uint32_t last_minor;
+    uint32_t xmx_lanes;
+} archs[] = {
+    {"xe-lp", 12, 0, 10, 0},   /* Iris Xe */
+    {"dg2", 12, 55, 57, 8},    /* Arc A-series, Flex */
+    {"pvc", 12, 60, 60, 16},   /* Data Center GPU Max */
+    {"pvc-vg", 12, 61, 61, 0}, /* the same without XMX */
+    {"mtl", 12, 70, 71, 0},    /* Meteor Lake, Arrow Lake S and U */
+    {"arl", 12, 74, 74, 8},    /* Arrow Lake H */
+    {"bmg", 20, 1, 2, 16},     /* Arc B-series */
+    {"lnl", 20, 4, 4, 16},     /* Lunar Lake */
+    {"ptl", 30, 0, 1, 16},     /* Panther Lake */
+};
+
+const char *xpu_arch_name(uint32_t ip_version)
+{
+    const uint32_t major = ip_version >> 22;
+    const uint32_t minor = ip_version >> 14 & 0xff;
+    for (size_t i = 0; i < MOE_COUNT_OF(archs); i++)
+        if (major == archs[i].major && minor >= archs[i].first_minor && minor <= archs[i].last_minor)
+            return archs[i].name;
+    return "xe";
+}
+
+uint32_t xpu_arch_xmx_lanes(const char *name)
+{
+    for (size_t i = 0; i < MOE_COUNT_OF(archs); i++)
+        if (strcmp(name, archs[i].name) == 0)
+            return archs[i].xmx_lanes;
+    return 0;
+}

@@ -1,0 +1,266 @@
+#include "device.h"
+
+#include "arch.h"
+#include "stream.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    INTEL_VENDOR_ID = 0x8086,
+    MAX_LISTED = 64, /* drivers, devices of a driver, and memories, caches or queue groups of a device */
+    ALIGNMENT = 256
+};
+
+/* ze_device_ip_version_ext_t, which the oldest headers that we build with lack. */
+typedef struct ip_version_query {
+    uint32_t stype;
+    const void *next;
+    uint32_t version;
+} ip_version_query;
+
+#define IP_VERSION_STYPE 0x1000f
+
+typedef struct device {
+    ze_device_handle_t handle;
+    ze_context_handle_t context;
+    bool owns_context;
+    uint64_t max_allocation_bytes;
+    xpu_library *library; /* held so that kernels outlive the layers that built them */
+    xpu_own_list stream;
+    ze_event_pool_handle_t events;
+    ze_event_handle_t finished;
+} device;
+
+typedef struct gpu_list {
+    uint32_t count;
+    ze_driver_handle_t drivers[MAX_LISTED];
+    ze_device_handle_t devices[MAX_LISTED];
+} gpu_list;
+
+static bool is_intel_gpu(const ze_device_properties_t *properties)
+{
+    return properties->type == ZE_DEVICE_TYPE_GPU && properties->vendorId == INTEL_VENDOR_ID;
+}
+
+/* In the order of the drivers and of their devices. */
+static moe_status list_gpus(gpu_list *gpus, moe_error *error)
+{
+    ze_driver_handle_t drivers[MAX_LISTED];
+    uint32_t num_drivers = MAX_LISTED;
+    XPU_TRY(XPU_ZE(error, DriverGet, &num_drivers, drivers));
+    for (uint32_t i = 0; i < num_drivers; i++) {
+        ze_device_handle_t devices[MAX_LISTED];
+        uint32_t num_devices = MAX_LISTED;
+        XPU_TRY(XPU_ZE(error, DeviceGet, drivers[i], &num_devices, devices));
+        for (uint32_t j = 0; j < num_devices && gpus->count < MAX_LISTED; j++) {
+            ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
+            XPU_TRY(XPU_ZE(error, DeviceGetProperties, devices[j], &properties));
+            if (is_intel_gpu(&properties)) {
+                gpus->drivers[gpus->count] = drivers[i];
+                gpus->devices[gpus->count++] = devices[j];
+            }
+        }
+    }
+    return MOE_OK;
+}
+
+/* Takes the host's handles, or else makes a context for the GPU with the given index. */
+static moe_status attach(device *self, moe_device_info *info, moe_error *error)
+{
+    gpu_list gpus = {0};
+    XPU_TRY(list_gpus(&gpus, error));
+    if (info->native_context) {
+        self->context = info->native_context;
+        self->handle = info->native_device;
+        /* A tile of a larger GPU is not in the list, and keeps index 0. */
+        for (uint32_t i = 0; i < gpus.count; i++)
+            if (gpus.devices[i] == self->handle)
+                info->index = (int32_t)i;
+        return MOE_OK;
+    }
+    if ((uint32_t)info->index >= gpus.count)
+        return xpu_host->fail(error, MOE_ERROR_DEVICE, "there is no Intel GPU %d: Level Zero lists %u", info->index,
+                              gpus.count);
+    const ze_context_desc_t plain = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
+    XPU_TRY(XPU_ZE(error, ContextCreate, gpus.drivers[info->index], &plain, &self->context));
+    self->owns_context = true;
+    info->native_context = self->context;
+    info->native_device = self->handle = gpus.devices[info->index];
+    return MOE_OK;
+}
+
+static moe_status describe_memory(const device *self, moe_device_info *info, moe_error *error)
+{
+    ze_device_memory_properties_t memories[MAX_LISTED];
+    ze_device_cache_properties_t caches[MAX_LISTED];
+    for (uint32_t i = 0; i < MAX_LISTED; i++) {
+        memories[i] = (ze_device_memory_properties_t){.stype = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES};
+        caches[i] = (ze_device_cache_properties_t){.stype = ZE_STRUCTURE_TYPE_DEVICE_CACHE_PROPERTIES};
+    }
+    uint32_t count = MAX_LISTED;
+    XPU_TRY(XPU_ZE(error, DeviceGetMemoryProperties, self->handle, &count, memories));
+    for (uint32_t i = 0; i < count; i++)
+        info->memory_bytes += memories[i].totalSize;
+    count = MAX_LISTED;
+    XPU_TRY(XPU_ZE(error, DeviceGetCacheProperties, self->handle, &count, caches));
+    for (uint32_t i = 0; i < count; i++)
+        info->cache_bytes = MOE_MAX(info->cache_bytes, caches[i].cacheSize);
+
+    ze_device_compute_properties_t compute = {.stype = ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES};
+    XPU_TRY(XPU_ZE(error, DeviceGetComputeProperties, self->handle, &compute));
+    info->shared_memory_bytes = compute.maxSharedLocalMemory;
+    return MOE_OK;
+}
+
+static moe_status describe(device *self, moe_device_info *info, moe_error *error)
+{
+    ip_version_query ip = {.stype = IP_VERSION_STYPE};
+    ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, .pNext = &ip};
+    XPU_TRY(XPU_ZE(error, DeviceGetProperties, self->handle, &properties));
+    snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, properties.name);
+    if (!is_intel_gpu(&properties))
+        return xpu_host->fail(error, MOE_ERROR_DEVICE, "the Level Zero device \"%s\" is not an Intel GPU", info->name);
+    snprintf(info->arch, sizeof info->arch, "%s", xpu_arch_name(ip.version));
+    info->compute_units = properties.numSlices * properties.numSubslicesPerSlice;
+    self->max_allocation_bytes = properties.maxMemAllocSize;
+    return describe_memory(self, info, error);
+}
+
+static moe_status create_stream(device *self, moe_error *error)
+{
+    ze_command_queue_group_properties_t groups[MAX_LISTED];
+    uint32_t count = MAX_LISTED;
+    for (uint32_t i = 0; i < count; i++)
+        groups[i] = (ze_command_queue_group_properties_t){.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES};
+    XPU_TRY(XPU_ZE(error, DeviceGetCommandQueueGroupProperties, self->handle, &count, groups));
+    ze_command_queue_desc_t queue = {.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
+                                     .mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS};
+    while (queue.ordinal < count && !(groups[queue.ordinal].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE))
+        queue.ordinal++;
+    if (queue.ordinal == count)
+        return xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU has no compute engine");
+    XPU_TRY(XPU_ZE(error, CommandListCreateImmediate, self->context, self->handle, &queue, &self->stream.list));
+    xpu_own_list_add(&self->stream);
+
+    const ze_event_pool_desc_t pool = {
+        .stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE, .count = 1};
+    const ze_event_desc_t event = {
+        .stype = ZE_STRUCTURE_TYPE_EVENT_DESC, .signal = ZE_EVENT_SCOPE_FLAG_HOST, .wait = ZE_EVENT_SCOPE_FLAG_HOST};
+    XPU_TRY(XPU_ZE(error, EventPoolCreate, self->context, &pool, 1, &self->handle, &self->events));
+    return XPU_ZE(error, EventCreate, self->events, &event, &self->finished);
+}
+
+/* An event, because zeCommandListHostSynchronize is newer than the loaders of stable distributions. */
+static moe_status drain(device *self, moe_error *error)
+{
+    XPU_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, self->finished, 0, NULL));
+    XPU_TRY(XPU_ZE(error, EventHostSynchronize, self->finished, UINT64_MAX));
+    return XPU_ZE(error, EventHostReset, self->finished);
+}
+
+static void close_device(void *opened)
+{
+    device *self = opened;
+    if (self->finished) {
+        moe_error ignored;
+        drain(self, &ignored); /* a list that is in use may not be destroyed */
+        xpu_ze.EventDestroy(self->finished);
+    }
+    if (self->events)
+        xpu_ze.EventPoolDestroy(self->events);
+    if (self->stream.list) {
+        xpu_own_list_remove(&self->stream);
+        xpu_ze.CommandListDestroy(self->stream.list);
+    }
+    xpu_library_release(self->library);
+    if (self->owns_context)
+        xpu_ze.ContextDestroy(self->context);
+    free(self);
+}
+
+static moe_status set_up(device *self, moe_device_info *info, moe_error *error)
+{
+    XPU_TRY(attach(self, info, error));
+    XPU_TRY(describe(self, info, error));
+    XPU_TRY(create_stream(self, error));
+    return xpu_library_acquire(info, &self->library, error);
+}
+
+static moe_status open_device(moe_device_info *info, void **opened, moe_error *error)
+{
+    XPU_TRY(xpu_load_level_zero(error));
+    device *self = calloc(1, sizeof *self);
+    if (!self)
+        return xpu_out_of_memory(error, sizeof *self);
+    const moe_status status = set_up(self, info, error);
+    if (status == MOE_OK)
+        *opened = self;
+    else
+        close_device(self);
+    return status;
+}
+
+static moe_status allocate(void *opened, uint64_t bytes, void **memory, moe_error *error)
+{
+    const device *self = opened;
+    /* One projection of a large model passes the 4 GiB to which Arc limits an allocation by default. */
+    const ze_relaxed_allocation_limits_exp_desc_t any_size = {.stype =
+                                                                  ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC,
+                                                              .flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE};
+    const ze_device_mem_alloc_desc_t kind = {.stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC,
+                                             .pNext = bytes > self->max_allocation_bytes ? &any_size : NULL};
+    const moe_status status =
+        XPU_ZE(error, MemAllocDevice, self->context, &kind, MOE_MAX(bytes, 1), ALIGNMENT, self->handle, memory);
+    if (status == MOE_ERROR_MEMORY)
+        xpu_host->fail(error, status, "could not allocate %llu bytes on the GPU", (unsigned long long)bytes);
+    return status;
+}
+
+static void free_memory(void *opened, void *memory)
+{
+    const device *self = opened;
+    if (memory)
+        xpu_ze.MemFree(self->context, memory);
+}
+
+static void *own_stream(void *opened)
+{
+    const device *self = opened;
+    return self->stream.list;
+}
+
+static moe_status copy_and_drain(device *self, void *to, const void *from, uint64_t bytes, moe_error *error)
+{
+    if (bytes) {
+        XPU_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, NULL, 0, NULL));
+        XPU_TRY(XPU_ZE(error, CommandListAppendMemoryCopy, self->stream.list, to, from, bytes, NULL, 0, NULL));
+    }
+    return drain(self, error);
+}
+
+static moe_status copy(void *opened, void *to, const void *from, uint64_t bytes, moe_error *error)
+{
+    device *self = opened;
+    pthread_mutex_lock(&self->stream.lock);
+    const moe_status status = copy_and_drain(self, to, from, bytes, error);
+    pthread_mutex_unlock(&self->stream.lock);
+    return status;
+}
+
+static moe_status wait_for_stream(void *opened, moe_error *error)
+{
+    return copy(opened, NULL, NULL, 0, error);
+}
+
+const moe_device_table xpu_device_table = {.struct_size = sizeof(moe_device_table),
+                                           .open = open_device,
+                                           .close = close_device,
+                                           .allocate = allocate,
+                                           .free = free_memory,
+                                           .stream = own_stream,
+                                           .upload = copy,
+                                           .download = copy,
+                                           .wait = wait_for_stream};

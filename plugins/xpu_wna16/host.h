@@ -1,0 +1,24 @@
+/* The core's services, for every file of the plugin. */
+#ifndef XPU_HOST_H
+#define XPU_HOST_H
+
+#include "common/numeric.h"
+#include "moe/plugin.h"
+
+extern const moe_host *xpu_host;
+
+#define XPU_TRY(call)                                                                                                  \
+    do {                                                                                                               \
+        const moe_status tried = (call);                                                                               \
+        if (tried != MOE_OK)                                                                                           \
+            return tried;                                                                                              \
+    } while (0)
+
+static inline moe_status xpu_out_of_memory(moe_error *error, uint64_t bytes)
+{
+    xpu_host->fail(error, MOE_ERROR_MEMORY, "xpu_wna16: could not allocate %llu bytes of host memory",
+                   (unsigned long long)bytes);
+    return MOE_ERROR_MEMORY;
+}
+
+#endif

@@ -1,0 +1,50 @@
+/* combine: the weighted sum of a token's slots, in their order and in f32, rounded once. */
+#include "common.h"
+
+INLINE ushort8 to_bf16(float8 values)
+{
+    const uint8 bits = as_uint8(values);
+    return convert_ushort8(select(bits + 0x7fff + (bits >> 16 & 1), bits | 0x400000, isnan(values)) >> 16);
+}
+
+INLINE void store_columns(global void *to, xpu_input shape, uint row, uint first, float8 values)
+{
+    const ulong index = (ulong)row * shape.stride + first;
+    ushort8 narrow = shape.type == XPU_F16 ? as_ushort8(convert_half8(values)) : to_bf16(values);
+    if (shape.type != XPU_F32 && shape.stride % XPU_ITEM_COLS == 0) {
+        ((global ushort8 *)to)[index / 8] = narrow;
+        return;
+    }
+    for (uint i = 0; i < min(shape.cols - first, (uint)XPU_ITEM_COLS); i++) {
+        if (shape.type == XPU_F32)
+            ((global float *)to)[index + i] = values.s0;
+        else
+            ((global ushort *)to)[index + i] = narrow.s0;
+        values = values.s12345670;
+        narrow = narrow.s12345670;
+    }
+}
+
+/* `slot_rows` is NULL if each slot has the row of its own number, and `shared_weights` if they are all 1. */
+KERNEL(XPU_GROUP_SIZE, XPU_LANES)
+void combine(global const float *results, global const int *ids, global const int *map, global const float *weights,
+             global const float *shared_weights, global const uint *slot_rows, global void *output, xpu_input shape,
+             xpu_slots slots, uint results_stride, uint accumulate)
+{
+    const uint first = get_global_id(0) * XPU_ITEM_COLS, token = get_group_id(1);
+    if (first >= shape.cols)
+        return;
+    float8 sum = accumulate ? load_columns(output, shape, token, 0, first) : 0;
+    for (uint choice = 0; choice < slots.per_token; choice++) {
+        if (slot_expert(slots, ids, map, token, choice) < 0)
+            continue;
+        float weight = 1;
+        if (choice < slots.top_k && !slots.weight_on_input)
+            weight = weights[token * slots.top_k + choice];
+        else if (choice >= slots.top_k && shared_weights)
+            weight = shared_weights[token];
+        const uint slot = token * slots.per_token + choice, row = slot_rows ? slot_rows[slot] : slot;
+        sum = fma(load_aligned(results, XPU_F32, (ulong)row * results_stride + first), weight, sum);
+    }
+    store_columns(output, shape, token, first, sum);
+}

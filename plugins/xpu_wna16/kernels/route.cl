@@ -1,0 +1,149 @@
+/* route: one sub-group chooses a token's experts from its logits, and weighs its shared expert.
+ *
+ * Ranks are unsigned keys in local memory that order as the floats do, with 0 for an expert that cannot be chosen, or
+ * has been. So minus infinity can still be chosen, and a token's ids are distinct whatever its logits hold. */
+#include "common.h"
+
+/* A token's logits, and what turns one into a score. */
+typedef struct scorer {
+    global const float *logits;
+    global const float *choice_bias; /* may be NULL */
+    uint scoring;
+    float largest; /* for softmax */
+    float total;
+} scorer;
+
+/* Minus infinity for a NaN. */
+INLINE float or_lowest(float value)
+{
+    return fmax(value, -INFINITY);
+}
+
+INLINE uint key_of(float rank)
+{
+    const uint bits = as_uint(or_lowest(rank) + 0.0f); /* the sum makes -0 equal 0 */
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+INLINE float score(scorer token, uint expert)
+{
+    const float logit = token.logits[expert];
+    return token.scoring == XPU_SIGMOID ? sigmoid(logit) : exp(logit - token.largest) / token.total;
+}
+
+INLINE float biased_score(scorer token, uint expert)
+{
+    return score(token, expert) + (token.choice_bias ? token.choice_bias[expert] : 0);
+}
+
+INLINE scorer make_scorer(xpu_router router, global const float *logits, global const float *choice_bias)
+{
+    float largest = -INFINITY, total = 0;
+    for (uint expert = get_local_id(0); expert < router.num_experts; expert += XPU_LANES)
+        largest = fmax(largest, logits[expert]);
+    largest = sub_group_reduce_max(largest);
+    for (uint expert = get_local_id(0); expert < router.num_experts; expert += XPU_LANES)
+        total += exp(logits[expert] - largest);
+    return (scorer){logits, choice_bias, router.scoring, largest, sub_group_reduce_add(total)};
+}
+
+/* The lowest index of the largest key. A lane reads only the keys whose index is its own, modulo the lanes. */
+INLINE uint find_best(local const uint *keys, uint count)
+{
+    uint best = 0, index = 0;
+    for (uint i = get_local_id(0); i < count; i += XPU_LANES) {
+        index = keys[i] > best ? i : index;
+        best = max(best, keys[i]);
+    }
+    return sub_group_reduce_min(best == sub_group_reduce_max(best) ? index : UINT_MAX);
+}
+
+INLINE void strike_out(local uint *keys, uint index)
+{
+    if (index % XPU_LANES == get_local_id(0))
+        keys[index] = 0;
+}
+
+/* Strikes out the groups that are kept. */
+INLINE void choose_groups(xpu_router router, scorer token, uint size, local uint *group_keys)
+{
+    for (uint group = get_local_id(0); group < router.num_groups; group += XPU_LANES) {
+        float first = -INFINITY, second = -INFINITY;
+        for (uint expert = group * size; expert < (group + 1) * size; expert++) {
+            const float value = or_lowest(biased_score(token, expert));
+            second = fmax(second, fmin(first, value));
+            first = fmax(first, value);
+        }
+        group_keys[group] = key_of(router.group_top > 1 ? first + second : first);
+    }
+    for (uint kept = 0; kept < router.top_groups; kept++)
+        strike_out(group_keys, find_best(group_keys, router.num_groups));
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+/* A lane's part of the softmax denominator, over the experts that are left and near enough to the chosen one. */
+INLINE float sparsemixer_total(xpu_router router, global const float *logits, local const uint *keys, float chosen)
+{
+    float total = 0;
+    for (uint expert = get_local_id(0); expert < router.num_experts; expert += XPU_LANES) {
+        const float logit = logits[expert];
+        if (keys[expert] && !((chosen - logit) / fmax(fabs(logit), chosen) > 2 * router.jitter))
+            total += exp(logit - chosen);
+    }
+    return total;
+}
+
+INLINE void choose_experts(xpu_router router, scorer token, local uint *keys, global int *ids, global float *weights)
+{
+    local uint *group_keys = keys + router.num_experts;
+    const uint group_size = router.num_experts / router.num_groups;
+    choose_groups(router, token, group_size, group_keys);
+    for (uint expert = get_local_id(0); expert < router.num_experts; expert += XPU_LANES) {
+        const uint key = key_of(token.choice_bias ? biased_score(token, expert) : token.logits[expert]);
+        keys[expert] = router.top_groups && group_keys[expert / group_size] ? 0 : key;
+    }
+
+    float sum = 0;
+    for (uint choice = 0; choice < router.top_k; choice++) {
+        const uint expert = find_best(keys, router.num_experts);
+        float weight = score(token, expert);
+        if (router.scoring == XPU_SPARSEMIXER)
+            weight = 1 / sub_group_reduce_add(sparsemixer_total(router, token.logits, keys, token.logits[expert]));
+        strike_out(keys, expert);
+        sum += weight;
+        if (choice % XPU_LANES == get_local_id(0)) {
+            ids[choice] = expert;
+            weights[choice] = weight;
+        }
+    }
+    const float divisor = router.normalize ? fmax(sum + router.norm_epsilon, router.norm_min) : 1;
+    for (uint choice = get_local_id(0); choice < router.top_k; choice += XPU_LANES)
+        weights[choice] = weights[choice] / divisor * router.scaling;
+}
+
+/* `gate` is padded with zeros to a multiple of 8 columns. */
+INLINE float weigh_shared(global const float8 *gate, global const void *values, xpu_input input, uint token)
+{
+    float8 sums = 0;
+    for (uint col = get_local_id(0) * XPU_ITEM_COLS; col < input.cols; col += XPU_LANES * XPU_ITEM_COLS)
+        sums = fma(gate[col / XPU_ITEM_COLS], load_columns(values, input, token, 0, col), sums);
+    return sigmoid(sub_group_reduce_add(sum_of(sums)));
+}
+
+/* `keys` has a word for each expert and each group. `ids` or `gate` is NULL if that half of the work is not wanted. */
+KERNEL(XPU_LANES, XPU_LANES)
+void route(global const float *logits, global const float *choice_bias, global const float8 *gate,
+           global const void *values, global int *ids, global float *weights, global float *shared_weights,
+           local uint *keys, xpu_router router, xpu_input input, uint logit_stride)
+{
+    const uint token = get_group_id(0);
+    if (ids) {
+        choose_experts(router, make_scorer(router, logits + (ulong)token * logit_stride, choice_bias), keys,
+                       ids + token * router.top_k, weights + token * router.top_k);
+    }
+    if (gate) {
+        const float weight = weigh_shared(gate, values, input, token);
+        if (get_local_id(0) == 0)
+            shared_weights[token] = weight;
+    }
+}

@@ -1,0 +1,134 @@
+#include "library.h"
+
+#include "modules.h"
+
+#include <stdlib.h>
+
+struct xpu_library {
+    xpu_library *next;
+    uint32_t references;
+    ze_context_handle_t context;
+    ze_device_handle_t device;
+    pthread_mutex_t building; /* apart from the kernels' locks, so that a build delays no launch */
+    xpu_kernel kernels[];     /* one for each of xpu_modules */
+};
+
+static pthread_mutex_t libraries_lock = PTHREAD_MUTEX_INITIALIZER;
+static xpu_library *libraries;
+
+static moe_status find_or_add(const moe_device_info *device, xpu_library **found, moe_error *error)
+{
+    xpu_library *library = libraries;
+    while (library && (library->context != device->native_context || library->device != device->native_device))
+        library = library->next;
+    if (!library) {
+        const size_t bytes = sizeof *library + xpu_num_modules * sizeof(xpu_kernel);
+        library = calloc(1, bytes);
+        if (!library)
+            return xpu_out_of_memory(error, bytes);
+        library->context = device->native_context;
+        library->device = device->native_device;
+        pthread_mutex_init(&library->building, NULL);
+        for (uint32_t i = 0; i < xpu_num_modules; i++)
+            pthread_mutex_init(&library->kernels[i].lock, NULL);
+        library->next = libraries;
+        libraries = library;
+    }
+    library->references++;
+    *found = library;
+    return MOE_OK;
+}
+
+moe_status xpu_library_acquire(const moe_device_info *device, xpu_library **library, moe_error *error)
+{
+    XPU_TRY(xpu_load_level_zero(error));
+    pthread_mutex_lock(&libraries_lock);
+    const moe_status status = find_or_add(device, library, error);
+    pthread_mutex_unlock(&libraries_lock);
+    return status;
+}
+
+static void destroy_handles(xpu_kernel *kernel)
+{
+    if (kernel->handle)
+        xpu_ze.KernelDestroy(kernel->handle);
+    if (kernel->module)
+        xpu_ze.ModuleDestroy(kernel->module);
+    kernel->handle = NULL;
+    kernel->module = NULL;
+}
+
+void xpu_library_release(xpu_library *library)
+{
+    if (!library)
+        return;
+    pthread_mutex_lock(&libraries_lock);
+    if (--library->references == 0) {
+        xpu_library **link = &libraries;
+        while (*link != library)
+            link = &(*link)->next;
+        *link = library->next;
+        for (uint32_t i = 0; i < xpu_num_modules; i++) {
+            destroy_handles(&library->kernels[i]);
+            pthread_mutex_destroy(&library->kernels[i].lock);
+        }
+        pthread_mutex_destroy(&library->building);
+        free(library);
+    }
+    pthread_mutex_unlock(&libraries_lock);
+}
+
+static moe_status report_build(const xpu_module *module, ze_module_build_log_handle_t log, moe_error *error)
+{
+    size_t bytes = 0;
+    char *text = NULL;
+    if (xpu_ze.ModuleBuildLogGetString(log, &bytes, NULL) == ZE_RESULT_SUCCESS && (text = calloc(1, bytes + 1)))
+        xpu_ze.ModuleBuildLogGetString(log, &bytes, text);
+    for (char *at = text; at && (at = strchr(at, '\n'));)
+        *at = ' ';
+    xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU's driver could not compile the kernel %s: %s", module->name,
+                   text ? text : "");
+    free(text);
+    return MOE_ERROR_DEVICE;
+}
+
+static moe_status build(const xpu_library *library, const xpu_module *module, uint32_t group_size, xpu_kernel *kernel,
+                        moe_error *error)
+{
+    const ze_module_desc_t source = {.stype = ZE_STRUCTURE_TYPE_MODULE_DESC,
+                                     .format = ZE_MODULE_FORMAT_IL_SPIRV,
+                                     .inputSize = (uintptr_t)module->end - (uintptr_t)module->begin,
+                                     .pInputModule = module->begin,
+                                     .pBuildFlags = module->build_options};
+    ze_module_build_log_handle_t log = NULL;
+    const ze_result_t result = xpu_ze.ModuleCreate(library->context, library->device, &source, &kernel->module, &log);
+    const moe_status status = log && result == ZE_RESULT_ERROR_MODULE_BUILD_FAILURE
+                                  ? report_build(module, log, error)
+                                  : xpu_ze_check(result, "zeModuleCreate", error);
+    if (log)
+        xpu_ze.ModuleBuildLogDestroy(log);
+    XPU_TRY(status);
+
+    const ze_kernel_desc_t entry = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = module->entry};
+    XPU_TRY(XPU_ZE(error, KernelCreate, kernel->module, &entry, &kernel->handle));
+    return XPU_ZE(error, KernelSetGroupSize, kernel->handle, group_size, 1, 1);
+}
+
+moe_status xpu_library_kernel(xpu_library *library, const char *name, uint32_t group_size, xpu_kernel **kernel,
+                              moe_error *error)
+{
+    uint32_t index = 0;
+    while (index < xpu_num_modules && strcmp(xpu_modules[index].name, name) != 0)
+        index++;
+    if (index == xpu_num_modules)
+        return xpu_host->fail(error, MOE_ERROR_UNSUPPORTED, "xpu_wna16 was built without the kernel %s", name);
+
+    *kernel = &library->kernels[index];
+    pthread_mutex_lock(&library->building);
+    const moe_status status =
+        (*kernel)->handle ? MOE_OK : build(library, &xpu_modules[index], group_size, *kernel, error);
+    if (status != MOE_OK)
+        destroy_handles(*kernel);
+    pthread_mutex_unlock(&library->building);
+    return status;
+}

@@ -1,0 +1,23 @@
+/* The route op, but for the router's matrix, which is a bank. */
+#ifndef XPU_ROUTER_H
+#define XPU_ROUTER_H
+
+#include "bank.h"
+
+typedef struct xpu_route {
+    const moe_op_config *config;
+    xpu_router rules;
+    float *choice_bias; /* these two are in device memory, and may be NULL */
+    float *shared_gate;
+    xpu_kernel *kernel;
+} xpu_route;
+
+uint64_t xpu_route_resident_bytes(const moe_route_config *config);
+
+moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_library *library, moe_source *source,
+                             moe_error *error);
+
+/* Queues one pass. `bank` gives the logits if the arguments do not. */
+void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_args *args, xpu_stream *stream);
+
+#endif
