@@ -29,7 +29,7 @@ static moe_status start_table(bench *self, const choice *chosen, moe_error *erro
         say_blank();
     self->device = chosen->device;
     self->rates = (moe_device_rates){.struct_size = sizeof self->rates};
-    say_choice(chosen);
+    say_choice(self->session, chosen);
     TRY(moe_device_measure(chosen->device, &self->rates, error));
     if (self->rates.read_bytes_per_second > 0)
         say("Ceilings: %.4g GB/s from memory, %.4g TFLOP/s", self->rates.read_bytes_per_second / 1e9,
@@ -116,7 +116,7 @@ static moe_status time_layer(bench *self, const moe_layer_config *config, const 
                          .rates = self->rates,
                          .routing = parsed->routing,
                          .replays = parsed->replays,
-                         .tolerance = tolerance_for(config)};
+                         .tolerance = tolerance_for(config, chosen.device)};
         status = time_rows(self, &load, &names, error);
         workload_close(&load);
     }
@@ -203,7 +203,7 @@ static moe_status time_model_layer(bench *self, const model_layer *layer, moe_er
         TRY(time_random_weights(self, &layer->config, name, &parsed->formats[i], error));
     if (parsed->num_formats > 0)
         return MOE_OK;
-    long_text format = expert_format_text(&config.formats[0], &config.activation);
+    long_text format = routed_format_text(&config);
     return time_layer(self, &config, &layer->weights, (heading){.shape = name, .format = format.text}, error);
 }
 

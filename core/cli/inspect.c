@@ -10,6 +10,11 @@ static uint32_t experts_with(const moe_layer_config *config, const moe_expert_fo
     return count;
 }
 
+static bool shared_is_like_all(const moe_layer_config *config)
+{
+    return experts_with(config, &config->shared->format, config->num_formats) == config->num_formats;
+}
+
 static void put_summary(json_object *object, const moe_layer_config *config)
 {
     const moe_format *format = &config->formats[0].up;
@@ -21,7 +26,7 @@ static void put_summary(json_object *object, const moe_layer_config *config)
     put_count(object, "group_size", format->block_cols == MOE_WHOLE ? 0 : format->block_cols);
     const char *shared = "none";
     if (config->shared)
-        shared = experts_with(config, &config->shared->format, config->num_formats) ? "same" : "different";
+        shared = shared_is_like_all(config) ? "same" : "different";
     put_text(object, "shared_expert", shared);
 }
 
@@ -77,7 +82,7 @@ static void say_shared(const moe_layer_config *config, bool fused)
         return;
     }
     const char *fate = "fused with the routed experts";
-    if (!fused && !experts_with(config, &shared->format, config->num_formats))
+    if (!fused && !shared_is_like_all(config))
         fate = "runs apart, as its format differs";
     else if (!fused)
         fate = "runs apart, as its width or its arithmetic differs";
@@ -113,9 +118,9 @@ static void report_model(session *self, const layer_kind *kinds, const moe_plan_
     const moe_checkpoint_info *info = moe_checkpoint_get_info(self->checkpoint);
     const options *parsed = self->options;
     bool split = parsed->tp * parsed->ep > 1;
-    say("%s: %s, %s, %s%s; %u of %u layers %s MoE", parsed->model, info->model_type, moe_dtype_name(info->dtype),
+    say("%s: %s, %s, %s%s; MoE in %u of %u layer%s", parsed->model, info->model_type, moe_dtype_name(info->dtype),
         info->quant_method ? "quantized by " : "not quantized", info->quant_method ? info->quant_method : "",
-        info->num_moe_layers, info->num_layers, info->num_moe_layers == 1 ? "is" : "are");
+        info->num_moe_layers, info->num_layers, plural(info->num_layers));
     put_text(self->json, "model_type", info->model_type);
     put_text(self->json, "quant_method", info->quant_method);
     put_text(self->json, "dtype", moe_dtype_name(info->dtype));

@@ -82,7 +82,7 @@ static moe_status check_quantized(const session *self, const moe_layer_config *c
         return report(error, MOE_ERROR_ARGUMENT, "--quantize-shared: %s has no shared expert", model);
     if (given(self, WITH(QUANTIZE)) && !quantized)
         return report(error, MOE_ERROR_ARGUMENT, "--quantize: the experts of %s are already quantized, as %s", model,
-                      expert_format_text(&config->formats[0], &config->activation).text);
+                      routed_format_text(config).text);
     if (given(self, WITH(QUANTIZE_SHARED)) && !quantized)
         return report(error, MOE_ERROR_ARGUMENT,
                       "--quantize-shared: the shared expert of %s is already quantized, as %s", model,
@@ -206,6 +206,15 @@ long_text expert_format_text(const moe_expert_format *format, const moe_activati
     else
         snprintf(result.text, sizeof result.text, "%s", up);
     return result;
+}
+
+long_text routed_format_text(const moe_layer_config *config)
+{
+    for (uint32_t i = 1; i < config->num_formats; i++) {
+        if (!same_expert_format(&config->formats[0], &config->formats[i], &config->activation))
+            return (long_text){"mixed"};
+    }
+    return expert_format_text(&config->formats[0], &config->activation);
 }
 
 void report_parts(const moe_plan *plan, json_object *object)

@@ -39,6 +39,9 @@ long_text layers_text(const layer_kind *kind);
 /* Such as "int4-g128", or "gate and up int4-g128, down bf16". */
 long_text expert_format_text(const moe_expert_format *format, const moe_activation *activation);
 
+/* The same for a layer's routed experts, or "mixed" if they differ. */
+long_text routed_format_text(const moe_layer_config *config);
+
 /* Whether the formats of the matrices that an expert has are the same. */
 bool same_expert_format(const moe_expert_format *one, const moe_expert_format *other, const moe_activation *activation);
 

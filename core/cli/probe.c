@@ -28,9 +28,9 @@ static moe_status probe_kind(session *self, const layer_kind *kind, bool first, 
         put_choice(self->json, &chosen, status == MOE_OK);
     if (!first)
         say_blank();
-    say("%s: %s, %s activations", layers_text(kind).text,
-        expert_format_text(&config.formats[0], &config.activation).text, moe_dtype_name(config.dtype));
-    say_choice(&chosen);
+    say("%s: %s, %s activations", layers_text(kind).text, routed_format_text(&config).text,
+        moe_dtype_name(config.dtype));
+    say_choice(self, &chosen);
     if (status == MOE_OK) {
         json_object *group = append_object(groups);
         put_indices(group, "layers", kind->indices, kind->count);

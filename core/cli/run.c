@@ -84,7 +84,7 @@ static moe_status run_layer(session *self, const model_layer *layer, const batch
     choice chosen;
     moe_status status = choose_backend(self, &config, &chosen, error);
     if (status == MOE_OK) {
-        say_choice(&chosen);
+        say_choice(self, &chosen);
         status = add_ranks(self, chosen.device, layer, tokens, output, error);
     }
     if (status == MOE_OK)
@@ -95,7 +95,7 @@ static moe_status run_layer(session *self, const model_layer *layer, const batch
         put_count(self->json, "tokens", tokens->tokens);
         json_object_object_add(self->json, "verdicts", json_object_get(chosen.verdicts));
         say("Layer %u%s: %s", layer->index, parsed->tp * parsed->ep > 1 ? ", first rank" : "",
-            expert_format_text(&config.formats[0], &config.activation).text);
+            routed_format_text(&config).text);
         report_parts(chosen.plan, self->json);
         say("Wrote %u token%s in %s to %s", tokens->tokens, plural(tokens->tokens), moe_dtype_name(tokens->dtype),
             parsed->output);

@@ -183,8 +183,15 @@ void choice_free(choice *chosen)
     *chosen = (choice){0};
 }
 
-void say_choice(const choice *chosen)
+static bool is_installed(const session *self, const char *name)
 {
+    const moe_backend_info *backend = NULL;
+    return moe_runtime_find_backend(self->runtime, name, &backend, NULL) != MOE_OK || backend->path;
+}
+
+void say_choice(const session *self, const choice *chosen)
+{
+    moe_error absent = {""};
     if (chosen->plan) {
         const moe_device_info *info = moe_device_get_info(chosen->device);
         say("Backend: %s, on %s (%s)", chosen->backend, info->name, info->arch);
@@ -195,9 +202,13 @@ void say_choice(const choice *chosen)
         json_object *verdict = json_object_array_get_idx(chosen->verdicts, i);
         const char *backend = json_object_get_string(json_object_object_get(verdict, "backend"));
         const char *reason = json_object_get_string(json_object_object_get(verdict, "reason"));
-        if (reason)
+        if (!is_installed(self, backend))
+            report(&absent, MOE_OK, "%s%s%s", absent.message, *absent.message ? ", " : "", backend);
+        else if (reason)
             say("  %-12s no: %s", backend, reason);
         else
             say("  %-12s %s", backend, chosen->plan && strcmp(backend, chosen->backend) == 0 ? "chosen" : "would work");
     }
+    if (*absent.message)
+        say("  not installed: %s", absent.message);
 }

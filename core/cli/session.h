@@ -60,6 +60,6 @@ moe_status choose_backend(session *self, const moe_layer_config *config, choice 
 void choice_free(choice *chosen);
 
 /* Says which backend was chosen, and why the others were not. */
-void say_choice(const choice *chosen);
+void say_choice(const session *self, const choice *chosen);
 
 #endif

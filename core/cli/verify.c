@@ -30,12 +30,12 @@ static void record(tally *total, const char *backend, const char *name, const ca
     total->counts[result->outcome]++;
 }
 
-static void say_result(const char *name, int width, const case_result *result)
+static void say_result(const char *indent, const char *name, int width, const case_result *result)
 {
     if (result->outcome == OUTCOME_PASSED)
-        say("  %-*s passed, with error %.2g (at most %g)", width, name, result->error, result->tolerance);
+        say("%s%-*s passed, with error %.2g (at most %g)", indent, width, name, result->error, result->tolerance);
     else
-        say("  %-*s %s: %s", width, name, result->outcome == OUTCOME_FAILED ? "FAILED" : "skipped",
+        say("%s%-*s %s: %s", indent, width, name, result->outcome == OUTCOME_FAILED ? "FAILED" : "skipped",
             result->reason.message);
 }
 
@@ -54,7 +54,8 @@ static const moe_backend_info *next_backend(session *self, tally *total, uint32_
             return backend;
         report(&result.reason, MOE_OK, "%s", obstacle);
         record(total, backend->name, NULL, &result);
-        say_result(backend->name, 12, &result);
+        if (backend->path) /* for people, one that is not installed goes without saying */
+            say("%s skipped: %s", backend->name, obstacle);
     }
     bool any_ran = total->counts[OUTCOME_PASSED] + total->counts[OUTCOME_FAILED] > 0;
     if (*index == UINT32_MAX || any_ran ||
@@ -96,7 +97,7 @@ static void run_cases(session *self, const case_list *list, const moe_backend_in
         if (result.outcome == OUTCOME_PASSED)
             worst_share = fmax(worst_share, result.error / result.tolerance);
         if (result.outcome == OUTCOME_FAILED || given(self, WITH(VERBOSE))) {
-            say_result(entry->name, 48, &result);
+            say_result("  ", entry->name, 48, &result);
         } else if (result.outcome == OUTCOME_SKIPPED) {
             const char *reason = result.reason.message;
             put_count(reasons, reason, json_object_get_uint64(json_object_object_get(reasons, reason)) + 1);
@@ -173,7 +174,7 @@ static void verify_backend(session *self, const moe_backend_info *backend, const
     moe_prepare_options loading = progress_options(backend->name);
     moe_plan *plan = NULL;
     moe_layer *prepared = NULL;
-    *result = (case_result){.outcome = OUTCOME_FAILED, .tolerance = tolerance_for(&layer->config)};
+    *result = (case_result){.outcome = OUTCOME_FAILED, .tolerance = tolerance_for(&layer->config, device)};
     moe_status status = plan_or_fail(device, &layer->config, backend->name, &plan, &result->reason);
     if (status == MOE_ERROR_UNSUPPORTED)
         result->outcome = OUTCOME_SKIPPED;
@@ -204,13 +205,13 @@ static moe_status verify_layer(session *self, model_layer *layer, tally *total, 
                                          &loading, expected, error);
     if (status == MOE_OK) {
         say("Layer %u (%s, %s activations) on random tokens, against reference:", layer->index,
-            expert_format_text(&config->formats[0], &config->activation).text, moe_dtype_name(config->dtype));
+            routed_format_text(config).text, moe_dtype_name(config->dtype));
         const moe_backend_info *backend = NULL;
         for (uint32_t index = 0; (backend = next_backend(self, total, &index));) {
             case_result result;
             verify_backend(self, backend, layer, &tokens, expected, &result);
             record(total, backend->name, NULL, &result);
-            say_result(backend->name, 12, &result);
+            say_result("", backend->name, 0, &result);
         }
     }
     free(expected);

@@ -46,7 +46,7 @@ static void a_missing_shard(void **state)
     use_fixture("qwen3-moe-sharded");
     copy_model();
     assert_int_equal(unlink("model/model-00002-of-00003.safetensors"), 0);
-    assert_refused("", "model-00002-of-00003.safetensors", "No such file");
+    assert_refused("", "model-00002-of-00003.safetensors", "shard is missing");
 }
 
 static void a_missing_tensor(void **state)
@@ -104,12 +104,6 @@ static void a_dense_or_missing_layer(void **state)
     assert_refused("--layer 77", "config.json", "77");
 }
 
-static void a_split_that_is_too_fine(void **state)
-{
-    (void)state;
-    assert_refused("--ep 5", "ep_size", "5", "4");
-}
-
 static void an_unknown_backend(void **state)
 {
     (void)state;
@@ -160,19 +154,25 @@ static void an_output_that_cannot_be_written(void **state)
     (void)state;
     assert_refused("--output absent/out", "absent/out", "No such file");
     assert_int_equal(mkdir("folder", 0700), 0);
-    assert_refused("--output folder", "folder", "directory");
+    assert_refused("--output folder", "folder", "not a regular file");
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        command_test(a_missing_model),          command_test(a_broken_config),
-        command_test(a_missing_shard),          command_test(a_missing_tensor),
-        command_test(a_truncated_file),         command_test(a_git_lfs_pointer),
-        command_test(a_shape_that_disagrees),   command_test(a_dense_model),
-        command_test(a_dense_or_missing_layer), command_test(a_split_that_is_too_fine),
-        command_test(an_unknown_backend),       command_test(a_library_that_is_no_plugin),
-        command_test(a_wrong_input_file),       command_test(an_output_that_cannot_be_written),
+        command_test(a_missing_model),
+        command_test(a_broken_config),
+        command_test(a_missing_shard),
+        command_test(a_missing_tensor),
+        command_test(a_truncated_file),
+        command_test(a_git_lfs_pointer),
+        command_test(a_shape_that_disagrees),
+        command_test(a_dense_model),
+        command_test(a_dense_or_missing_layer),
+        command_test(an_unknown_backend),
+        command_test(a_library_that_is_no_plugin),
+        command_test(a_wrong_input_file),
+        command_test(an_output_that_cannot_be_written),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,6 +24,10 @@ static void it_times_every_cell_of_the_grid(void **state)
         assert_true(number_of(cell, "microseconds") > 0 && number_of(cell, "error") > 0);
         assert_false(flag_of(cell, "cold"));
 
+        if (number_of(answer, "read_bytes_per_second") == 0) { /* only the plugin cpu can measure a CPU */
+            member(cell, "floor_microseconds", json_type_null);
+            continue;
+        }
         double floor = 1e6 * fmax(number_of(cell, "bytes") / number_of(answer, "read_bytes_per_second"),
                                   number_of(cell, "operations") / number_of(answer, "operations_per_second"));
         assert_true(fabs(number_of(cell, "floor_microseconds") / floor - 1) < 1e-3);

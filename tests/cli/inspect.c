@@ -45,7 +45,7 @@ static void equal_layers_are_folded(void **state)
     file_replace("model/config.json", "\"mlp_only_layers\": []", "\"mlp_only_layers\": [7]");
     file_replace("model/config.json", "\"lm_head\"", "\"re:model.layers.4\", \"re:.*gate$\"");
     const char *text = moe(0, "inspect model")->out;
-    assert_contains(text, "8 of 9 layers are MoE");
+    assert_contains(text, "MoE in 8 of 9 layers");
     assert_contains(text, "Layers 0-3, 5-6, 8\n");
     assert_contains(strstr(text, "Layer 4\n"), "format          bf16");
     assert_int_equal(length_of(moe_json(0, "inspect model"), "layer_groups"), 2);

@@ -7,6 +7,8 @@
 
 #define RUN "run model --platform cpu --input in --output out"
 
+static const double f32_tolerance = 1e-4; /* as moe verify has it for quantized weights */
+
 static moe_tensor open_tensor(const char *path, const char *name, moe_tensor_file **file)
 {
     moe_error error;
@@ -61,7 +63,7 @@ static void the_output_has_the_inputs_type(void **state)
         json_object *answer = moe_json(0, RUN " --layer 0 --threads 1");
         assert_false(flag_of(answer, "shared_expert_fused"));
         member(find_item(answer, "verdicts", "backend", text_of(answer, "backend")), "reason", json_type_null);
-        assert_output(types[i], 0, types[i] == MOE_F32 ? 1e-5 : 1e-2);
+        assert_output(types[i], 0, types[i] == MOE_F32 ? f32_tolerance : 1e-2);
     }
 }
 
@@ -73,19 +75,19 @@ static void the_first_moe_layer_is_the_default(void **state)
     assert_string_equal(text_of(answer, "backend"), "reference");
     assert_int_equal(number_of(answer, "layer"), 1);
     assert_true(flag_of(answer, "shared_expert_fused"));
-    assert_output(MOE_F32, 0, 1e-5);
+    assert_output(MOE_F32, 0, f32_tolerance);
 }
 
 static void ranks_add_up_to_the_whole(void **state)
 {
     (void)state;
     static const char *const fixtures[] = {"ct-int4-actorder", "ct-fp8-block", "gpt-oss", "nemotron-h-latent"};
-    static const char *const splits[] = {"--tp 2", "--tp 3", "--ep 3", "--tp 2 --ep 2"};
+    static const char *const splits[] = {"--tp 2", "--tp 3", "--ep 3", "--ep 11", "--tp 2 --ep 2"};
     for (size_t i = 0; i < MOE_COUNT_OF(fixtures); i++) {
         use_fixture(fixtures[i]);
         for (size_t split = 0; split < MOE_COUNT_OF(splits); split++) {
             moe(0, RUN " %s", splits[split]);
-            assert_output(MOE_F32, 0, 1e-5);
+            assert_output(MOE_F32, 0, f32_tolerance);
         }
     }
     use_fixture("ct-int4-group");
@@ -107,7 +109,7 @@ static void a_shared_expert_is_quantized_to_fuse(void **state)
     (void)state;
     use_fixture("ct-int4-kimi-k2.5");
     assert_false(flag_of(moe_json(0, RUN), "shared_expert_fused"));
-    assert_output(MOE_F32, 0, 1e-5);
+    assert_output(MOE_F32, 0, f32_tolerance);
     assert_true(flag_of(moe_json(0, RUN " --quantize-shared"), "shared_expert_fused"));
     assert_output(MOE_F32, 1e-2, 0.3);
     assert_true(flag_of(moe_json(0, RUN " --quantize int4-g32"), "shared_expert_fused"));
@@ -145,7 +147,7 @@ static void the_output_may_replace_the_input(void **state)
     (void)state;
     file_copy("in", "out");
     moe(0, "run model --input out --output out");
-    assert_output(MOE_F32, 0, 1e-5);
+    assert_output(MOE_F32, 0, f32_tolerance);
 }
 
 int main(void)

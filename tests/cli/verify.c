@@ -102,7 +102,7 @@ static void a_model_is_verified_on_every_backend(void **state)
     json_object *result = find_item(moe_json(0, "verify model"), "results", "backend", "faulty");
     assert_true(flag_of(result, "passed") && number_of(result, "error") > 1e-4);
     result = item_of(moe_json(0, "verify model --backend reference --dtype f32 --tokens 3"), "results", 0);
-    assert_true(flag_of(result, "passed") && number_of(result, "tolerance") < 1e-4);
+    assert_true(flag_of(result, "passed") && number_of(result, "tolerance") == 1e-4);
     use_fault("last-row");
     assert_false(flag_of(find_item(moe_json(1, "verify model"), "results", "backend", "faulty"), "passed"));
     use_fault("refuses");

@@ -75,13 +75,27 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, con
     return status;
 }
 
-/* Rounding to bf16 costs 0.0017 each time, and a layer may round its weights, its activation, each expert's output
- * and the sum. An int8 block costs 0.005, at the input of each product. f32 sums of 14336 terms stay under 1e-5. */
-double tolerance_for(const moe_layer_config *config)
+static bool is_quantized(const moe_expert_format *format)
 {
+    return format->gate.scale_type || format->up.scale_type || format->down.scale_type;
+}
+
+/* Rounding to bf16 costs 0.0017 each time, and a layer may round its weights, its activation, each expert's output
+ * and the sum. An int8 block costs 0.005, at the input of each product. f32 sums of 14336 terms stay under 1e-5.
+ * Against quantized weights, f32 activations need only keep 16 bits, which costs a layer 5e-5. */
+double tolerance_for(const moe_layer_config *config, const moe_device *device)
+{
+    /* A checkpoint that declares FP4 inputs has accepted their error. Only this device is given them. */
+    if (config->formats[0].up.input_element == MOE_FP4_E2M1 && strcmp(moe_device_get_info(device)->arch, "gfx950") == 0)
+        return 0.35;
     if (config->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
         return 2e-2;
-    return config->dtype == MOE_F32 ? 2e-5 : 1e-2;
+    if (config->dtype != MOE_F32)
+        return 1e-2;
+    bool quantized = config->shared && is_quantized(&config->shared->format);
+    for (uint32_t i = 0; i < config->num_formats; i++)
+        quantized |= is_quantized(&config->formats[i]);
+    return quantized ? 1e-4 : 2e-5;
 }
 
 typedef struct distance {

@@ -10,7 +10,7 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, con
                             const batch *tokens, const moe_prepare_options *options, float *output, moe_error *error);
 
 /* The largest relative L2 error that a layer may have. */
-double tolerance_for(const moe_layer_config *config);
+double tolerance_for(const moe_layer_config *config, const moe_device *device);
 
 /* Fails unless the relative L2 error of a batch's output is within the tolerance, and that of each token within three
  * times as much. A NaN fails. Raises `*largest` to the error. */

@@ -228,7 +228,7 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
     float **outputs[] = {&self.expected, &self.actual, &self.first_try, &self.second_try, &self.earlier};
     for (size_t i = 0; i < MOE_COUNT_OF(outputs); i++)
         *outputs[i] = allocate(values_in(&self, most_tokens), sizeof(float));
-    *result = (case_result){.outcome = OUTCOME_PASSED, .tolerance = tolerance_for(&self.config)};
+    *result = (case_result){.outcome = OUTCOME_PASSED, .tolerance = tolerance_for(&self.config, device)};
 
     moe_error error;
     moe_status status = plan_ranks(&self, backend, &error);
