@@ -1,0 +1,51 @@
+# The kernels are compiled by clang alone, with no ROCm device library, and embedded in the plugin.
+
+find_program(MOE_HIP_CLANG NAMES clang++-22 clang++-21 clang++-20 amdclang++ HINTS /opt/rocm/llvm/bin
+  DOC "A clang++ that compiles HIP for gfx950")
+find_path(MOE_HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS /opt/rocm/include DOC "The folder with HIP's headers")
+if(NOT MOE_HIP_CLANG)
+  moe_skip_plugin(hip_mxfp4 "no clang 20 or later; on Debian, install clang-22 and lld-22")
+endif()
+if(NOT MOE_HIP_INCLUDE_DIR)
+  moe_skip_plugin(hip_mxfp4 "no hip/hip_runtime_api.h; on Debian, install libamdhip64-dev")
+endif()
+
+set(hip_flags -x hip -std=c++17 -O3 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib)
+execute_process(COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=gfx950 /dev/null -o empty.hsaco
+  WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+if(failed)
+  moe_skip_plugin(hip_mxfp4 "${MOE_HIP_CLANG} cannot compile and link for gfx950; it needs the lld of its version")
+endif()
+
+list(APPEND hip_flags -Wall -Wextra -Wshadow -I${CMAKE_CURRENT_SOURCE_DIR} -I${CMAKE_CURRENT_SOURCE_DIR}/kernels/device
+  -I${PROJECT_SOURCE_DIR}/core/include)
+if(MOE_WERROR)
+  list(APPEND hip_flags -Werror)
+endif()
+
+# Each architecture gets a code object version that the first ROCm to know it can load. Clang's default is newer.
+set(archs gfx90a gfx942 gfx950)
+set(versions 4 5 5)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*)
+set(code_objects "")
+foreach(arch version IN ZIP_LISTS archs versions)
+  set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${arch}.hsaco)
+  add_custom_command(OUTPUT ${code_object}
+    COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=${arch} -mcode-object-version=${version}
+            ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.hip -o ${code_object}
+    DEPENDS ${kernel_files} ${PROJECT_SOURCE_DIR}/core/include/moe/config.h ${PROJECT_SOURCE_DIR}/core/include/moe/matrix.h
+    COMMENT "Building HIP kernels for ${arch}" VERBATIM)
+  list(APPEND code_objects ${code_object})
+endforeach()
+
+# HIP's headers without its library, for the plugin and for the emulator.
+add_library(moe_hip_headers INTERFACE)
+target_include_directories(moe_hip_headers SYSTEM INTERFACE ${MOE_HIP_INCLUDE_DIR})
+target_include_directories(moe_hip_headers INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(moe_hip_headers INTERFACE __HIP_PLATFORM_AMD__)
+
+find_package(Threads REQUIRED)
+moe_plugin(hip_mxfp4 device.c experts.c gemm.c module.c pack.c plugin.c probe.c route.c runtime.c)
+target_link_libraries(moe_hip_mxfp4 PRIVATE moe_hip_headers Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(module.c PROPERTIES
+  OBJECT_DEPENDS "${code_objects}" COMPILE_OPTIONS "-Wa,-I${CMAKE_CURRENT_BINARY_DIR}")

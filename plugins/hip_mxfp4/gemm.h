@@ -1,0 +1,48 @@
+/* One grouped GEMM: its shape, the choice of a kernel for it, and its launch. */
+#ifndef MOE_HIP_GEMM_H
+#define MOE_HIP_GEMM_H
+
+#include "module.h"
+
+/* All but the pointers in `matrix` follows from an op's config. */
+typedef struct rocm_gemm {
+    uint32_t experts;
+    uint32_t rows; /* outputs; a gated GEMM has a gate row and an up row for each */
+    uint32_t cols;
+    moe_dtype input_type; /* MOE_BF16, MOE_F16 or MOE_F32 */
+    bool input_padded;    /* its rows are another GEMM's output */
+    bool gated;
+    bool mxfp4;             /* else the weights are packed in 16 bits */
+    uint32_t block_cols[2]; /* MXFP4: of each fragment's matrix, in whole blocks of ours */
+    bool has_bias;
+    bool may_quantize; /* the checkpoint declares MXFP4 inputs, and the device multiplies them */
+    bool fixed_order;  /* sums must not depend on the number of tokens */
+    uint32_t compute_units;
+    rocm_matrix matrix;
+} rocm_gemm;
+
+/* Completes a GEMM whose sizes, input, `gated` and `has_bias` are set. The formats are those of a panel's two
+ * fragments. */
+rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const moe_format *first,
+                             const moe_format *second);
+
+/* The type that the matrix cores multiply. */
+moe_dtype rocm_gemm_operand(const rocm_gemm *gemm);
+
+/* The length of an output row, whose columns past `rows` are zero. */
+uint32_t rocm_gemm_output_cols(const rocm_gemm *gemm);
+
+/* The room in which one input row may be padded, split or quantized. */
+uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm);
+
+/* The pairs in a tile that suit this many tokens. */
+uint32_t rocm_gemm_choose_tile(const rocm_gemm *gemm, const rocm_picks *picks);
+
+/* The most tiles that a schedule can have. */
+uint32_t rocm_max_tiles(const rocm_schedule *schedule);
+
+/* `params` has its schedule, input, output, activation and pairs_per_row. The input's rows may have any length. */
+moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_gemm_params params, void *staging,
+                         moe_error *error);
+
+#endif

@@ -1,0 +1,218 @@
+// The kernels' only contact with the hardware: one thin wrapper for each instruction or built-in that they use.
+// The emulator has a header of the same name, so everything else is the same source on the CPU.
+#pragma once
+
+#include "kernels/abi.h"
+#include "kernels/vectors.hpp"
+
+#ifdef __gfx950__
+#define GCN_CDNA4 1
+#else
+#define GCN_CDNA4 0
+#endif
+
+#define DEVICE __attribute__((device, always_inline)) inline
+#define UNROLL _Pragma("unroll")
+
+// Asking for two waves a SIMD caps a wave at 256 registers, and keeps the sums out of the accumulation registers.
+#define GCN_KERNEL(name, threads, Params, body)                                                                        \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) void     \
+    name(const Params params)                                                                                          \
+    {                                                                                                                  \
+        body(params);                                                                                                  \
+    }
+
+// ---- Position ----
+
+DEVICE u32 thread_index()
+{
+    return __builtin_amdgcn_workitem_id_x();
+}
+
+DEVICE u32 group_x()
+{
+    return __builtin_amdgcn_workgroup_id_x();
+}
+
+DEVICE u32 group_y()
+{
+    return __builtin_amdgcn_workgroup_id_y();
+}
+
+// ---- Memory ----
+
+template <class T>
+DEVICE T load(const T *address)
+{
+    return *address;
+}
+
+// For data that is read once, and should not push the activations out of the caches.
+template <class T>
+DEVICE T load_streaming(const T *address)
+{
+    return __builtin_nontemporal_load(address);
+}
+
+template <class T>
+DEVICE void store(T *address, T value)
+{
+    *address = value;
+}
+
+// The workgroup's LDS. A kernel has either one fixed object or the bytes that its launch asked for.
+template <class T>
+DEVICE T &fixed_lds()
+{
+    __attribute__((shared)) T object;
+    return object;
+}
+
+DEVICE u32 *dynamic_lds(u32 /*words*/)
+{
+    extern __attribute__((shared)) u32 dynamic_words[];
+    return dynamic_words;
+}
+
+DEVICE u32 lds_fetch_add(u32 *word, u32 value)
+{
+    return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+// Orders LDS alone, so loads from memory stay in flight across it.
+DEVICE void barrier()
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+// The compiler moves nothing across this. Left alone, it sinks a prefetch to its first use to save registers.
+DEVICE void schedule_fence()
+{
+    __builtin_amdgcn_sched_barrier(0);
+}
+
+// Arithmetic floats past a fence, since nothing orders it. This ties the work behind `sums` to its place in the source.
+DEVICE void finish_here(f32x4 &sums)
+{
+    asm volatile("" : "+v"(sums));
+}
+
+// ---- Across the lanes of a wave, all of which must be active ----
+
+// Moves a value that all lanes share to a scalar register.
+DEVICE u32 uniform(u32 value)
+{
+    return __builtin_amdgcn_readfirstlane(value);
+}
+
+// `lane` is the same in all lanes.
+DEVICE u32 read_lane(u32 value, u32 lane)
+{
+    return __builtin_amdgcn_readlane(value, lane);
+}
+
+DEVICE u64 ballot(bool condition)
+{
+    return __builtin_amdgcn_ballot_w64(condition);
+}
+
+template <u32 Control>
+DEVICE u32 dpp(u32 value)
+{
+    return __builtin_amdgcn_update_dpp(0U, value, Control, 0xf, 0xf, true);
+}
+
+// ---- Arithmetic ----
+
+// Each byte of `selector` picks a byte: 0 to 3 from `low`, 4 to 7 from `high`, and 12 gives zero.
+DEVICE u32 permute_bytes(u32 high, u32 low, u32 selector)
+{
+    return __builtin_amdgcn_perm(high, low, selector);
+}
+
+DEVICE float fast_exp2(float value)
+{
+    return __builtin_amdgcn_exp2f(value);
+}
+
+DEVICE float fast_reciprocal(float value)
+{
+    return __builtin_amdgcn_rcpf(value);
+}
+
+DEVICE float widen_f16(u16 code)
+{
+    return bit_cast<_Float16>(code);
+}
+
+DEVICE u16 narrow_f16(float value)
+{
+    return bit_cast<u16>(static_cast<_Float16>(value));
+}
+
+DEVICE u16 narrow_bf16(float value)
+{
+    return bit_cast<u16>(static_cast<__bf16>(value));
+}
+
+// ---- Matrix cores ----
+
+template <class T, int Count>
+using Vector = T __attribute__((ext_vector_type(Count)));
+
+#if GCN_CDNA4
+
+template <moe_dtype Type>
+DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
+{
+    using Bf16 = Vector<__bf16, 8>;
+    using F16 = Vector<_Float16, 8>;
+    if constexpr (Type == MOE_BF16)
+        return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Bf16>(a), bit_cast<Bf16>(b), c, 0, 0, 0);
+    else
+        return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<F16>(a), bit_cast<F16>(b), c, 0, 0, 0);
+}
+
+// A lane's 32 codes of `a` are scaled by byte AByte of its `a_scales`, and those of `b` by the low byte of `b_scale`.
+template <int AByte>
+DEVICE f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scales, u32x4 b, u32 b_scale, f32x4 c)
+{
+    constexpr int e2m1 = 4;
+    const auto widen = [](u32x4 v) { return bit_cast<Vector<int, 8>>(Vector<u32, 8>{v[0], v[1], v[2], v[3]}); };
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(widen(a), widen(b), c, e2m1, e2m1, AByte, a_scales, 0,
+                                                            b_scale);
+}
+
+// The two codes in one byte, times `scale`, as two 16-bit values.
+template <moe_dtype Type, int Byte>
+DEVICE u32 fp4_to_pair(u32 codes, float scale)
+{
+    if constexpr (Type == MOE_BF16)
+        return bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, Byte));
+    else
+        return bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, Byte));
+}
+
+// Replaces one byte of `codes` by two values over `scale`, rounded to even and saturated.
+template <int Byte>
+DEVICE u32 pair_to_fp4(u32 codes, float first, float second, float scale)
+{
+    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, first, second, scale, Byte);
+}
+
+#else
+
+template <moe_dtype Type>
+DEVICE f32x4 mfma_16x16x16(u32x2 a, u32x2 b, f32x4 c)
+{
+    using Bf16 = Vector<short, 4>;
+    using F16 = Vector<_Float16, 4>;
+    if constexpr (Type == MOE_BF16)
+        return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Bf16>(a), bit_cast<Bf16>(b), c, 0, 0, 0);
+    else
+        return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<F16>(a), bit_cast<F16>(b), c, 0, 0, 0);
+}
+
+#endif

@@ -1,0 +1,94 @@
+// From a panel's sums to stored rows. A lane ends with one pair's sums for four consecutive rows of each fragment, so
+// gate and up meet in its own registers and the activation needs no exchange.
+#pragma once
+
+#include "kernels/wave.hpp"
+
+// Abramowitz and Stegun 7.1.26, which is good to 1.5e-7. Written for the tail, so that it does not cancel there.
+DEVICE float normal_distribution(float value)
+{
+    const float x = __builtin_fabsf(value) * 0.70710678F;
+    const float t = fast_reciprocal(1.0F + 0.3275911F * x);
+    const float series =
+        t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+    const float tail = 0.5F * series * exponential(-x * x);
+    return value < 0 ? tail : 1.0F - tail;
+}
+
+template <class Function>
+DEVICE f32x4 each(f32x4 values, Function function)
+{
+    return f32x4{function(values[0]), function(values[1]), function(values[2]), function(values[3])};
+}
+
+// The host passes an infinite limit where there is none. A NaN stays a NaN throughout.
+DEVICE f32x4 apply_function(const moe_activation &activation, f32x4 values)
+{
+    values = each(values, [&](float v) { return lesser(v, activation.limit); });
+    switch (activation.function) {
+    case MOE_SILU:
+        return each(values, [&](float v) { return v * sigmoid(activation.alpha * v); });
+    case MOE_GELU:
+        return each(values, [](float v) { return v * normal_distribution(v); });
+    case MOE_GELU_TANH: // (1 + tanh(u)) / 2 is sigmoid(2 u)
+        return each(values, [](float v) { return v * sigmoid(v * (1.59576912F + 0.0713548163F * v * v)); });
+    default:
+        return each(values, [](float v) { return v < 0 ? 0.0F : v * v; });
+    }
+}
+
+// The routing weight, if it belongs on this GEMM's input. It commutes with the product, though not with the bias.
+DEVICE float input_weight(const rocm_gemm_params &params, u32 pair)
+{
+    const rocm_picks &picks = params.schedule.picks;
+    if (!params.activate || !picks.weight_on_input || pair % picks.slots >= picks.top_k)
+        return 1.0F;
+    return load(picks.weights + pair / picks.slots * picks.top_k + pair % picks.slots);
+}
+
+class PanelWriter
+{
+  public:
+    DEVICE PanelWriter(const rocm_gemm_params &params, u32 expert, u32 panel) : params_(params), panel_(panel)
+    {
+        const rocm_matrix &matrix = params.matrix;
+        UNROLL
+        for (u32 fragment = 0; fragment < 2; fragment++) {
+            const u64 row = (u64{expert} * matrix.panels + panel) * ROCM_PANEL_ROWS + first_row(fragment);
+            factors_[fragment] = load(reinterpret_cast<const f32x4 *>(matrix.row_factors + row));
+            bias_[fragment] = matrix.bias ? load(reinterpret_cast<const f32x4 *>(matrix.bias + row)) : f32x4{};
+        }
+    }
+
+    DEVICE void write(u32 pair, f32x4 first, f32x4 second) const
+    {
+        const moe_activation &activation = params_.activation;
+        const float weight = input_weight(params_, pair);
+        first = first * factors_[0] * weight + bias_[0];
+        second = second * factors_[1] * weight + bias_[1];
+        if (params_.activate) {
+            first = apply_function(activation, first);
+            if (!(activation.flags & MOE_ACTIVATION_UNGATED)) {
+                const float limit = activation.limit;
+                const f32x4 up = each(second, [&](float v) { return greater(lesser(v, limit), -limit); });
+                store4(params_.output, pair, panel_ * ROCM_FRAGMENT_ROWS + first_row(0),
+                       first * (up + activation.up_offset));
+                return;
+            }
+            second = apply_function(activation, second);
+        }
+        store4(params_.output, pair, panel_ * ROCM_PANEL_ROWS + first_row(0), first);
+        store4(params_.output, pair, panel_ * ROCM_PANEL_ROWS + first_row(1), second);
+    }
+
+  private:
+    DEVICE static u32 first_row(u32 fragment)
+    {
+        return fragment * ROCM_FRAGMENT_ROWS + lane_quarter() * 4;
+    }
+
+    const rocm_gemm_params &params_;
+    u32 panel_;
+    f32x4 factors_[2];
+    f32x4 bias_[2];
+};

@@ -1,0 +1,11 @@
+// One code object: every kernel that abi.h lists for the architecture.
+#include "kernels/gemm_decode.hpp"
+#include "kernels/gemm_prefill.hpp"
+#include "kernels/rates.hpp"
+#include "kernels/rows.hpp"
+#include "kernels/select.hpp"
+
+ROCM_KERNELS_COMMON(GCN_KERNEL)
+#if GCN_CDNA4
+ROCM_KERNELS_CDNA4(GCN_KERNEL)
+#endif

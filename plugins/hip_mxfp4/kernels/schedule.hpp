@@ -1,0 +1,132 @@
+// From expert ids to tiles. Counts never leave the device: grids are sized for the worst case, and the workgroups that
+// find no tile end at once.
+#pragma once
+
+#include "kernels/wave.hpp"
+
+constexpr u32 no_expert = ~0U;
+
+DEVICE u32 expert_of(const rocm_picks &picks, u32 token, u32 slot)
+{
+    if (slot >= picks.top_k)
+        return picks.num_experts + slot - picks.top_k;
+    const u32 id = load(picks.ids + token * picks.top_k + slot);
+    if (id >= picks.num_ids)
+        return no_expert;
+    return picks.map ? load(picks.map + id) : id;
+}
+
+DEVICE u32 expert_of(const rocm_picks &picks, u32 pair)
+{
+    return pair < picks.tokens * picks.slots ? expert_of(picks, pair / picks.slots, pair % picks.slots) : no_expert;
+}
+
+DEVICE u32 count_tiles(const rocm_schedule &schedule)
+{
+    if (schedule.kind == ROCM_SCHEDULE_SORTED)
+        return load(schedule.num_tiles);
+    return (schedule.picks.tokens + schedule.tile_pairs - 1) / schedule.tile_pairs * schedule.picks.slots;
+}
+
+// For direct and sorted schedules.
+DEVICE rocm_tile find_tile(const rocm_schedule &schedule, u32 index)
+{
+    if (schedule.kind == ROCM_SCHEDULE_SORTED)
+        return load(schedule.tiles + index);
+    const u32 first = index / schedule.picks.slots * schedule.tile_pairs;
+    return {index % schedule.picks.slots, first, lesser(schedule.picks.tokens - first, schedule.tile_pairs)};
+}
+
+// Columns past a tile's end repeat its last pair. An MFMA keeps columns apart, so loads need no mask: only stores do.
+DEVICE u32 pair_at(const rocm_schedule &schedule, const rocm_tile &tile, u32 column)
+{
+    const u32 position = tile.first + lesser(column, tile.count - 1);
+    if (schedule.kind == ROCM_SCHEDULE_SORTED)
+        return load(schedule.order + position);
+    return position * schedule.picks.slots + tile.expert;
+}
+
+// What one lane of a decode kernel works on. `count` is 0 if there is nothing.
+struct Assignment {
+    u32 expert;
+    u32 count;
+    u32 pair;
+};
+
+// Lane l looks at pair l. Of an expert's pairs, the first and every sixteenth after it leads a tile.
+DEVICE Assignment assign_by_ballot(const rocm_picks &picks, u32 leader)
+{
+    const u32 own = expert_of(picks, lane_index());
+    const u32 expert = read_lane(own, leader);
+    const u64 alike = ballot(own == expert);
+    u64 rest = alike >> leader << leader;
+    if (expert == no_expert || __builtin_popcountll(alike ^ rest) % ROCM_DECODE_TILE != 0)
+        return {};
+    Assignment result = {expert, lesser<u32>(__builtin_popcountll(rest), ROCM_DECODE_TILE), leader};
+    for (u32 column = 1; column < result.count; column++) {
+        rest &= rest - 1;
+        result.pair = lane_column() >= column ? __builtin_ctzll(rest) : result.pair;
+    }
+    return result;
+}
+
+DEVICE Assignment assign(const rocm_schedule &schedule, u32 index)
+{
+    if (schedule.kind == ROCM_SCHEDULE_BALLOT)
+        return assign_by_ballot(schedule.picks, index);
+    if (index >= count_tiles(schedule))
+        return {};
+    const rocm_tile tile = find_tile(schedule, index);
+    return {tile.expert, tile.count, pair_at(schedule, tile, lane_column())};
+}
+
+// Calls visit(pair, expert) for each pair that has an expert, with several loads in flight for each thread.
+template <class Visit>
+DEVICE void for_each_pair(const rocm_picks &picks, Visit visit)
+{
+    constexpr u32 batch = 4;
+    for (u32 first = thread_index(); first < picks.tokens * picks.slots; first += batch * ROCM_SORT_THREADS) {
+        u32 experts[batch];
+        UNROLL
+        for (u32 i = 0; i < batch; i++)
+            experts[i] = expert_of(picks, first + i * ROCM_SORT_THREADS);
+        UNROLL
+        for (u32 i = 0; i < batch; i++) {
+            if (experts[i] != no_expert)
+                visit(first + i * ROCM_SORT_THREADS, experts[i]);
+        }
+    }
+}
+
+// A counting sort by one workgroup. Atomics hand out the places, so their order varies from run to run. No result
+// depends on it: a pair's sums are the same in any column of any tile, and are stored under the pair's own number.
+// LDS: a word for each expert, and two more.
+DEVICE void sort_by_expert(const rocm_schedule &schedule)
+{
+    const rocm_picks &picks = schedule.picks;
+    const u32 experts = picks.num_experts + picks.slots - picks.top_k;
+    u32 *const cursors = dynamic_lds(experts + 2);
+    u32 *const pairs_placed = cursors + experts;
+    u32 *const tiles_placed = pairs_placed + 1;
+
+    for (u32 i = thread_index(); i < experts + 2; i += ROCM_SORT_THREADS)
+        cursors[i] = 0;
+    barrier();
+    for_each_pair(picks, [&](u32, u32 expert) { lds_fetch_add(cursors + expert, 1); });
+    barrier();
+
+    for (u32 expert = thread_index(); expert < experts; expert += ROCM_SORT_THREADS) {
+        const u32 count = cursors[expert];
+        const u32 first = lds_fetch_add(pairs_placed, count);
+        u32 tile = lds_fetch_add(tiles_placed, (count + schedule.tile_pairs - 1) / schedule.tile_pairs);
+        for (u32 done = 0; done < count; done += schedule.tile_pairs)
+            store(schedule.tiles + tile++, {expert, first + done, lesser(count - done, schedule.tile_pairs)});
+        cursors[expert] = first;
+    }
+    barrier();
+
+    for_each_pair(picks,
+                  [&](u32 pair, u32 expert) { store(schedule.order + lds_fetch_add(cursors + expert, 1), pair); });
+    if (thread_index() == 0)
+        store(schedule.num_tiles, *tiles_placed);
+}

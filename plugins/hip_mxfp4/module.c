@@ -1,0 +1,127 @@
+#include "module.h"
+
+#include "common/numeric.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+/* The build gives the assembler the folder of the code objects. */
+#define EMBED(arch)                                                                                                    \
+    __asm__(".pushsection .rodata\n.balign 4096\n" #arch "_code:\n.incbin \"" #arch ".hsaco\"\n.popsection");          \
+    extern const unsigned char arch##_code[] __attribute__((visibility("hidden")))
+
+EMBED(gfx90a);
+EMBED(gfx942);
+EMBED(gfx950);
+
+static const rocm_arch archs[] = {
+    {"gfx90a", gfx90a_code, 0, false},
+    {"gfx942", gfx942_code, 256 << 20, false},
+    {"gfx950", gfx950_code, 256 << 20, true},
+};
+
+static const struct {
+    const char *name;
+    size_t params_bytes;
+    uint32_t threads;
+    bool cdna4;
+} kernels[ROCM_NUM_KERNELS] = {
+#define COMMON(name, threads, params, body) {#name, sizeof(params), threads, false},
+#define CDNA4(name, threads, params, body) {#name, sizeof(params), threads, true},
+    ROCM_KERNELS_COMMON(COMMON) ROCM_KERNELS_CDNA4(CDNA4)
+#undef COMMON
+#undef CDNA4
+};
+
+struct rocm_module {
+    rocm_module *next;
+    int device;
+    uint32_t users;
+    hipModule_t handle;
+    hipFunction_t functions[ROCM_NUM_KERNELS];
+};
+
+static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
+static rocm_module *modules;
+
+const rocm_arch *rocm_find_arch(const char *name)
+{
+    for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
+        if (strcmp(archs[i].name, name) == 0)
+            return &archs[i];
+    }
+    return NULL;
+}
+
+static moe_status load(rocm_module *module, const rocm_arch *arch, moe_error *error)
+{
+    ROCM_TRY(ROCM_CALL(error, hipModuleLoadData, &module->handle, arch->code_object));
+    moe_status status = MOE_OK;
+    for (size_t i = 0; i < ROCM_NUM_KERNELS && status == MOE_OK; i++) {
+        if (arch->cdna4 || !kernels[i].cdna4)
+            status = ROCM_CALL(error, hipModuleGetFunction, &module->functions[i], module->handle, kernels[i].name);
+    }
+    if (status != MOE_OK)
+        rocm.hipModuleUnload(module->handle);
+    return status;
+}
+
+static moe_status find_or_load(int device, const rocm_arch *arch, rocm_module **found, moe_error *error)
+{
+    for (*found = modules; *found; *found = (*found)->next) {
+        if ((*found)->device == device)
+            return MOE_OK;
+    }
+    rocm_visit visit;
+    ROCM_TRY(rocm_enter(device, &visit, error));
+    rocm_module *module = calloc(1, sizeof *module);
+    if (!module)
+        return rocm_leave(&visit, rocm_host->fail(error, MOE_ERROR_MEMORY, "no host memory for a HIP module"));
+    const moe_status status = rocm_leave(&visit, load(module, arch, error));
+    if (status != MOE_OK) {
+        free(module);
+        return status;
+    }
+    module->device = device;
+    module->next = modules;
+    *found = modules = module;
+    return MOE_OK;
+}
+
+moe_status rocm_module_acquire(int device, const rocm_arch *arch, rocm_module **module, moe_error *error)
+{
+    ROCM_TRY(rocm_runtime_open(error));
+    pthread_mutex_lock(&modules_lock);
+    const moe_status status = find_or_load(device, arch, module, error);
+    if (*module)
+        (*module)->users++;
+    pthread_mutex_unlock(&modules_lock);
+    return status;
+}
+
+void rocm_module_release(rocm_module *module)
+{
+    pthread_mutex_lock(&modules_lock);
+    if (--module->users == 0) {
+        rocm_module **link = &modules;
+        while (*link != module)
+            link = &(*link)->next;
+        *link = module->next;
+        rocm.hipModuleUnload(module->handle);
+        free(module);
+    }
+    pthread_mutex_unlock(&modules_lock);
+}
+
+moe_status rocm_launch(const rocm_queue *queue, rocm_kernel kernel, rocm_grid grid, const void *params,
+                       moe_error *error)
+{
+    /* HIP copies the buffer before it returns, also while the stream is being captured. */
+    size_t bytes = kernels[kernel].params_bytes;
+    void *arguments[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, (void *)params, HIP_LAUNCH_PARAM_BUFFER_SIZE, &bytes,
+                         HIP_LAUNCH_PARAM_END};
+    return rocm_check(rocm.hipModuleLaunchKernel(queue->module->functions[kernel], grid.x, grid.y, 1,
+                                                 kernels[kernel].threads, 1, 1, grid.lds_bytes, queue->stream, NULL,
+                                                 arguments),
+                      kernels[kernel].name, error);
+}

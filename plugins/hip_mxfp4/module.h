@@ -1,0 +1,50 @@
+/* The architectures, their embedded code objects, and launches. */
+#ifndef MOE_HIP_MODULE_H
+#define MOE_HIP_MODULE_H
+
+#include "kernels/abi.h"
+#include "runtime.h"
+
+#include <stdbool.h>
+
+typedef struct rocm_arch {
+    const char *name;
+    const unsigned char *code_object;
+    uint64_t infinity_cache_bytes; /* behind L2, and not reported by HIP */
+    bool cdna4;                    /* has FP4 conversions and the block-scaled MFMA */
+} rocm_arch;
+
+/* NULL if there are no kernels for it. */
+const rocm_arch *rocm_find_arch(const char *name);
+
+typedef enum rocm_kernel {
+#define ROCM_ENUMERATE(name, ...) rocm_##name,
+    ROCM_KERNELS_COMMON(ROCM_ENUMERATE)
+    ROCM_KERNELS_CDNA4(ROCM_ENUMERATE)
+#undef ROCM_ENUMERATE
+        ROCM_NUM_KERNELS
+} rocm_kernel;
+
+/* A code object loaded on one device. All ops on the device share it. */
+typedef struct rocm_module rocm_module;
+
+moe_status rocm_module_acquire(int device, const rocm_arch *arch, rocm_module **module, moe_error *error);
+void rocm_module_release(rocm_module *module);
+
+/* Where launches go. The module's device must be current. */
+typedef struct rocm_queue {
+    const rocm_module *module;
+    hipStream_t stream;
+} rocm_queue;
+
+typedef struct rocm_grid {
+    uint32_t x;
+    uint32_t y;
+    uint32_t lds_bytes; /* beyond what the kernel declares */
+} rocm_grid;
+
+/* `params` has the type that the list of kernels gives. */
+moe_status rocm_launch(const rocm_queue *queue, rocm_kernel kernel, rocm_grid grid, const void *params,
+                       moe_error *error);
+
+#endif

@@ -1,0 +1,51 @@
+/* The ops. Each is one or two GEMMs and a kernel that finishes their rows: a weighted sum, or the choice of experts. */
+#ifndef MOE_HIP_OP_H
+#define MOE_HIP_OP_H
+
+#include "gemm.h"
+
+#include "common/numeric.h"
+
+typedef struct rocm_op {
+    const moe_op_config *config;
+    const struct rocm_op_kind *kind;
+    rocm_module *module;
+    rocm_picks picks;         /* without what a run supplies */
+    rocm_gemm expand;         /* gate and up; only the experts op has it */
+    rocm_gemm project;        /* down, the linear matrix, or the router and the shared gate */
+    const float *choice_bias; /* on the device */
+} rocm_op;
+
+typedef struct rocm_op_kind {
+    /* Fills in the picks and the GEMMs from the config. */
+    void (*describe)(rocm_op *op);
+    void (*measure)(const rocm_op *op, uint32_t tokens, moe_op_sizes *sizes);
+    moe_status (*load)(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error);
+    /* Queues `tokens` of the run's tokens, from `first` on. */
+    moe_status (*run)(const rocm_op *op, const moe_op_args *args, uint32_t first, uint32_t tokens, moe_error *error);
+} rocm_op_kind;
+
+extern const rocm_op_kind rocm_experts_op;
+extern const rocm_op_kind rocm_linear_op;
+extern const rocm_op_kind rocm_route_op;
+
+/* Takes the next `bytes` of a workspace, and returns their offset. */
+static inline uint64_t rocm_carve(uint64_t *used, uint64_t bytes)
+{
+    const uint64_t offset = *used;
+    *used += moe_round_up(bytes, 256);
+    return offset;
+}
+
+static inline uint64_t rocm_row_bytes(moe_dtype type, uint32_t cols)
+{
+    return (uint64_t)cols * (type == MOE_F32 ? 4 : 2);
+}
+
+/* A caller's array, from row `first` on. */
+static inline rocm_rows rocm_rows_from(const void *array, moe_dtype type, uint32_t cols, uint32_t first)
+{
+    return (rocm_rows){.data = (char *)array + first * rocm_row_bytes(type, cols), .cols = cols, .type = type};
+}
+
+#endif

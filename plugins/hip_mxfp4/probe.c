@@ -1,0 +1,72 @@
+#include "probe.h"
+
+#include "common/numeric.h"
+#include "module.h"
+
+enum {
+    MAX_BANK_EXPERTS = 8192 /* the sort keeps a counter for each in LDS */
+};
+
+/* With any block: the core widens one that spans a row, and narrows one that a split over ranks cuts. */
+static bool is_mxfp4(const moe_format *format)
+{
+    return format->element == MOE_FP4_E2M1 && format->scale_type == MOE_E8M0 &&
+           !(format->flags & MOE_FORMAT_GLOBAL_SCALE);
+}
+
+static const char *probe_format(const moe_op_config *config, const char *matrix, const moe_format *format,
+                                moe_error *reason)
+{
+    if (is_mxfp4(format) || format->element == MOE_BF16)
+        return NULL;
+    char text[128];
+    rocm_host->format_describe(format, text, sizeof text);
+    if (format->element != MOE_F16)
+        return rocm_host->refuse(reason, "weights must be mxfp4, bf16 or f16, but the %s matrix is %s", matrix, text);
+    /* They are rounded to bf16 wherever the activations are, which an f32 layer would notice. */
+    if (config->dtype == MOE_F32)
+        return rocm_host->refuse(reason, "with f32 activations weights must be mxfp4 or bf16, but the %s matrix is %s",
+                                 matrix, text);
+    return NULL;
+}
+
+static const char *probe_experts(const moe_op_config *config, moe_error *reason)
+{
+    const moe_experts_config *bank = config->experts;
+    const moe_expert_format *format = &bank->format;
+    const char *refusal = probe_format(config, "up", &format->up, reason);
+    if (!refusal)
+        refusal = probe_format(config, "gate", &format->gate, reason);
+    if (!refusal)
+        refusal = probe_format(config, "down", &format->down, reason);
+    if (refusal)
+        return refusal;
+    if ((uint32_t)bank->activation.function > MOE_RELU2)
+        return rocm_host->refuse(reason, "activation function %d is unknown", bank->activation.function);
+    if (bank->num_experts + bank->num_shared > MAX_BANK_EXPERTS)
+        return rocm_host->refuse(reason, "a bank may have %d experts, but this has %u routed and %u shared",
+                                 MAX_BANK_EXPERTS, bank->num_experts, bank->num_shared);
+    return NULL;
+}
+
+const char *rocm_probe(const moe_op_config *config, moe_error *reason)
+{
+    if (!rocm_find_arch(config->device->arch))
+        return rocm_host->refuse(reason, "needs an AMD Instinct GPU (gfx90a, gfx942 or gfx950), but the device is %s",
+                                 config->device->arch);
+    if (!moe_is_float(config->dtype))
+        return rocm_host->refuse(reason, "activations must be bf16, f16 or f32, but are %s",
+                                 rocm_host->dtype_name(config->dtype));
+    switch (config->kind) {
+    case MOE_OP_EXPERTS:
+        return probe_experts(config, reason);
+    case MOE_OP_LINEAR:
+        return probe_format(config, "linear", &config->linear->format, reason);
+    case MOE_OP_ROUTE:
+        if (config->route->router && (uint32_t)config->route->router->scoring > MOE_SCORE_SPARSEMIXER)
+            return rocm_host->refuse(reason, "scoring %d is unknown", config->route->router->scoring);
+        return NULL;
+    default:
+        return rocm_host->refuse(reason, "op kind %d is unknown", config->kind);
+    }
+}

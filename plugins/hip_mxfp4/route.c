@@ -1,0 +1,158 @@
+/* The route op:  one GEMM for the logits and the shared gate -> the choice of experts.
+ *
+ * Logits must be as good as f32. Products of 16-bit values are exact and the matrix cores add in f32, so only weights
+ * with more bits need care: each such row is cut into three rows of bf16 that add up to it. The matrix has
+ * [terms][experts] rows for the router, and then three for the shared gate, whose format a plugin is not told. */
+#include "op.h"
+#include "pack.h"
+
+#include <stdlib.h>
+
+static uint32_t router_terms(const moe_op_config *config)
+{
+    const moe_router *router = config->route->router;
+    if (!router)
+        return 0;
+    const moe_dtype element = router->format.element;
+    return element == MOE_BF16 || (element == MOE_F16 && config->dtype == MOE_F16) ? 1 : ROCM_F32_TERMS;
+}
+
+static uint32_t router_rows(const moe_op_config *config)
+{
+    return router_terms(config) * config->route->num_experts;
+}
+
+static bool router_has(const moe_op_config *config, uint32_t flag)
+{
+    return config->route->router && config->route->router->flags & flag;
+}
+
+static void describe(rocm_op *op)
+{
+    const moe_op_config *config = op->config;
+    const rocm_gemm project = {.experts = 1,
+                               .rows = router_rows(config) + config->route->shared_gate * ROCM_F32_TERMS,
+                               .cols = config->route->hidden_size,
+                               .input_type = config->dtype,
+                               .has_bias = router_has(config, MOE_ROUTER_LOGIT_BIAS)};
+    op->picks = (rocm_picks){.slots = 1};
+    const moe_format terms = {.element = MOE_BF16};
+    op->project = rocm_gemm_describe(project, config, &terms, &terms);
+}
+
+/* ---- Memory. The workspace holds the logits, and then the staging. ---- */
+
+static uint64_t logits_bytes(const rocm_op *op, uint32_t tokens)
+{
+    return tokens * rocm_row_bytes(MOE_F32, rocm_gemm_output_cols(&op->project));
+}
+
+static uint64_t choice_bias_bytes(const moe_op_config *config)
+{
+    return router_has(config, MOE_ROUTER_CHOICE_BIAS) ? config->route->num_experts * sizeof(float) : 0;
+}
+
+static void measure(const rocm_op *op, uint32_t tokens, moe_op_sizes *sizes)
+{
+    sizes->resident_bytes = rocm_packed_bytes(&op->project) + choice_bias_bytes(op->config);
+    sizes->workspace_bytes = logits_bytes(op, tokens) + tokens * rocm_gemm_staging_bytes(&op->project);
+}
+
+/* Reads a matrix as `terms` matrices, one after the other, that add up to it. */
+static moe_status read_terms(moe_source *source, moe_role role, uint32_t rows, uint32_t cols, uint32_t terms,
+                             float *values, moe_error *error)
+{
+    const uint64_t count = (uint64_t)rows * cols;
+    ROCM_TRY(rocm_host->read_values(source, role, 0, 0, rows, values, error));
+    for (uint64_t i = 0; i < (terms - 1) * count; i++) {
+        const float leading = moe_f32_from_bits(moe_f32_bits(values[i]) & 0xffff0000);
+        values[i + count] = isfinite(values[i]) ? values[i] - leading : 0;
+        values[i] = leading;
+    }
+    return MOE_OK;
+}
+
+/* `values` is zeroed, and has room for the matrix and then its bias. */
+static moe_status load_through(rocm_op *op, const rocm_arch *arch, moe_source *source, float *values, moe_error *error)
+{
+    const moe_op_config *config = op->config;
+    const moe_route_config *route = config->route;
+    float *bias = values + (uint64_t)op->project.rows * route->hidden_size;
+    if (route->router)
+        ROCM_TRY(read_terms(source, MOE_ROLE_ROUTER, route->num_experts, route->hidden_size, router_terms(config),
+                            values, error));
+    if (route->shared_gate)
+        ROCM_TRY(read_terms(source, MOE_ROLE_SHARED_WEIGHT, 1, route->hidden_size, ROCM_F32_TERMS,
+                            values + (uint64_t)router_rows(config) * route->hidden_size, error));
+    if (op->project.has_bias)
+        ROCM_TRY(rocm_host->read_bias(source, MOE_ROLE_ROUTER, 0, bias, error));
+    ROCM_TRY(rocm_pack(&op->project, arch, &(rocm_weights){.source = source, .values = values, .bias = bias}, error));
+
+    if (!choice_bias_bytes(config))
+        return MOE_OK;
+    void *memory = NULL;
+    ROCM_TRY(rocm_host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, values, error));
+    ROCM_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, choice_bias_bytes(config), &memory, error));
+    op->choice_bias = memory;
+    return rocm_host->upload(source, memory, values, choice_bias_bytes(config), error);
+}
+
+static moe_status load(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error)
+{
+    const uint64_t count = (uint64_t)op->project.rows * (op->project.cols + 1);
+    float *values = calloc(count, sizeof *values);
+    if (!values)
+        return rocm_host->fail(error, MOE_ERROR_MEMORY, "no host memory for the %llu values of the router",
+                               (unsigned long long)count);
+    const moe_status status = load_through(op, arch, source, values, error);
+    free(values);
+    return status;
+}
+
+/* ---- Running ---- */
+
+static moe_status compute_logits(const rocm_op *op, const rocm_queue *queue, const moe_op_args *args, uint32_t first,
+                                 uint32_t tokens, moe_error *error)
+{
+    rocm_gemm_params params = {.schedule.picks = op->picks,
+                               .input = rocm_rows_from(args->input, op->config->dtype, op->project.cols, first),
+                               .output = {args->workspace, NULL, rocm_gemm_output_cols(&op->project), MOE_F32},
+                               .pairs_per_row = 1};
+    params.schedule.picks.tokens = tokens;
+    params.schedule.tile_pairs = rocm_gemm_choose_tile(&op->project, &params.schedule.picks);
+    return rocm_gemm_run(queue, &op->project, params, (char *)args->workspace + logits_bytes(op, tokens), error);
+}
+
+static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first, uint32_t tokens, moe_error *error)
+{
+    const moe_route_config *route = op->config->route;
+    const rocm_queue queue = {op->module, args->stream};
+    const bool chooses = route->router && args->expert_ids;
+    if (!chooses && !route->shared_gate)
+        return MOE_OK;
+    if (route->shared_gate || !args->logits)
+        ROCM_TRY(compute_logits(op, &queue, args, first, tokens, error));
+
+    const float *computed = args->workspace;
+    const uint32_t stride = rocm_gemm_output_cols(&op->project);
+    rocm_select_params select = {.num_experts = route->num_experts, .top_k = route->top_k};
+    rocm_grid grid = {tokens, 1, 0};
+    if (chooses) {
+        select.experts = (rocm_logits){computed, stride, route->num_experts, router_terms(op->config), 0};
+        if (args->logits)
+            select.experts =
+                (rocm_logits){args->logits + (uint64_t)first * route->num_experts, route->num_experts, 0, 1, 0};
+        select.router = *route->router;
+        select.choice_bias = op->choice_bias;
+        select.ids = args->expert_ids + (uint64_t)first * route->top_k;
+        select.weights = args->expert_weights + (uint64_t)first * route->top_k;
+        grid.lds_bytes = (2 * route->num_experts + route->router->num_groups) * sizeof(uint32_t);
+    }
+    if (route->shared_gate) {
+        select.shared = (rocm_logits){computed + router_rows(op->config), stride, 1, ROCM_F32_TERMS, 0};
+        select.shared_weights = args->shared_weights + first;
+    }
+    return rocm_launch(&queue, rocm_select_experts, grid, &select, error);
+}
+
+const rocm_op_kind rocm_route_op = {describe, measure, load, run};

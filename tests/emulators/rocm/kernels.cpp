@@ -1,0 +1,7 @@
+// The plugin's kernels, compiled for the CPU. The namespace keeps the two architectures' builds apart.
+#include "gcn.hpp"
+
+namespace
+{
+#include "kernels/kernels.hip" // NOLINT(bugprone-suspicious-include)
+}
