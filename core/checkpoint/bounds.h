@@ -11,8 +11,10 @@ enum {
     MOE_MAX_TENSORS = 1000000,
     MOE_MAX_RANK = 8,
     MOE_MAX_RULES = 200000,
-    MOE_MAX_PATTERN_BYTES = 16384,
-    MOE_MAX_PATTERN_TRIALS = 1000000 /* of a wildcard pattern on a name, in one layer */
+    MOE_MAX_PATTERN_BYTES = 65536,
+    MOE_MAX_COMPILED_BYTES = 256 << 20, /* of all regular expressions together */
+    MOE_MAX_MATCH_STEPS = 1 << 19,      /* of one regular expression on one name */
+    MOE_MAX_LAYER_STEPS = 1 << 26       /* of all patterns on the names of one layer */
 };
 
 #endif

@@ -77,9 +77,9 @@ static void read_model(moe_checkpoint *checkpoint, moe_json root)
 
     model->dtype = read_dtype(moe_setting(config, root, "dtype|torch_dtype"));
     find_moe_layers(checkpoint, config);
+    moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
     moe_quantization_read(&model->quantization, moe_setting(root, config, "quantization_config|compression_config"),
                           checkpoint->folder, model->dtype);
-    moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
     checkpoint->config = config;
     checkpoint->config.fault = NULL;
 }

@@ -214,6 +214,17 @@ moe_json moe_json_at(moe_json list, size_t index)
     return child(list, key, index < moe_json_length(list) ? json_object_array_get_idx(list.value, index) : NULL);
 }
 
+void moe_json_each(moe_json json, void (*visit)(moe_json value, void *context), void *context)
+{
+    if (moe_json_has_type(json, json_type_array)) {
+        /* The parser limits the depth. */
+        for (size_t i = 0; i < moe_json_length(json); i++)
+            moe_json_each(moe_json_at(json, i), visit, context);
+    } else if (json.value) {
+        visit(json, context);
+    }
+}
+
 bool moe_json_next(moe_json object, moe_json_member *member)
 {
     if (!is_present_as(object, json_type_object, "an object") || object.fault->status)

@@ -39,6 +39,9 @@ moe_json moe_json_get(moe_json object, const char *key);
 size_t moe_json_length(moe_json list);
 moe_json moe_json_at(moe_json list, size_t index);
 
+/* Visits the values of a list, and of the lists in it. Any other value that is present is visited itself. */
+void moe_json_each(moe_json json, void (*visit)(moe_json value, void *context), void *context);
+
 /* Walks an object in file order:
  *
  *     for (moe_json_member member = {0}; moe_json_next(object, &member);) */

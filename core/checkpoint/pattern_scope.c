@@ -26,7 +26,7 @@ static bool starts_with(const char *text, const char *start)
 static bool is_opaque(const char *text)
 {
     for (const char *at = text; *at; at++) {
-        if (at[0] == '\\' && (!at[1] || !strchr(".-_dDwWsSbB", at[1])))
+        if (at[0] == '\\' && (!at[1] || !strchr(".-_dDwWsSbBAZz", at[1])))
             return true;
         if (at[0] == '(' && (at[1] == '*' || (at[1] == '?' && !(at[2] && strchr(":=!", at[2])))))
             return true;

@@ -63,7 +63,7 @@ static const method *find_side_file(const method *known, const char *folder, cha
 /* Older GPTQ tools wrote keys such as checkpoint_format only to their own file. */
 static void fill_in(moe_json config, moe_json side)
 {
-    static const char format_keys[] = "checkpoint_format|format";
+    static const char format_keys[] = "format|checkpoint_format";
     const moe_json ours = moe_json_get(config, format_keys);
     const char *theirs = moe_json_text(moe_json_get(side, format_keys), NULL);
     if (ours.value && theirs && !moe_json_is(ours, theirs))

@@ -9,12 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Backtracking is bounded in two tiers. Real patterns stay within the first; a layer may go on to the second only so
- * often, which bounds its time however many slow patterns there are. */
 enum {
-    QUICK_MATCH_STEPS = 1000,
-    SLOW_MATCH_STEPS = 100000,
-    MAX_SLOW_MATCHES = 500
+    LEAST_STEPS = 128,       /* what any trial of a pattern on a name is charged; most take no more */
+    MAX_MATCH_KIB = 64 << 10 /* of backtracking state */
 };
 
 typedef struct moe_rule {
@@ -48,7 +45,7 @@ const moe_scheme *moe_rules_scheme(moe_rules *rules, moe_json json, moe_scheme_r
     return scheme->view || scheme->refusal ? scheme : NULL;
 }
 
-static pcre2_code *compile(moe_json origin, const char *text, bool anchored)
+static pcre2_code *compile(moe_rules *rules, moe_json origin, const char *text, bool anchored)
 {
     int code = 0;
     PCRE2_SIZE offset = 0;
@@ -59,6 +56,13 @@ static pcre2_code *compile(moe_json origin, const char *text, bool anchored)
         pcre2_get_error_message(code, cause, sizeof cause);
         moe_json_invalid(origin, "\"%.200s\" is not a regular expression: %s", text, (const char *)cause);
     }
+    size_t bytes = 0;
+    if (regex && pcre2_pattern_info(regex, PCRE2_INFO_SIZE, &bytes) == 0)
+        rules->compiled_bytes += bytes;
+    if (rules->compiled_bytes > MOE_MAX_COMPILED_BYTES)
+        moe_fault_set(origin.fault, MOE_ERROR_UNSUPPORTED,
+                      "%s: %s: the limit for all regular expressions, once compiled, is %d bytes", origin.file,
+                      origin.field, MOE_MAX_COMPILED_BYTES);
     return moe_allocated(origin.fault, regex);
 }
 
@@ -88,7 +92,7 @@ void moe_rules_add(moe_rules *rules, moe_json origin, moe_syntax syntax, const c
     const bool is_regex = syntax == MOE_MATCH_REGEX || syntax == MOE_MATCH_REGEX_SEARCH;
     rules->list[rules->count] = (moe_rule){
         .text = moe_allocated(origin.fault, strdup(text)),
-        .regex = is_regex ? compile(origin, text, syntax == MOE_MATCH_REGEX) : NULL,
+        .regex = is_regex ? compile(rules, origin, text, syntax == MOE_MATCH_REGEX) : NULL,
         .scheme = scheme,
         .rank = rules->count,
         .syntax = syntax,
@@ -104,6 +108,16 @@ void moe_rules_add_any(moe_rules *rules, moe_json origin, const char *text, cons
         moe_rules_add(rules, origin, MOE_MATCH_REGEX, text + 3, scheme);
     else
         moe_rules_add(rules, origin, strpbrk(text, "*?[") ? MOE_MATCH_GLOB : MOE_MATCH_NAME, text, scheme);
+}
+
+static void exclude(moe_json entry, void *rules)
+{
+    moe_rules_add_any(rules, entry, moe_json_text(entry, ""), NULL);
+}
+
+void moe_rules_exclude(moe_rules *rules, moe_json list)
+{
+    moe_json_each(list, exclude, rules);
 }
 
 static int compare_rules(const void *left, const void *right)
@@ -145,8 +159,7 @@ struct moe_matcher {
     moe_fault *fault;
     pcre2_match_data *match;
     pcre2_match_context *limits;
-    size_t trials;
-    size_t slow_matches;
+    size_t steps;
     bool tells_experts_apart;
     size_t num_patterns;
     const moe_rule *patterns[]; /* those that can match in this layer, by rank */
@@ -165,6 +178,8 @@ moe_matcher *moe_matcher_open(const moe_rules *rules, uint32_t layer, const char
         .match = moe_allocated(fault, pcre2_match_data_create(1, NULL)),
         .limits = moe_allocated(fault, pcre2_match_context_create(NULL)),
     };
+    if (matcher->limits)
+        pcre2_set_heap_limit(matcher->limits, MAX_MATCH_KIB);
     for (size_t i = 0; i < rules->count; i++) {
         const moe_rule *rule = &rules->list[i];
         if (rule->scope.layer != layer && rule->scope.layer != MOE_ANY_LAYER)
@@ -191,26 +206,26 @@ bool moe_matcher_tells_experts_apart(const moe_matcher *matcher)
     return matcher->tells_experts_apart;
 }
 
-static int run_regex(moe_matcher *matcher, const moe_rule *rule, const char *name, uint32_t steps)
+static bool spend(moe_matcher *matcher, uint32_t steps, const char *name)
 {
-    pcre2_set_match_limit(matcher->limits, steps);
-    return pcre2_match(rule->regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, matcher->match, matcher->limits);
+    matcher->steps += steps;
+    if (matcher->steps > MOE_MAX_LAYER_STEPS)
+        moe_fault_set(matcher->fault, MOE_ERROR_UNSUPPORTED,
+                      "%s: at %s, the %zu patterns that apply to this layer pass the limit of %d matching steps",
+                      matcher->file, name, matcher->num_patterns, MOE_MAX_LAYER_STEPS);
+    return !matcher->fault->status;
 }
 
-static bool pattern_matches(moe_matcher *matcher, const moe_rule *rule, const char *name)
+/* PCRE2 does not tell how many steps a match took, so it gets a small allowance first and then larger ones. */
+static bool regex_matches(moe_matcher *matcher, const moe_rule *rule, const char *name)
 {
-    if (++matcher->trials > MOE_MAX_PATTERN_TRIALS)
-        moe_fault_set(matcher->fault, MOE_ERROR_UNSUPPORTED,
-                      "%s: %zu patterns apply to the layer of %s; the limit is %d trials of a pattern on a name",
-                      matcher->file, matcher->num_patterns, name, MOE_MAX_PATTERN_TRIALS);
-    if (rule->syntax == MOE_MATCH_SUBSTRING)
-        return strstr(name, rule->text) != NULL;
-    if (rule->syntax == MOE_MATCH_GLOB)
-        return fnmatch(rule->text, name, FNM_NOESCAPE) == 0;
-
-    int result = run_regex(matcher, rule, name, QUICK_MATCH_STEPS);
-    if (result == PCRE2_ERROR_MATCHLIMIT && ++matcher->slow_matches <= MAX_SLOW_MATCHES)
-        result = run_regex(matcher, rule, name, SLOW_MATCH_STEPS);
+    int result = PCRE2_ERROR_MATCHLIMIT;
+    for (uint32_t steps = LEAST_STEPS;
+         result == PCRE2_ERROR_MATCHLIMIT && steps <= MOE_MAX_MATCH_STEPS && spend(matcher, steps, name); steps *= 4) {
+        pcre2_set_match_limit(matcher->limits, steps);
+        result =
+            pcre2_match(rule->regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, matcher->match, matcher->limits);
+    }
     if (result == PCRE2_ERROR_NOMEMORY)
         moe_allocated(matcher->fault, NULL);
     else if (result < 0 && result != PCRE2_ERROR_NOMATCH)
@@ -218,6 +233,16 @@ static bool pattern_matches(moe_matcher *matcher, const moe_rule *rule, const ch
                       "%s: the pattern \"%.200s\" passes the limit on backtracking when it meets %s", matcher->file,
                       rule->text, name);
     return result >= 0;
+}
+
+static bool pattern_matches(moe_matcher *matcher, const moe_rule *rule, const char *name)
+{
+    if (rule->regex)
+        return regex_matches(matcher, rule, name);
+    if (!spend(matcher, LEAST_STEPS + (uint32_t)strlen(rule->text), name))
+        return false;
+    return rule->syntax == MOE_MATCH_GLOB ? fnmatch(rule->text, name, FNM_NOESCAPE) == 0
+                                          : strstr(name, rule->text) != NULL;
 }
 
 /* The better of `best` and the first rule that names the `length` bytes at `text`. */

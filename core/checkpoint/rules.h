@@ -35,6 +35,7 @@ typedef struct moe_rules {
     size_t count;
     size_t capacity;
     size_t num_names;
+    size_t compiled_bytes;
     moe_scheme *schemes;
 } moe_rules;
 
@@ -48,6 +49,9 @@ void moe_rules_add(moe_rules *rules, moe_json origin, moe_syntax syntax, const c
 
 /* Appends a regular expression if the text starts with "re:", else a glob if it has wildcards, else a name. */
 void moe_rules_add_any(moe_rules *rules, moe_json origin, const char *text, const moe_scheme *scheme);
+
+/* Appends each text of a list in that way, as not quantized. */
+void moe_rules_exclude(moe_rules *rules, moe_json list);
 
 /* Ends the adding. */
 void moe_rules_seal(moe_rules *rules);

@@ -4,7 +4,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define CODE_PARTS "weight|weight_packed|qweight|blocks"
@@ -249,22 +248,6 @@ static bool is_plain_order(const char *map, uint32_t cols, uint32_t group_size)
     return plain;
 }
 
-static void check_group_map(const moe_source *source, const moe_stored *tensor, const char *map, uint32_t group_size)
-{
-    const uint32_t groups = (uint32_t)moe_ceil_div(source->cols, group_size);
-    uint32_t *sizes = moe_allocated(source->fault, calloc(groups, sizeof *sizes));
-    for (uint32_t col = 0; sizes && col < source->cols && !source->fault->status; col++) {
-        const uint32_t group = (uint32_t)group_of(map, col);
-        if (group >= groups)
-            moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "puts column %u in group %d, of %u groups", col,
-                             (int32_t)group, groups);
-        else if (++sizes[group] > MOE_MIN(group_size, source->cols - group * group_size))
-            moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT,
-                             "puts too many columns in group %u; the group size is %u", group, group_size);
-    }
-    free(sizes);
-}
-
 void moe_view_group_map(const moe_source *source, const moe_stored *tensor, moe_matrix *matrix)
 {
     if (!tensor)
@@ -274,7 +257,6 @@ void moe_view_group_map(const moe_source *source, const moe_stored *tensor, moe_
     const char *map = checked_data(source, tensor, 1, source->cols);
     if (!map || is_plain_order(map, source->cols, matrix->format.block_cols))
         return;
-    check_group_map(source, tensor, map, matrix->format.block_cols);
     matrix->format.flags |= MOE_FORMAT_GROUP_MAP;
     matrix->group_map = map;
 }
@@ -287,15 +269,41 @@ void moe_view_scaled_weight(const moe_source *source, const char *scale_parts, m
     moe_view_scales(source, moe_source_require(source, scale_parts), MOE_ROWS_FIRST, matrix);
 }
 
-float moe_source_scalar(const moe_source *source, const char *parts, bool divides)
+static float scalar(const moe_source *source, const moe_stored *tensor, bool divides)
 {
-    const moe_stored *tensor = moe_source_require(source, parts);
     const moe_array array = moe_source_array(source, tensor, 1, 1, MOE_DTYPE_NONE, MOE_PACK_NONE, MOE_ROWS_FIRST);
     if (!array.data)
-        return 1;
+        return 0;
     const float stored = moe_load_float(array.type, array.data, 0);
-    const float scale = divides ? 1 / stored : stored;
-    if (!isfinite(scale))
-        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "holds %g, which is no usable scale", (double)stored);
-    return scale;
+    return divides ? 1 / stored : stored;
+}
+
+void moe_view_global_scale(const moe_source *source, const char *parts, bool divides, moe_matrix *matrix)
+{
+    if (!(matrix->format.flags & MOE_FORMAT_GLOBAL_SCALE))
+        return;
+    const moe_stored *tensor = moe_source_require(source, parts);
+    matrix->global_scale = scalar(source, tensor, divides);
+    if (!isfinite(matrix->global_scale))
+        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT, "makes the global scale %g; it must be finite",
+                         (double)matrix->global_scale);
+}
+
+void moe_view_input_scale(const moe_source *source, const char *parts, bool divides, moe_matrix *matrix)
+{
+    if (!(matrix->format.flags & MOE_FORMAT_STATIC_INPUT))
+        return;
+    const float scale = scalar(source, moe_source_require(source, parts), divides);
+    /* An expert that met no token during calibration is left with a scale of zero, or with garbage. */
+    if (isnormal(scale) && scale > 0)
+        matrix->input_scale = scale;
+    else
+        moe_keep_input(&matrix->format);
+}
+
+void moe_keep_input(moe_format *format)
+{
+    format->flags &= ~(uint32_t)MOE_FORMAT_STATIC_INPUT;
+    format->input_element = format->input_scale_type = MOE_DTYPE_NONE;
+    format->input_block_rows = format->input_block_cols = 0;
 }

@@ -54,8 +54,12 @@ void moe_view_group_map(const moe_source *source, const moe_stored *tensor, moe_
 /* Elements of 8 bits, or FP4 in pairs, in "weight", with their scales in `scale_parts`. */
 void moe_view_scaled_weight(const moe_source *source, const char *scale_parts, moe_matrix *matrix);
 
-/* A scale for the whole matrix, or its reciprocal if the format `divides` by it. It must be finite. */
-float moe_source_scalar(const moe_source *source, const char *parts, bool divides);
+/* Each reads its one value if the format has such a scale. A format that `divides` by it stores the reciprocal. */
+void moe_view_global_scale(const moe_source *source, const char *parts, bool divides, moe_matrix *matrix);
+void moe_view_input_scale(const moe_source *source, const char *parts, bool divides, moe_matrix *matrix);
+
+/* Leaves the input unquantized after all, which is the more precise computation. */
+void moe_keep_input(moe_format *format);
 
 /* Whether every byte of this expert's share of a tensor is `byte`. The tensor must have passed moe_source_array. */
 bool moe_source_is_filled(const moe_source *source, const moe_stored *tensor, uint8_t byte);

@@ -2,12 +2,15 @@
 
 #include "checkpoint/json.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 typedef struct shard {
     struct shard *next;
-    char *name;
+    dev_t device;
+    ino_t inode;
     moe_safetensors *file;
 } shard;
 
@@ -19,26 +22,38 @@ struct moe_store {
     shard *shards;
 };
 
-static const moe_safetensors *open_shard(moe_store *store, const char *name, moe_fault *fault)
+/* A file is known by its identity, so that no number of spellings of its name can have it mapped twice. */
+static const moe_safetensors *open_path(moe_store *store, const char *path, moe_fault *fault)
 {
+    struct stat facts;
+    if (stat(path, &facts) != 0) {
+        if (errno == ENOENT && store->index)
+            moe_fault_set(fault, MOE_ERROR_IO, "%s: this shard is missing, though %s lists it", path,
+                          store->index_path);
+        else
+            moe_fault_system(fault, path, "open");
+        return NULL;
+    }
     for (const shard *known = store->shards; known; known = known->next)
-        if (strcmp(known->name, name) == 0)
+        if (known->inode == facts.st_ino && known->device == facts.st_dev)
             return known->file;
 
-    char *path = moe_join_path(store->folder, name, fault);
-    if (path && store->index && !moe_path_exists(path))
-        moe_fault_set(fault, MOE_ERROR_IO, "%s: this shard is missing, though %s lists it", path, store->index_path);
     moe_safetensors *file = moe_safetensors_open(path, fault);
-    free(path);
     shard *added = file ? moe_allocated(fault, malloc(sizeof *added)) : NULL;
-    char *copy = added ? moe_allocated(fault, strdup(name)) : NULL;
-    if (!copy) {
-        free(added);
+    if (!added) {
         moe_safetensors_close(file);
         return NULL;
     }
-    *added = (shard){store->shards, copy, file};
+    *added = (shard){store->shards, facts.st_dev, facts.st_ino, file};
     store->shards = added;
+    return file;
+}
+
+static const moe_safetensors *open_shard(moe_store *store, const char *name, moe_fault *fault)
+{
+    char *path = moe_join_path(store->folder, name, fault);
+    const moe_safetensors *file = path ? open_path(store, path, fault) : NULL;
+    free(path);
     return file;
 }
 
@@ -108,7 +123,6 @@ void moe_store_close(moe_store *store)
         shard *first = store->shards;
         store->shards = first->next;
         moe_safetensors_close(first->file);
-        free(first->name);
         free(first);
     }
     json_object_put(store->index);

@@ -55,8 +55,9 @@ static void add_overrides(moe_rules *rules, moe_json config, bool full_names)
 }
 
 /* Only modules under these names are quantized. `blocks` is a text with commas. */
-static void add_blocks(moe_rules *rules, moe_json blocks)
+static void add_blocks(moe_json blocks, void *context)
 {
+    moe_rules *rules = context;
     char *names = moe_allocated(blocks.fault, strdup(moe_json_text(blocks, "")));
     char *rest = names;
     for (const char *name; (name = strsep(&rest, ", ")) != NULL;) {
@@ -76,13 +77,6 @@ void moe_read_auto_round(moe_quantization *quantization, moe_json config)
     add_overrides(rules, config, false);
     moe_add_dynamic_rules(rules, config, read_scheme);
     moe_add_listed_modules(rules, config);
-    if (!rules->otherwise)
-        return;
-
-    const moe_json blocks = moe_json_get(config, "block_name_to_quantize|to_quant_block_names");
-    if (!moe_json_has_type(blocks, json_type_array))
-        add_blocks(rules, blocks);
-    else
-        for (size_t i = 0; i < moe_json_length(blocks); i++)
-            add_blocks(rules, moe_json_at(blocks, i));
+    if (rules->otherwise)
+        moe_json_each(moe_json_get(config, "block_name_to_quantize|to_quant_block_names"), add_blocks, rules);
 }

@@ -26,7 +26,7 @@ static void read_scheme(moe_json overrides, const void *context, moe_scheme *sch
     const moe_json bits = moe_setting(overrides, model, "bits|w_bit");
     const moe_json pack_method = moe_setting(overrides, model, "pack_method");
     moe_json_expect(moe_setting(overrides, model, "version"), "gemm");
-    moe_json_expect(moe_setting(overrides, model, "checkpoint_format|format"), "gemm");
+    moe_json_expect(moe_setting(overrides, model, "format|checkpoint_format"), "gemm");
     moe_json_expect(pack_method, "reorder|order");
     const moe_json backend = moe_setting(overrides, model, "backend");
     if (moe_json_is(backend, "llm-awq|llm_awq"))

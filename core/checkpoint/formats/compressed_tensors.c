@@ -59,12 +59,9 @@ static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
     }
     if (is_integer)
         view_integer_extras(source, offset_type, matrix);
-    if (declared.flags & MOE_FORMAT_GLOBAL_SCALE)
-        matrix->global_scale = moe_source_scalar(source, "weight_global_scale", true);
-    if (declared.flags & MOE_FORMAT_STATIC_INPUT) {
-        const bool is_global = declared.input_block_cols != MOE_WHOLE;
-        matrix->input_scale = moe_source_scalar(source, is_global ? "input_global_scale" : "input_scale", is_global);
-    }
+    moe_view_global_scale(source, "weight_global_scale", true, matrix);
+    const bool input_has_blocks = declared.input_block_cols != MOE_WHOLE;
+    moe_view_input_scale(source, input_has_blocks ? "input_global_scale" : "input_scale", input_has_blocks, matrix);
 }
 
 /* ---- Schemes ---- */
@@ -270,6 +267,7 @@ void moe_read_compressed_tensors(moe_quantization *quantization, moe_json config
     const moe_json sparsity = moe_json_get(config, "sparsity_config");
     if (!moe_json_is(moe_json_get(sparsity, "format"), "dense"))
         moe_json_forbid(sparsity, "sparse formats");
+    moe_json_forbid(moe_json_get(config, "moe_sparsity_config"), "experts pruned by layer");
 
     const moe_json ignore = moe_json_get(config, "ignore");
     for (size_t i = 0; i < moe_json_length(ignore); i++) {

@@ -8,8 +8,7 @@ static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
     const bool by_tensor = matrix->format.block_cols == MOE_WHOLE;
     moe_view_scaled_weight(source, by_tensor ? "weight_scale|weight_scale_inv" : "weight_scale_inv|weight_scale",
                            matrix);
-    if (matrix->format.flags & MOE_FORMAT_STATIC_INPUT)
-        matrix->input_scale = moe_source_scalar(source, "input_scale|activation_scale", false);
+    moe_view_input_scale(source, "input_scale|activation_scale", false, matrix);
 }
 
 static void read_scheme(moe_json config, const void *context, moe_scheme *scheme)

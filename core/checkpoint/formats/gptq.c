@@ -18,13 +18,13 @@ void moe_view_gptq(const moe_source *source, uint32_t layout, moe_matrix *matrix
 static void read_scheme(moe_json overrides, const void *context, moe_scheme *scheme)
 {
     const moe_json model = *(const moe_json *)context;
-    const moe_json storage = moe_setting(overrides, model, "checkpoint_format|format");
+    const moe_json storage = moe_setting(overrides, model, "format|checkpoint_format");
     moe_json_expect(storage, "gptq|gptq_v2");
     moe_json_forbid(moe_setting(overrides, model, "is_marlin_format"), "weights in Marlin's layout");
 
     moe_format *format = &scheme->format;
     *format = (moe_format){.scale_type = MOE_F16, .block_rows = 1};
-    format->element = moe_read_integer_bits(moe_setting(overrides, model, "bits"));
+    format->element = moe_read_integer_bits(moe_setting(overrides, model, "bits|wbits"));
     format->block_cols = moe_read_group_size(moe_setting(overrides, model, "group_size"));
     if (!moe_json_flag(moe_setting(overrides, model, "sym"), true))
         format->flags |= MOE_FORMAT_ZERO_POINTS;
@@ -64,24 +64,17 @@ void moe_add_dynamic_rules(moe_rules *rules, moe_json config, moe_scheme_reader 
     }
 }
 
-static void add_listed(moe_rules *rules, moe_json entry)
+static void add_listed(moe_json entry, void *context)
 {
+    moe_rules *rules = context;
     moe_rules_add(rules, entry, MOE_MATCH_NAME, moe_json_text(entry, ""), rules->usual);
+    rules->otherwise = NULL;
 }
 
 void moe_add_listed_modules(moe_rules *rules, moe_json config)
 {
-    const moe_json groups = moe_json_get(config, "modules_in_block_to_quantize");
     rules->match_components = true;
-    for (size_t i = 0; i < moe_json_length(groups); i++) {
-        const moe_json group = moe_json_at(groups, i);
-        rules->otherwise = NULL;
-        if (!moe_json_has_type(group, json_type_array))
-            add_listed(rules, group);
-        else
-            for (size_t j = 0; j < moe_json_length(group); j++)
-                add_listed(rules, moe_json_at(group, j));
-    }
+    moe_json_each(moe_json_get(config, "modules_in_block_to_quantize"), add_listed, rules);
 }
 
 void moe_read_gptq(moe_quantization *quantization, moe_json config)

@@ -37,19 +37,12 @@ static const algorithm algorithms[] = {
 static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
 {
     (void)layout;
-    moe_format *format = &matrix->format;
     moe_view_scaled_weight(source, "weight_scale", matrix);
-    if (format->flags & MOE_FORMAT_GLOBAL_SCALE)
-        matrix->global_scale = moe_source_scalar(source, "weight_scale_2", false);
-    if (!(format->flags & MOE_FORMAT_STATIC_INPUT))
-        return;
-    if (moe_source_find(source, "input_scale")) {
-        matrix->input_scale = moe_source_scalar(source, "input_scale", false);
-    } else {
-        /* Weight-only recipes are exported under the same quant_algo, and only the tensors tell. */
-        moe_input_from(format, &(moe_format){0}, false);
-        format->flags &= ~(uint32_t)MOE_FORMAT_STATIC_INPUT;
-    }
+    moe_view_global_scale(source, "weight_scale_2", false, matrix);
+    /* Weight-only recipes are exported under the same quant_algo, and only the tensors tell. */
+    if ((matrix->format.flags & MOE_FORMAT_STATIC_INPUT) && !moe_source_find(source, "input_scale"))
+        moe_keep_input(&matrix->format);
+    moe_view_input_scale(source, "input_scale", false, matrix);
 }
 
 static const algorithm *find_algorithm(moe_json name)
@@ -109,11 +102,7 @@ void moe_read_modelopt(moe_quantization *quantization, moe_json config)
     rules->match_components = true;
     rules->match_stacks = true;
 
-    const moe_json excluded = moe_json_get(config, "exclude_modules|ignore");
-    for (size_t i = 0; i < moe_json_length(excluded); i++) {
-        const moe_json entry = moe_json_at(excluded, i);
-        moe_rules_add_any(rules, entry, moe_json_text(entry, ""), NULL);
-    }
+    moe_rules_exclude(rules, moe_json_get(config, "exclude_modules|ignore"));
     if (!moe_json_is(moe_json_get(config, "quant_algo"), "MIXED_PRECISION")) {
         rules->otherwise = rules->usual = moe_rules_scheme(rules, config, read_scheme, NULL);
         return;

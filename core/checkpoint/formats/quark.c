@@ -38,12 +38,9 @@ static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
         view_integers(source, layout, matrix);
     else
         moe_view_scaled_weight(source, "weight_scale", matrix);
-    if (matrix->format.flags & MOE_FORMAT_GLOBAL_SCALE)
-        matrix->global_scale = moe_source_scalar(source, "weight_scale_2", false);
-    if (matrix->format.flags & MOE_FORMAT_STATIC_INPUT) {
-        const bool is_global = matrix->format.input_block_cols != MOE_WHOLE;
-        matrix->input_scale = moe_source_scalar(source, is_global ? "input_scale_2" : "input_scale", false);
-    }
+    moe_view_global_scale(source, "weight_scale_2", false, matrix);
+    const bool input_has_blocks = matrix->format.input_block_cols != MOE_WHOLE;
+    moe_view_input_scale(source, input_has_blocks ? "input_scale_2" : "input_scale", false, matrix);
 }
 
 static void read_blocks(moe_json spec, bool is_input, moe_format *format)
@@ -146,8 +143,9 @@ static void read_scheme(moe_json config, const void *context, moe_scheme *scheme
 }
 
 /* Most algorithms only choose better codes. These two also change what runs afterwards. */
-static void check_algorithm(moe_json algorithm)
+static void check_algorithm(moe_json algorithm, void *context)
 {
+    (void)context;
     const moe_json name = moe_json_get(algorithm, "name");
     if (moe_json_is(name, "rotation|quarot"))
         moe_json_refuse(name, "rotations are not supported");
@@ -158,12 +156,8 @@ static void check_algorithm(moe_json algorithm)
 void moe_read_quark(moe_quantization *quantization, moe_json config)
 {
     moe_rules *rules = &quantization->rules;
-    const moe_json algorithms = moe_json_get(config, "algo_config");
-    if (!moe_json_has_type(algorithms, json_type_array))
-        check_algorithm(algorithms);
-    else
-        for (size_t i = 0; i < moe_json_length(algorithms); i++)
-            check_algorithm(moe_json_at(algorithms, i));
+    moe_json_each(moe_json_get(config, "algo_config"), check_algorithm, NULL);
+    moe_json_each(moe_json_get(config, "pre_quant_opt_config"), check_algorithm, NULL);
     const moe_json export = moe_json_get(config, "export");
     const moe_json pack_method = moe_json_get(export, "pack_method");
     moe_json_expect(moe_json_get(export, "weight_format"), "real_quantized");
@@ -171,11 +165,7 @@ void moe_read_quark(moe_quantization *quantization, moe_json config)
     const model_settings model = {quantization->dtype, !moe_json_is(pack_method, "order")};
 
     rules->match_stacks = true;
-    const moe_json excluded = moe_json_get(config, "exclude");
-    for (size_t i = 0; i < moe_json_length(excluded); i++) {
-        const moe_json entry = moe_json_at(excluded, i);
-        moe_rules_add_any(rules, entry, moe_json_text(entry, ""), NULL);
-    }
+    moe_rules_exclude(rules, moe_json_get(config, "exclude"));
     const moe_json layers = moe_json_get(config, "layer_quant_config");
     for (moe_json_member member = {0}; moe_json_next(layers, &member);)
         moe_rules_add_any(rules, member.value, member.key, moe_rules_scheme(rules, member.value, read_scheme, &model));

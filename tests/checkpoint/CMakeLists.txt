@@ -1,0 +1,8 @@
+# The checkpoint reader, through its public header, on configs and tensors that the tests write themselves.
+
+find_package(Threads REQUIRED)
+
+foreach(name IN ITEMS bad_input families formats limits refusals rules saved_files tensor_file tensors)
+  moe_test(checkpoint_${name} ${name}.c model.c)
+  target_link_libraries(test_checkpoint_${name} PRIVATE moe_test_support Threads::Threads)
+endforeach()

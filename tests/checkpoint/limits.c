@@ -1,0 +1,139 @@
+/* Large real inputs are quick, and inputs past a limit are refused quickly. */
+#include "model.h"
+
+#include <unistd.h>
+
+/* Sanitizers and debug builds are several times slower than what the docs promise. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__OPTIMIZE__)
+#define SLOWDOWN 20
+#else
+#define SLOWDOWN 1
+#endif
+
+static void assert_took_less(double start, double seconds)
+{
+    const double taken = cpu_seconds() - start;
+    if (!(taken < seconds * SLOWDOWN))
+        fail_msg("took %.3f s, not less than %.3f s", taken, seconds * SLOWDOWN);
+}
+
+/* The caller frees the result: `start`, `count` entries of a number between `before` and `after`, and `end`. */
+static char *numbered(const char *start, const char *before, const char *after, int count, const char *end)
+{
+    text_buffer buffer;
+    text_open(&buffer);
+    fputs(start, buffer.stream);
+    for (int i = 0; i < count; i++)
+        fprintf(buffer.stream, "%s%s%d%s", i ? "," : "", before, i, after);
+    fputs(end, buffer.stream);
+    fclose(buffer.stream);
+    return buffer.text;
+}
+
+static void list_write(const char *members, const char *start, const char *before, const char *after, int count)
+{
+    char *quantization = numbered(start, before, after, count, "]");
+    config_write(members, quantization);
+    free(quantization);
+}
+
+static void assert_refused_quickly(moe_status status, const char *cause)
+{
+    const double start = cpu_seconds();
+    assert_fails(".", status, cause);
+    assert_took_less(start, 1);
+}
+
+static void all_layers_of_a_large_model_within_50_ms(void **state)
+{
+    (void)state;
+    static const char *const cases[][3] = {
+        {INT4_G32 ",'ignore':['re:.*self_attn.*','re:.*mlp.gate$',", "'model.layers.", ".mlp.shared_experts.up_proj'"},
+        {INT4_G32 ",'ignore':['re:.*layers.(0|1|2).mlp.*',", "'re:.*layers.", ".mlp.shared_experts.*'"},
+        {NVFP4 ",'ignore':['model.layers.61*',", "'model.layers.", ".mlp.shared_experts*'"},
+        {FP8_BLOCK ",'modules_to_not_convert':[", "'model.layers.", ".mlp.shared_experts'"},
+    };
+    for (size_t i = 0; i < MOE_COUNT_OF(cases); i++) {
+        list_write(LARGE, cases[i][0], cases[i][1], cases[i][2], 61);
+        const double start = cpu_seconds();
+        moe_checkpoint *checkpoint = model_open(".");
+        for (uint32_t layer = 3; layer < 61; layer++) {
+            const moe_layer_config config = layer_config(checkpoint, layer);
+            assert_true(config.shared->format.up.element == MOE_BF16 && config.formats->up.element != MOE_BF16);
+        }
+        assert_took_less(start, 0.05);
+    }
+}
+
+static void the_most_experts_with_100000_exclusions(void **state)
+{
+    (void)state;
+    list_write(TINY ",'num_experts':4096", INT4_G32 ",'ignore':[", "'" BLOCK "experts.", "5.up_proj'", 100000);
+    const double start = cpu_seconds();
+    const moe_layer_config config = layer_config(model_open("."), 0);
+    assert_took_less(start, 1);
+    assert_int_equal(expert_format(&config, 4095)->up.element, MOE_BF16);
+    assert_int_equal(expert_format(&config, 4094)->up.element, MOE_INT4);
+}
+
+static void sizes_past_their_limits(void **state)
+{
+    (void)state;
+    config_write(TINY ",'num_experts':4097", NULL);
+    assert_refused_quickly(MOE_ERROR_FORMAT, "num_experts is 4097: it must be a whole number from 1 to 4096");
+    config_write(TINY ",'num_hidden_layers':2000000000", NULL);
+    assert_refused_quickly(MOE_ERROR_FORMAT, "from 1 to 1024");
+    list_write(TINY, INT4_G32 ",'ignore':[", "'m", "'", 200001);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "the limit is 200000 targets");
+    list_write(TINY, "'x':[", "", "", 1200001);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "the limits are 1200000 and 200000");
+    list_write(TINY, "'x':[", "[", "]", 200001);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "the limits are 1200000 and 200000");
+    assert_int_equal(truncate("config.json", (128 << 20) + 1), 0);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "the limit for a JSON file");
+}
+
+static void patterns_cannot_take_exponential_time(void **state)
+{
+    (void)state;
+    config_write(TINY, INT4_G32 ",'ignore':['re:(.*)*(.*)*[!#]']");
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "\"(.*)*(.*)*[!#]\" passes the limit on backtracking");
+    list_write(LARGE, INT4_G32 ",'ignore':[", "'re:.*.*.*[!#]", "'", 1000);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "matching steps");
+
+    const double start = cpu_seconds();
+    const moe_layer_config config = config_of(LARGE, NVFP4 ",'ignore':['*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*!']");
+    assert_int_equal(config.formats->up.element, MOE_FP4_E2M1);
+    assert_took_less(start, 0.05);
+}
+
+static void headers_past_their_limits(void **state)
+{
+    (void)state;
+    config_write(TINY, NULL);
+    char *header = numbered("{", "'", "':0", 1000001, "}");
+    header_write("model.safetensors", header, 0);
+    free(header);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "has 1000001 tensors; the limit is 1000000");
+
+    header = numbered("{'t':[", "", "", 200001, "]}");
+    header_write("model.safetensors", header, 0);
+    free(header);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "one header entry");
+
+    file_write("model.safetensors", "\x01\x00\x40\x06\0\0\0\0{", 9);
+    assert_int_equal(truncate("model.safetensors", 200 << 20), 0);
+    assert_refused_quickly(MOE_ERROR_FORMAT, "claims 104857601 bytes; the limit is 104857600");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        scratch_test(all_layers_of_a_large_model_within_50_ms),
+        scratch_test(the_most_experts_with_100000_exclusions),
+        scratch_test(sizes_past_their_limits),
+        scratch_test(patterns_cannot_take_exponential_time),
+        scratch_test(headers_past_their_limits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

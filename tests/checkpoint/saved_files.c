@@ -1,0 +1,155 @@
+/* Files as people have them give the same result as clean ones. */
+#include "model.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void assert_is_the_tiny_model(const char *path)
+{
+    const loaded_layer layer = layer_load(path);
+    assert_true(layer.config.hidden_size == 64 && layer.config.num_experts == 2);
+    const moe_matrix down = matrix_of(&layer, MOE_ROLE_DOWN, 1);
+    assert_int_equal(*(const uint8_t *)down.codes.data, 0x3c);
+}
+
+static void tiny_model_write(const char *config_path, const char *weights_path)
+{
+    json_write(config_path, "{" TINY "}");
+    plain_layer_add();
+    tensors_write(weights_path);
+}
+
+static void spellings_of_a_config(void **state)
+{
+    (void)state;
+    static const char *const cases[] = {
+        "{" TINY ",'quantization_config':{" INT4_G32 "}}",
+        "\xef\xbb\xbf{" TINY ",'quantization_config':{" INT4_G32 "}}",
+        "\r\n{\r\n\t" TINY ",\r\n'quantization_config' : {" INT4_G32 "}\r\n}\r\n\r\n",
+        "{" TINY ",'limit':[0.0,Infinity,-Infinity,NaN],'n':'\xc3\xa9','quantization_config':{" INT4_G32 "}}",
+        "{" TINY ",'hidden_size':64.0,'num_experts':2e0,'quantization_config':{" COMPRESSED(
+            "pack-quantized", "'num_bits':4.0,'group_size':32.0") "}}",
+        "{" TINY ",'text_config':null,'mlp_only_layers':null,'hidden_act':null,'norm_topk_prob':null,'quantization_"
+                 "config':{" INT4_G32 ",'ignore':null}}",
+        "{" TINY ",'model_type':'Qwen3_MoE','dtype':'BFloat16','hidden_act':'SiLU','quantization_config':{" COMPRESSED(
+            "Pack-Quantized",
+            "'type':'INT','num_bits':4,'strategy':'Group','group_size':32") ",'quant_method':'Compressed-Tensors'}}",
+    };
+    moe_format expected;
+    assert_int_equal(moe_format_from_name("int4-g32", &expected, NULL), MOE_OK);
+    for (size_t i = 0; i < MOE_COUNT_OF(cases); i++) {
+        json_write("config.json", "%s", cases[i]);
+        moe_checkpoint *checkpoint = model_open(".");
+        const moe_layer_config config = layer_config(checkpoint, 1);
+        assert_string_equal(moe_checkpoint_get_info(checkpoint)->model_type, "qwen3_moe");
+        assert_true(config.hidden_size == 64 && config.num_experts == 2 && config.activation.function == MOE_SILU);
+        assert_memory_equal(&config.formats->down, &expected, sizeof expected);
+    }
+}
+
+#define FOLDER "my mod\xc3\xa8les [v1]*"
+
+static void spellings_of_a_path(void **state)
+{
+    (void)state;
+    assert_int_equal(mkdir(FOLDER, 0700), 0);
+    tiny_model_write(FOLDER "/config.json", FOLDER "/model.safetensors");
+    assert_true(chmod(FOLDER "/model.safetensors", 0400) == 0 && chmod(FOLDER, 0500) == 0);
+    assert_is_the_tiny_model(FOLDER);
+    assert_is_the_tiny_model(FOLDER "//");
+    assert_is_the_tiny_model(FOLDER "/config.json");
+    assert_fails(FOLDER "/model.safetensors", MOE_ERROR_IO, "not a model's folder or its config.json");
+    assert_int_equal(chmod(FOLDER, 0700), 0);
+}
+
+#define ENTRY "models--org--name"
+#define SNAPSHOT ENTRY "/snapshots/0123abc"
+
+static void a_cache_entry_of_links(void **state)
+{
+    (void)state;
+    static const char *const folders[] = {ENTRY, ENTRY "/blobs", ENTRY "/refs", ENTRY "/snapshots", SNAPSHOT};
+    for (size_t i = 0; i < MOE_COUNT_OF(folders); i++)
+        assert_int_equal(mkdir(folders[i], 0700), 0);
+    tiny_model_write(ENTRY "/blobs/aa", ENTRY "/blobs/bb");
+    assert_int_equal(symlink("../../blobs/aa", SNAPSHOT "/config.json"), 0);
+    assert_int_equal(symlink("../../blobs/bb", SNAPSHOT "/model.safetensors"), 0);
+    assert_is_the_tiny_model(SNAPSHOT);
+    assert_is_the_tiny_model(SNAPSHOT "/config.json");
+    assert_is_the_tiny_model(ENTRY);
+
+    assert_int_equal(mkdir(ENTRY "/snapshots/0000old", 0700), 0);
+    assert_fails(ENTRY, MOE_ERROR_IO, "2 snapshots");
+    json_write(ENTRY "/refs/main", "0123abc\n");
+    assert_is_the_tiny_model(ENTRY "/");
+
+    assert_int_equal(remove(ENTRY "/blobs/bb"), 0);
+    assert_fails(ENTRY, MOE_ERROR_IO, "0123abc/model.safetensors", "No such file");
+}
+
+static void weights_under_another_name(void **state)
+{
+    (void)state;
+    tiny_model_write("config.json", "gptq_model-4bit-128g.safetensors");
+    assert_is_the_tiny_model(".");
+    router_add();
+    tensors_write("copy.safetensors");
+    assert_fails(".", MOE_ERROR_FORMAT, "gate.weight", "is also in");
+}
+
+static void a_layer_needs_only_its_own_shards(void **state)
+{
+    (void)state;
+    tiny_model_write("config.json", "first.safetensors");
+    text_buffer map;
+    text_open(&map);
+    for (int i = 0; i < 12; i++) {
+        static const char *const projections[] = {"gate", "up", "down"};
+        const char *shard = i < 6 ? "first.safetensors" : "second.safetensors";
+        if (i % 6 == 0)
+            fprintf(map.stream, "'model.layers.%d.mlp.gate.weight':'%s',", i / 6, shard);
+        fprintf(map.stream, "'model.layers.%d.mlp.experts.%d.%s_proj.weight':'%s',", i / 6, i / 3 % 2,
+                projections[i % 3], shard);
+    }
+    fclose(map.stream);
+    json_write("model.safetensors.index.json", "\xef\xbb\xbf{'weight_map':{%s'lm_head.weight':'third'}}", map.text);
+    free(map.text);
+    assert_is_the_tiny_model(".");
+
+    /* A failure on one layer does not spoil the checkpoint for another. */
+    moe_checkpoint *checkpoint = model_open(".");
+    loaded_layer layer = {{.struct_size = sizeof layer.config}, {.struct_size = sizeof layer.weights}};
+    moe_error error;
+    assert_int_equal(moe_checkpoint_load(checkpoint, 1, &layer.config, &layer.weights, &error), MOE_ERROR_IO);
+    assert_contains(error.message, "second.safetensors");
+    assert_int_equal(moe_checkpoint_load(checkpoint, 0, &layer.config, &layer.weights, &error), MOE_OK);
+}
+
+static void weights_are_mapped_and_not_copied(void **state)
+{
+    (void)state;
+    tiny_model_write("config.json", "model.safetensors");
+    const loaded_layer layer = layer_load(".");
+    const uintptr_t address = (uintptr_t)matrix_of(&layer, MOE_ROLE_UP, 0).codes.data;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    assert_non_null(maps);
+    char line[4096] = "";
+    for (char *rest = line; fgets(line, sizeof line, maps);)
+        if (strtoul(line, &rest, 16) <= address && address < strtoul(rest + 1, NULL, 16))
+            break;
+    fclose(maps);
+    assert_contains(line, "model.safetensors");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        scratch_test(spellings_of_a_config),
+        scratch_test(spellings_of_a_path),
+        scratch_test(a_cache_entry_of_links),
+        scratch_test(weights_under_another_name),
+        scratch_test(a_layer_needs_only_its_own_shards),
+        scratch_test(weights_are_mapped_and_not_copied),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
