@@ -25,7 +25,7 @@ static void which_layers_have_experts(void **state)
         config_write(cases[i][0], NULL);
         const moe_checkpoint_info *info = moe_checkpoint_get_info(model_open("."));
         char layers[8] = "";
-        for (uint32_t j = 0; j < info->num_moe_layers; j++)
+        for (uint32_t j = 0; j < MOE_MIN(info->num_moe_layers, sizeof layers - 1); j++)
             layers[j] = (char)('0' + info->moe_layers[j]);
         assert_string_equal(layers, cases[i][1]);
     }

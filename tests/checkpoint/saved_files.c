@@ -30,7 +30,7 @@ static void spellings_of_a_config(void **state)
         "{" TINY ",'hidden_size':64.0,'num_experts':2e0,'quantization_config':{" COMPRESSED(
             "pack-quantized", "'num_bits':4.0,'group_size':32.0") "}}",
         "{" TINY ",'text_config':null,'mlp_only_layers':null,'hidden_act':null,'norm_topk_prob':null,'quantization_"
-                 "config':{" INT4_G32 ",'ignore':null}}",
+        "config':{" INT4_G32 ",'ignore':null}}",
         "{" TINY ",'model_type':'Qwen3_MoE','dtype':'BFloat16','hidden_act':'SiLU','quantization_config':{" COMPRESSED(
             "Pack-Quantized",
             "'type':'INT','num_bits':4,'strategy':'Group','group_size':32") ",'quant_method':'Compressed-Tensors'}}",
