@@ -64,6 +64,9 @@ static const char *const kernel_formats[] = {"int4-g128", "int4-g32-asym", "int8
                                              "mxfp4",     "nvfp4",         "bf16"};
 static const char *const feature_formats[] = {"int4-g32", "mxfp4"};
 
+static const moe_activation gpt_oss = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
+static const moe_activation relu2 = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED};
+
 static moe_format named(const char *name)
 {
     size_t i = 0;
@@ -128,6 +131,8 @@ static void add_formats(case_list *list)
             add(list, format, entry, "format/%s", moe_dtype_name(dtypes[type]));
         }
         ADD("format/odd-sizes", .experts = 3, .hidden = 203, .intermediate = 141, .tokens = {2, 27});
+        ADD("prefill/plain", .experts = 2, .hidden = 288, .intermediate = 136, .tokens = {60, 140},
+            .flags = CASE_LARGE);
         if (formats[i].format.flags & ORDERED)
             ADD("format/same-order", .hidden = 256, .intermediate = 192, .weights.flags = SYNTHETIC_SAME_MAPS);
     }
@@ -209,7 +214,6 @@ static void add_arithmetic(case_list *list, const char *format)
         add(list, format, (test_case){.activation.function = function, .dtype = MOE_F32}, "activation/%s-f32",
             functions[function]);
     }
-    const moe_activation gpt_oss = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
     ADD("activation/alpha", .activation.alpha = 1.702F);
     ADD("activation/up-offset", .activation.up_offset = 1, .intermediate = 45);
     ADD("activation/limit", .activation.limit = 10, .weights.inner_gain = 20);
@@ -246,7 +250,6 @@ static void add_shared(case_list *list, const char *format)
     ADD("shared/apart-other-activation", .shared = SHARED(64, format, .activation.function = MOE_RELU2));
 
     const moe_latent latent = MOE_INIT(moe_latent, .size = 64, .in = named("bf16"), .out = named("bf16"));
-    const moe_activation relu2 = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED};
     ADD("latent/plain", .latent = latent);
     ADD("latent/quantized-bias", .hidden = 150,
         .latent =
@@ -258,6 +261,23 @@ static void add_shared(case_list *list, const char *format)
     ADD("invariance/whole-block", .experts = 8, .hidden = 512, .router = ROUTER(), .routing = ROUTING_HIDDEN_STATES,
         .shared = SHARED(64, format, ), .tokens = {1, 9, 70}, .layer_flags = MOE_LAYER_BATCH_INVARIANT,
         .flags = CASE_FUSED);
+}
+
+/* Backends have other kernels for many rows, and those must have every feature too. */
+static void add_prefill(case_list *list, const char *format)
+{
+#define ADD_PREFILL(what, extra_flags, ...)                                                                            \
+    ADD("prefill/" what, .tokens = {600}, .flags = CASE_LARGE | (extra_flags), __VA_ARGS__)
+    ADD_PREFILL("gpt-oss", 0, .activation = gpt_oss, .layer_flags = MOE_LAYER_BIAS, .weights.inner_gain = 5);
+    ADD_PREFILL("ungated", 0, .activation = relu2, .hidden = 75, .intermediate = 141, .dtype = MOE_F16);
+    ADD_PREFILL("skipped-ids", CASE_REPLAY, .routing = ROUTING_SOME_SKIPPED);
+    ADD_PREFILL("nan-inputs", CASE_NAN_ROWS, .activation.function = MOE_GELU);
+    ADD_PREFILL("weight-on-input", 0, .layer_flags = MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_BIAS);
+    ADD_PREFILL("shared-apart", 0, .shared = SHARED(72, "bf16", .flags = MOE_SHARED_GATED));
+    ADD_PREFILL("whole-block", CASE_FUSED, .router = ROUTER(), .routing = ROUTING_HIDDEN_STATES, .ep = 2,
+                .shared = SHARED(128, format, .flags = MOE_SHARED_GATED));
+    ADD_PREFILL("activation-past-f16", 0, .dtype = MOE_F16, .weights = {.inner_gain = 300, .down_gain = 0.01F});
+#undef ADD_PREFILL
 }
 
 static void add_router(case_list *list, const char *format, const char *name, test_case entry)
@@ -340,8 +360,7 @@ static void add_hazards(case_list *list)
     add(list, "fp8-block", subnormal, "range/subnormal-codes");
     add(list, "nvfp4", subnormal, "range/subnormal-scales");
     add(list, "int4-g32", (test_case){.weights.flags = SYNTHETIC_NEGATIVE_SCALES}, "range/negative-scales");
-    add(list, "nvfp4", (test_case){.activation = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED}},
-        "activation/relu2-ungated");
+    add(list, "nvfp4", (test_case){.activation = relu2}, "activation/relu2-ungated");
     add(list, "int4-g128", (test_case){.tp = 2, .intermediate = 640, .tokens = {1, 9}}, "shard/tp2-of-five-groups");
     add(list, "int4-g32-ordered", (test_case){.tp = 2, .intermediate = 160}, "shard/tp2");
     add(list, "fp8-block", (test_case){.tp = 8, .intermediate = 384, .tokens = {1, 9}}, "shard/tp8-cuts-blocks");
@@ -363,6 +382,7 @@ static void add_all(case_list *list)
         add_routings(list, feature_formats[i]);
         add_arithmetic(list, feature_formats[i]);
         add_shared(list, feature_formats[i]);
+        add_prefill(list, feature_formats[i]);
         add_routers(list, feature_formats[i]);
         add_shards(list, feature_formats[i]);
     }
