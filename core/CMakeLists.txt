@@ -40,7 +40,8 @@ set_target_properties(moe PROPERTIES
 target_include_directories(moe PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/plugins)
 target_compile_definitions(moe PRIVATE MOE_VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(moe PUBLIC moe_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
-target_link_options(moe PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# Plugins are never unloaded and keep a pointer to the host table, so the library must stay too.
+target_link_options(moe PRIVATE LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 foreach(part IN ITEMS checkpoint cli)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)

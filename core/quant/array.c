@@ -10,6 +10,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored words are read
 #define TILE_BYTES 64
 #define TILE_WORDS (TILE_BYTES / 4)
 
+/* How many words ahead a transpose prefetches. */
+#define LOOK_AHEAD 16
+
 typedef struct layout {
     const uint8_t *data;
     int64_t row_stride;
@@ -115,6 +118,9 @@ transpose_words(const uint8_t *const *starts, uint32_t num_rows, int64_t stride,
         const size_t count = MOE_MIN(words - first, TILE_BYTES / size);
         for (size_t w = 0; w < count; w++) {
             const int64_t offset = (int64_t)(first + w) * stride;
+            /* Each column is on a page of its own, where the hardware does not look ahead. */
+            for (size_t r = 0; first + w + LOOK_AHEAD < words && r < num_rows; r += TILE_BYTES / size / 2)
+                __builtin_prefetch(starts[r] + offset + LOOK_AHEAD * stride);
             for (uint32_t r = 0; r < num_rows; r++)
                 memcpy(&tile[r][w * size], starts[r] + offset, size);
         }

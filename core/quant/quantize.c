@@ -199,6 +199,8 @@ static block_scale choose_scale(const moe_stored *stored, moe_range range)
     } else {
         const float scale = moe_round_to(type, half_span / largest_code(format->element));
         chosen.scale = moe_round_to(format->scale_type, scale * stored->global_divisor);
+        if (scale * stored->global_divisor > 1.25F * chosen.scale && chosen.scale >= MOE_FP8_E4M3_MAX)
+            chosen.scale = INFINITY; /* FP8 saturates where the other types overflow */
         if (chosen.scale == 0)
             chosen.scale = least_scale(format->scale_type == MOE_F32 ? type : format->scale_type);
     }

@@ -190,7 +190,7 @@ static int overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_by
 
 static moe_status check_routing(const moe_layer_config *config, const moe_run_args *args, moe_error *error)
 {
-    if (args->expert_ids || args->expert_weights) {
+    if (args->expert_ids) {
         MOE_TRY(check_array("expert_ids", args->expert_ids, sizeof(int32_t), error));
         return check_array("expert_weights", args->expert_weights, sizeof(float), error);
     }

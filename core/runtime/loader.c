@@ -115,7 +115,11 @@ static moe_status read_plugin(moe_backend *backend, moe_error *reason)
         return explain_missing_entry(backend->library, reason);
     memcpy((void *)&entry, (const void *)&symbol, sizeof entry);
 
+    /* An entry point keeps the table in a global, and threads may open runtimes at once. */
+    static pthread_mutex_t entry_lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&entry_lock);
     const moe_plugin *theirs = entry(&moe_host_table);
+    pthread_mutex_unlock(&entry_lock);
     const moe_plugin *plugin = &backend->plugin;
     if (!theirs)
         return moe_fail(reason, MOE_ERROR_UNSUPPORTED, "is not a usable plugin: moe_plugin_v1 returned NULL");

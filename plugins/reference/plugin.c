@@ -69,8 +69,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .prepare = prepare,
         .run = run,
     };
-    /* The table never changes, and a second write would race with the threads of an earlier runtime. */
-    if (!reference_host)
+    /* Writing the same pointer again would race with the threads of an earlier runtime. */
+    if (reference_host != host)
         reference_host = host;
     return &plugin;
 }

@@ -188,15 +188,16 @@ int set_up_test(void **state)
     unsetenv("MOE_PLUGIN_PATH");
     random_state = 0x9e3779b9;
     error.message[0] = '\0';
+    memset(puppets, 0, sizeof puppets);
+    open_puppets(0); /* they do not load, but they learn the host's table */
     open_runtime(NULL, 0);
 
-    /* The runtime has loaded it, and so it has its host already. */
     const moe_plugin *(*entry)(const moe_host *) = NULL;
     void *symbol = dlsym(dlopen(REFERENCE_PLUGIN, RTLD_NOW | RTLD_NOLOAD), "moe_plugin_v1");
     if (!symbol)
         return -1;
     memcpy((void *)&entry, (const void *)&symbol, sizeof entry);
-    reference = entry(NULL);
+    reference = entry(host);
     puppets[0] = puppets[1] = *reference;
     puppets[0].name = "first";
     puppets[1].name = "second";

@@ -123,7 +123,6 @@ TEST(messages_are_one_line_of_valid_text)
                  "\"a\\x0a\\x1b[2J\\xc2\\x9b\\xff\xc3\xa9\"");
     assert_int_equal(moe_format_from_name("", &format, NULL), MOE_ERROR_ARGUMENT);
 
-    open_puppets(0);
     char *text = memset(scratch(5000), '\n', 4999);
     assert_int_equal(host->fail(&error, MOE_ERROR_IO, "%s", text), MOE_ERROR_IO);
     assert_in_range(strlen(error.message), sizeof error.message - 10, sizeof error.message - 1);

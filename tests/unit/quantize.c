@@ -136,6 +136,9 @@ TEST(what_cannot_be_quantized_is_refused)
     }
     assert_fails(quantize_row(int4(2, MOE_FORMAT_STATIC_INPUT), (float[]){1, 2}, 2, &seen), MOE_ERROR_UNSUPPORTED,
                  "calibration");
+    moe_format narrow_scales = int4(2, 0);
+    narrow_scales.scale_type = MOE_FP8_E4M3;
+    assert_fails(quantize_row(narrow_scales, (float[]){1, 7500}, 2, &seen), MOE_ERROR_FORMAT, "too large for fp8_e4m3");
     model *m = to_be_quantized(named("mxfp4"), 32, 32);
     m->config.flags = 0;
     assert_fails(spy_on(&m->config, &m->weights, MOE_ROLE_UP, 0, &seen), MOE_ERROR_ARGUMENT,
