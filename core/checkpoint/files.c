@@ -72,10 +72,12 @@ moe_listing moe_list_folder(const char *folder, const char *pattern, moe_fault *
     if (found < 0)
         moe_fault_system(fault, folder, "list");
     for (int i = 0; i < found; i++) {
-        if (fnmatch(pattern, listing.entries[i]->d_name, FNM_PERIOD) == 0)
-            listing.entries[listing.count++] = listing.entries[i];
+        struct dirent *entry = listing.entries[i];
+        listing.entries[i] = NULL;
+        if (fnmatch(pattern, entry->d_name, FNM_PERIOD) == 0)
+            listing.entries[listing.count++] = entry;
         else
-            free(listing.entries[i]);
+            free(entry);
     }
     return listing;
 }

@@ -90,8 +90,12 @@ void moe_rules_add(moe_rules *rules, moe_json origin, moe_syntax syntax, const c
     if (origin.fault->status || !make_room(rules, origin.fault))
         return;
     const bool is_regex = syntax == MOE_MATCH_REGEX || syntax == MOE_MATCH_REGEX_SEARCH;
+    /* "model.layers.1." names a whole layer. ModelOpt 0.47 also writes names that end in a dot, a NUL and a marker. */
+    size_t length = strlen(text);
+    if (syntax == MOE_MATCH_NAME && rules->match_components && length > 0 && text[length - 1] == '.')
+        length--;
     rules->list[rules->count] = (moe_rule){
-        .text = moe_allocated(origin.fault, strdup(text)),
+        .text = moe_allocated(origin.fault, strndup(text, length)),
         .regex = is_regex ? compile(rules, origin, text, syntax == MOE_MATCH_REGEX) : NULL,
         .scheme = scheme,
         .rank = rules->count,

@@ -85,6 +85,7 @@ static void modelopt_has_globs_and_a_list_of_layers(void **state)
     assert_layer(LARGE, NVFP4 ",'ignore':['model.layers.3.self_attn*','*.shared_experts*','model.layers.30*']",
                  "fff fff ---");
     assert_layer(LARGE, NVFP4 ",'ignore':['model.layers.3*']", "--- --- ---");
+    assert_layer(LARGE, NVFP4 ",'ignore':['" MLP "experts.\\u0000marker']", "--- --- fff");
     assert_layer(LARGE,
                  NVFP4 ",'quant_algo':'MIXED_PRECISION','quantized_layers':{'" MLP
                        "experts':{'quant_algo':'NVFP4'},'" MLP "shared_experts.up_proj':{'quant_algo':'FP8'}}",
