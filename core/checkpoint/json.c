@@ -7,6 +7,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -83,6 +84,18 @@ json_object *moe_json_parse(json_tokener *parser, const char *text, size_t bytes
     return value;
 }
 
+/* json-c 0.16 can crash, or drop a member, when an allocation fails. Asking for all of the memory first turns a tight
+ * limit on the process into an error. */
+static void reserve_memory(size_t bytes, const moe_json_size *size, moe_fault *fault)
+{
+    enum {
+        VALUE_BYTES = 250,
+        CONTAINER_BYTES = 800
+    };
+    void *volatile trial = malloc(2 * bytes + size->values * VALUE_BYTES + size->containers * CONTAINER_BYTES);
+    free(moe_allocated(fault, trial));
+}
+
 static void check_text(const moe_mapping *text, const char *path, moe_fault *fault)
 {
     if (text->bytes > MOE_MAX_JSON_BYTES) {
@@ -98,6 +111,8 @@ static void check_text(const moe_mapping *text, const char *path, moe_fault *fau
             moe_fault_set(fault, MOE_ERROR_UNSUPPORTED,
                           "%s: has %zu values, with %zu lists and objects; the limits are %d and %d", path, size.values,
                           size.containers, MOE_MAX_JSON_VALUES, MOE_MAX_JSON_CONTAINERS);
+        else
+            reserve_memory(text->bytes, &size, fault);
     }
 }
 

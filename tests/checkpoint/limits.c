@@ -1,6 +1,7 @@
 /* Large real inputs are quick, and inputs past a limit are refused quickly. */
 #include "model.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* Sanitizers and debug builds are several times slower than what the docs promise. */
@@ -126,14 +127,30 @@ static void headers_past_their_limits(void **state)
     assert_refused_quickly(MOE_ERROR_FORMAT, "claims 104857601 bytes; the limit is 104857600");
 }
 
+static void a_tight_memory_limit_is_an_error(void **state)
+{
+    (void)state;
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    print_message("skipped: a sanitizer cannot work under a limit on address space\n");
+    skip();
+#else
+    list_write(TINY, "'x':[", "{'a':", "}", 190000);
+    struct rlimit usual;
+    assert_int_equal(getrlimit(RLIMIT_AS, &usual), 0);
+    assert_int_equal(setrlimit(RLIMIT_AS, &(struct rlimit){100 << 20, usual.rlim_max}), 0);
+    moe_checkpoint *checkpoint = NULL;
+    const moe_status status = moe_checkpoint_open(".", &checkpoint, NULL);
+    assert_int_equal(setrlimit(RLIMIT_AS, &usual), 0);
+    assert_int_equal(status, MOE_ERROR_MEMORY);
+#endif
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        scratch_test(all_layers_of_a_large_model_within_50_ms),
-        scratch_test(the_most_experts_with_100000_exclusions),
-        scratch_test(sizes_past_their_limits),
-        scratch_test(patterns_cannot_take_exponential_time),
-        scratch_test(headers_past_their_limits),
+        scratch_test(a_tight_memory_limit_is_an_error),        scratch_test(all_layers_of_a_large_model_within_50_ms),
+        scratch_test(the_most_experts_with_100000_exclusions), scratch_test(sizes_past_their_limits),
+        scratch_test(patterns_cannot_take_exponential_time),   scratch_test(headers_past_their_limits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
