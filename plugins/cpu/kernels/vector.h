@@ -42,9 +42,14 @@
 #endif
 
 /* Kernels are templates: their constant arguments fold away, and their arrays of vectors become registers. */
+#define ROLLED _Pragma("GCC unroll 1")
+#if defined(__SANITIZE_ADDRESS__) /* with a check on every access of every copy, they would take minutes to compile */
+#define INLINE static inline
+#define UNROLL ROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
-#define ROLLED _Pragma("GCC unroll 1")
+#endif
 
 enum {
     VECTOR_BYTES = LANES * 4,

@@ -1,0 +1,106 @@
+/* Usage: isa_checks [GLOB]...
+ *
+ * Runs the conformance cases that match, or all, and the backend's own cases and checks, on the instruction set that
+ * the backend chooses. It prints the device's name, each failure, and a count. A skipped case is a failure. */
+#include "checks.h"
+#include "harness/conformance.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct tally {
+    unsigned passed;
+    unsigned failed;
+} tally;
+
+static void count(tally *total, bool passed, const char *name, const moe_error *reason)
+{
+    if (!passed)
+        printf("%s: %s\n", name, reason->message);
+    total->passed += passed;
+    total->failed += !passed;
+}
+
+static void run_case(tally *total, const test_case *entry, moe_device *device)
+{
+    case_result result;
+    conformance_run(entry, "cpu", device, device, &result);
+    count(total, result.outcome == OUTCOME_PASSED, entry->name, &result.reason);
+}
+
+static test_case own_case(moe_format format)
+{
+    return (test_case){.dtype = MOE_BF16,
+                       .experts = 2,
+                       .top_k = 2,
+                       .hidden = 136,
+                       .intermediate = 72,
+                       .tokens = {1, 2, 3, 4, 5, 19},
+                       .format = {format, format, format},
+                       .layer_flags = MOE_LAYER_BATCH_INVARIANT,
+                       .tp = 1,
+                       .ep = 1};
+}
+
+/* Every instance of the integer kernel, and groups that cut a block, which are kept decoded. */
+static void run_group_cases(tally *total, moe_device *device)
+{
+    static const moe_dtype elements[] = {MOE_INT4, MOE_INT8, MOE_FP4_E2M1, MOE_FP8_E4M3};
+    static const uint32_t groups[] = {8, 16, 24, 48, 64};
+    for (size_t i = 0; i < MOE_COUNT_OF(elements) * MOE_COUNT_OF(groups) * 2; i++) {
+        const moe_dtype element = elements[i / 2 / MOE_COUNT_OF(groups)];
+        const uint32_t group = groups[i / 2 % MOE_COUNT_OF(groups)];
+        const uint32_t flags = moe_is_integer(element) ? MOE_FORMAT_ZERO_POINTS | MOE_FORMAT_GROUP_MAP : 0;
+        test_case entry = own_case((moe_format){
+            .element = element, .scale_type = MOE_F32, .block_rows = 1, .block_cols = group, .flags = flags});
+        entry.layer_flags |= i % 2 ? MOE_LAYER_ALLOW_INT8_INPUTS : 0;
+        snprintf(entry.name, sizeof entry.name, "%s-g%u%s", moe_dtype_name(element), group,
+                 i % 2 ? "-int8-inputs" : "");
+        run_case(total, &entry, device);
+    }
+}
+
+/* More tokens than the route and linear ops take in one pass. */
+static void run_long_case(tally *total, moe_device *device)
+{
+    const moe_format f16 = {.element = MOE_F16};
+    test_case entry = own_case(f16);
+    snprintf(entry.name, sizeof entry.name, "router-and-latent-passes");
+    entry.experts = 5;
+    entry.hidden = 40;
+    entry.intermediate = 8;
+    entry.tokens[6] = 1601;
+    entry.routing = ROUTING_HIDDEN_STATES;
+    entry.router = MOE_INIT(moe_router, .format = f16);
+    entry.latent = MOE_INIT(moe_latent, .size = 24, .in = f16, .out = f16);
+    entry.shared =
+        MOE_INIT(moe_shared_expert, .flags = MOE_SHARED_GATED, .intermediate_size = 8, .format = entry.format);
+    run_case(total, &entry, device);
+}
+
+int main(int argc, char **argv)
+{
+    cpu_session session;
+    moe_error error;
+    tally total = {0};
+    /* Three threads share most sizes unevenly. */
+    if (cpu_session_open(&session, 3, &error) != MOE_OK) {
+        printf("%s\n", error.message);
+        cpu_session_close(&session);
+        return EXIT_FAILURE;
+    }
+    printf("device: %s\n", moe_device_get_info(session.device)->name);
+
+    const case_list list = conformance_cases((const char *const *)argv + 1, (size_t)argc - 1, false);
+    for (size_t i = 0; i < list.count; i++)
+        run_case(&total, &list.cases[i], session.device);
+    free(list.cases);
+    run_group_cases(&total, session.device);
+    run_long_case(&total, session.device);
+    for (size_t i = 0; i < num_cpu_checks; i++)
+        count(&total, cpu_checks[i].run(session.device, &error) == MOE_OK, cpu_checks[i].name, &error);
+
+    cpu_session_close(&session);
+    printf("%zu conformance cases; in all, %u passed and %u failed\n", list.count, total.passed, total.failed);
+    return total.failed == 0 && list.count > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}
