@@ -146,7 +146,7 @@ static void the_output_may_replace_the_input(void **state)
 {
     (void)state;
     file_copy("in", "out");
-    moe(0, "run model --input out --output out");
+    moe(0, RUN " --input out");
     assert_output(MOE_F32, 0, f32_tolerance);
 }
 
