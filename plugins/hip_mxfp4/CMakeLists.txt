@@ -17,6 +17,8 @@ if(failed)
   moe_skip_plugin(hip_mxfp4 "${MOE_HIP_CLANG} cannot compile and link for gfx950; it needs the lld of its version")
 endif()
 
+# A pair must give the same bits in any column of any kernel, so the source decides what is fused, not the optimiser.
+list(APPEND hip_flags -ffp-contract=on)
 list(APPEND hip_flags -Wall -Wextra -Wshadow -I${CMAKE_CURRENT_SOURCE_DIR} -I${CMAKE_CURRENT_SOURCE_DIR}/kernels/device
   -I${PROJECT_SOURCE_DIR}/core/include)
 if(MOE_WERROR)

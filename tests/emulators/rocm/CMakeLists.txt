@@ -13,6 +13,7 @@ endif()
 enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # Optimised in every build type, and without AddressSanitizer, which cannot follow the fibres. Device accesses have
 # bounds checks of their own. Kernels view one address through several types.

@@ -11,9 +11,14 @@
 #define DEVICE inline
 #define UNROLL
 
+template <class Params, void (*Body)(const Params &)>
+void enter_kernel(const void *params)
+{
+    Body(*static_cast<const Params *>(params));
+}
+
 #define GCN_KERNEL(name, threads, Params, body)                                                                        \
-    const emulator::Registration name(                                                                                 \
-        GCN_CDNA4, {#name, [](const void *params) { (body)(*static_cast<const Params *>(params)); }, sizeof(Params)});
+    const emulator::Registration name(GCN_CDNA4, {#name, enter_kernel<Params, (body)>, sizeof(Params)});
 
 using emulator::machine;
 

@@ -1,4 +1,4 @@
-/* The MFMA instructions on a whole wave's registers, with the layouts of AMD's CDNA ISA manuals. This shares no index
+/* The MFMA instructions on a whole wave's registers, in AMD's register layouts. This shares no index
  * arithmetic with the kernels. */
 #ifndef MOE_EMULATOR_MATRIX_CORES_H
 #define MOE_EMULATOR_MATRIX_CORES_H

@@ -1,0 +1,129 @@
+/* What the conformance suite cannot know: that each kernel is reached, and right at its own edges. */
+#include "rig.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* 416 columns end in a quarter of a step, and their 13 panels leave a prefill workgroup with idle waves. */
+static void every_gemm_kernel_is_right(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *family;
+        uint32_t tile, tokens;
+    } sizes[] = {{"decode", 16, 19}, {"prefill", 32, 45}, {"prefill", 64, 131}};
+    for (int variant = 0; variant < 4; variant++) {
+        const moe_dtype dtype = variant % 2 ? MOE_F16 : MOE_BF16;
+        const moe_expert_format format = expert_format(variant / 2 ? "mxfp4" : moe_dtype_name(dtype));
+        const moe_layer_config config = layer_config(dtype, &format, 4, 2, 416, 96);
+        for (size_t i = 0; i < MOE_COUNT_OF(sizes); i++) {
+            char name[64];
+            snprintf(name, sizeof name, "%s_%s_%s_n%u ", sizes[i].family, variant / 2 ? "mxfp4" : "dense",
+                     moe_dtype_name(dtype), sizes[i].tile);
+            assert_contains(check_layer(&config, sizes[i].tokens, ROUTING_SKEWED), name);
+        }
+    }
+}
+
+static void up_to_64_pairs_take_three_launches(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    const moe_layer_config config = layer_config(MOE_BF16, &format, 16, 8, 64, 64);
+    assert_string_equal(check_layer(&config, 8, ROUTING_UNIFORM),
+                        "decode_mxfp4_bf16_n16 decode_mxfp4_bf16_n16 sum_slots ");
+    assert_string_equal(check_layer(&config, 9, ROUTING_UNIFORM),
+                        "sort_pairs decode_mxfp4_bf16_n16 decode_mxfp4_bf16_n16 sum_slots ");
+}
+
+static void a_ballot_cuts_a_crowded_expert_into_tiles(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    const moe_layer_config config = layer_config(MOE_BF16, &format, 16, 1, 64, 64);
+    static const uint32_t counts[] = {16, 17, 33, 64};
+    for (size_t i = 0; i < MOE_COUNT_OF(counts); i++)
+        assert_lacks(check_layer(&config, counts[i], ROUTING_LAST_EXPERTS), "sort_pairs");
+}
+
+/* One token and a narrow matrix make the decode kernel split. The parts have even, odd and unequal numbers of steps. */
+static void split_waves_cover_every_step(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    for (uint32_t steps = 1; steps <= 21; steps++) {
+        const moe_layer_config config = layer_config(MOE_BF16, &format, 2, 1, steps * 128, 32);
+        assert_contains(check_layer(&config, 1, ROUTING_UNIFORM), "decode_mxfp4_bf16_n16");
+    }
+}
+
+static void only_odd_widths_and_f32_are_padded(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    const moe_layer_config odd_inside = layer_config(MOE_BF16, &format, 2, 1, 96, 50);
+    const moe_layer_config odd_outside = layer_config(MOE_BF16, &format, 2, 1, 99, 64);
+    const moe_layer_config wide = layer_config(MOE_F32, &format, 2, 1, 288, 160);
+    assert_lacks(check_layer(&odd_inside, 3, ROUTING_UNIFORM), "pad_rows");
+    assert_contains(check_layer(&odd_outside, 3, ROUTING_UNIFORM), "pad_rows decode");
+    assert_contains(check_layer(&wide, 70, ROUTING_UNIFORM), "pad_rows prefill_mxfp4_bf16_n64 pad_rows prefill");
+}
+
+static void the_router_runs_on_both_gemms(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    const moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format = expert_format("f32").up);
+    moe_layer_config config = layer_config(MOE_F16, &format, 70, 2, 64, 32);
+    config.router = &router;
+    assert_contains(check_layer(&config, 5, ROUTING_HIDDEN_STATES), "decode_dense_f16_n16 select_experts");
+    assert_contains(check_layer(&config, 130, ROUTING_HIDDEN_STATES), "prefill_dense_f16_n64 select_experts");
+    assert_lacks(check_layer(&config, 5, ROUTING_LOGITS), "dense");
+}
+
+/* 65 slots make a pass 2016 tokens long, and need two rounds of the sum. Most routed slots are skipped, for speed. */
+static void a_long_run_goes_in_passes(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("mxfp4");
+    const moe_shared_expert shared =
+        MOE_INIT(moe_shared_expert, .flags = MOE_SHARED_GATED, .intermediate_size = 32, .format = format);
+    moe_layer_config config = layer_config(MOE_BF16, &format, 64, 64, 32, 32);
+    config.shared = &shared;
+    moe_weights weights = synthetic_open(&config, (synthetic_options){.seed = 2});
+    batch tokens = draw_batch(&config, 2020, ROUTING_UNIFORM);
+    for (uint32_t i = 0; i < tokens.tokens * tokens.top_k; i++)
+        tokens.ids[i] = i % 63 ? -1 : tokens.ids[i];
+
+    float *output = run_on_gpu(&config, &weights, &tokens);
+    assert_contains(emulator_take_log(), "sum_slots sort_pairs");
+    assert_right(&config, &weights, &tokens, output);
+    free(output);
+    batch_free(&tokens);
+    synthetic_close(&weights);
+}
+
+/* The packer works in pieces of 4 MiB, and each of these matrices has two. */
+static void a_large_expert_is_packed_in_pieces(void **state)
+{
+    (void)state;
+    const moe_expert_format format = expert_format("bf16");
+    moe_layer_config config = layer_config(MOE_BF16, &format, 2, 1, 2048, 1056);
+    config.flags = MOE_LAYER_BIAS;
+    assert_contains(check_layer(&config, 1, ROUTING_LAST_EXPERTS), "decode_dense_bf16_n16");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_gemm_kernel_is_right),
+        cmocka_unit_test(up_to_64_pairs_take_three_launches),
+        cmocka_unit_test(a_ballot_cuts_a_crowded_expert_into_tiles),
+        cmocka_unit_test(split_waves_cover_every_step),
+        cmocka_unit_test(only_odd_widths_and_f32_are_padded),
+        cmocka_unit_test(the_router_runs_on_both_gemms),
+        cmocka_unit_test(a_long_run_goes_in_passes),
+        cmocka_unit_test(a_large_expert_is_packed_in_pieces),
+    };
+    return cmocka_run_group_tests(tests, rig_open, rig_close);
+}
