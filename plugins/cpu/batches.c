@@ -101,7 +101,7 @@ static void encode_piece(const cpu_op *op, const cpu_projection *projection, con
         }
         if (inputs->multipliers) {
             const float multiplier = inputs->multipliers[pair];
-            for (uint32_t i = 0; i < count; i++)
+            for (uint32_t i = 0; i < padded; i++)
                 values[i] *= multiplier;
         }
         op->kernels->encode(&layout->input, values, padded, records, stride);

@@ -90,15 +90,32 @@ static slot read_slot(const pass *run, uint64_t token, uint32_t index)
                   .weight = args->expert_weights[token * bank->top_k + index]};
 }
 
+/* Gives a slot its expert's next pair. */
+static void place_pair(pass *run, uint32_t token, slot *entry)
+{
+    const bool is_routed = entry->batch < run->op->config->experts->num_experts;
+    expert_cursor *cursor = &run->cursors[entry->batch];
+    const cpu_batch *batch = &run->batches.list[cursor->batch];
+    cursor->batch += cursor->pair == batch->first_pair + batch->tokens;
+    entry->batch = cursor->batch;
+    entry->pair = cursor->pair++;
+    run->pair_tokens[entry->pair] = token;
+    if (run->multipliers) {
+        run->multipliers[entry->pair] = is_routed ? entry->weight : 1;
+        entry->weight = is_routed ? 1 : entry->weight;
+    }
+}
+
 static void sort_pairs(pass *run)
 {
     const moe_experts_config *bank = run->op->config->experts;
     const uint32_t experts = bank->num_experts + bank->num_shared;
+    const uint32_t end_token = run->first_token + run->tokens;
     memset(run->cursors, 0, sizeof *run->cursors * experts);
     slot *entry = run->slots;
-    for (uint32_t token = 0; token < run->tokens; token++) {
+    for (uint32_t token = run->first_token; token < end_token; token++) {
         for (uint32_t index = 0; index < run->token_slots; index++, entry++) {
-            *entry = read_slot(run, run->first_token + token, index);
+            *entry = read_slot(run, token, index);
             if (entry->batch != SKIPPED)
                 run->cursors[entry->batch].pair++;
         }
@@ -109,20 +126,11 @@ static void sort_pairs(pass *run)
         run->cursors[expert] = (expert_cursor){.batch = run->batches.count, .pair = run->batches.pairs};
         cpu_add_batches(&run->batches, expert, tokens);
     }
-    for (uint32_t i = 0; i < run->tokens * run->token_slots; i++) {
-        entry = &run->slots[i];
-        if (entry->batch == SKIPPED)
-            continue;
-        const bool is_routed = entry->batch < bank->num_experts;
-        expert_cursor *cursor = &run->cursors[entry->batch];
-        const cpu_batch *batch = &run->batches.list[cursor->batch];
-        cursor->batch += cursor->pair == batch->first_pair + batch->tokens;
-        entry->batch = cursor->batch;
-        entry->pair = cursor->pair++;
-        run->pair_tokens[entry->pair] = run->first_token + i / run->token_slots;
-        if (run->multipliers) {
-            run->multipliers[entry->pair] = is_routed ? entry->weight : 1;
-            entry->weight = is_routed ? 1 : entry->weight;
+    entry = run->slots;
+    for (uint32_t token = run->first_token; token < end_token; token++) {
+        for (uint32_t index = 0; index < run->token_slots; index++, entry++) {
+            if (entry->batch != SKIPPED)
+                place_pair(run, token, entry);
         }
     }
 }

@@ -5,15 +5,6 @@
 
 #include <stdlib.h>
 
-typedef struct packer {
-    const cpu_pack_spec *spec;
-    const cpu_projection *projection;
-    moe_source *source;
-    uint8_t *bands; /* one for each worker */
-    uint64_t band_bytes;
-    uint32_t tasks_per_matrix;
-} packer;
-
 /* One panel's rows as the core gives them. */
 typedef struct panel_rows {
     uint8_t *codes;
@@ -24,6 +15,14 @@ typedef struct panel_rows {
     uint32_t rows;
     uint32_t groups; /* in a row without padding */
 } panel_rows;
+
+typedef struct packer {
+    const cpu_pack_spec *spec;
+    const cpu_projection *projection;
+    moe_source *source;
+    panel_rows *bands; /* one for each worker */
+    uint32_t tasks_per_matrix;
+} packer;
 
 enum {
     TASK_PANELS = 16
@@ -100,7 +99,8 @@ static inline void transpose(const panel_rows *band, size_t unit_bytes, size_t r
 {
     const size_t stride = band->stride;
     for (const uint8_t *column = band->codes, *end = column + row_bytes; column < end; column += unit_bytes) {
-        _Pragma("GCC unroll 8") for (size_t row = 0; row < CPU_PANEL_ROWS; row++, panel += unit_bytes)
+#pragma GCC unroll 8
+        for (size_t row = 0; row < CPU_PANEL_ROWS; row++, panel += unit_bytes)
             memcpy(panel, column + row * stride, unit_bytes);
     }
 }
@@ -189,6 +189,18 @@ static panel_rows place_band(const cpu_pack_spec *spec, const cpu_layout *layout
     return band;
 }
 
+/* One block, for free(). It is zeroed, because nothing writes the columns of padding. */
+static panel_rows *allocate_bands(const cpu_pack_spec *spec, const cpu_layout *layout, uint32_t workers)
+{
+    cpu_arena one = {0};
+    place_band(spec, layout, &one);
+    panel_rows *bands = calloc(workers, sizeof *bands + one.used);
+    cpu_arena arena = {.base = (uint8_t *)bands, .used = sizeof *bands * workers};
+    for (uint32_t worker = 0; bands && worker < workers; worker++)
+        bands[worker] = place_band(spec, layout, &arena);
+    return bands;
+}
+
 static moe_status read_decoded(const packer *job, uint32_t expert, uint32_t first_row, const panel_rows *band,
                                moe_error *error)
 {
@@ -206,8 +218,7 @@ static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel,
 {
     const cpu_layout *layout = &job->projection->layout;
     cpu_matrix *matrix = &job->projection->matrices[expert];
-    cpu_arena arena = {.base = job->bands + worker * job->band_bytes};
-    panel_rows band = place_band(job->spec, layout, &arena);
+    panel_rows band = job->bands[worker];
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     band.rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     memset(band.codes + band.rows * band.stride, 0, (CPU_PANEL_ROWS - band.rows) * band.stride);
@@ -285,19 +296,15 @@ moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *sou
     if (status != MOE_OK)
         return status;
 
-    cpu_arena band = {0};
-    place_band(spec, &projection->layout, &band);
     const uint32_t workers = cpu_host->num_workers(source);
-    /* Zeroed, because nothing writes the columns of padding. */
     packer job = {.spec = spec,
                   .projection = projection,
                   .source = source,
-                  .bands = calloc(workers, band.used),
-                  .band_bytes = band.used,
+                  .bands = allocate_bands(spec, &projection->layout, workers),
                   .tasks_per_matrix = (uint32_t)moe_ceil_div(projection->layout.panels, TASK_PANELS)};
     if (!job.bands)
-        return cpu_host->fail(error, MOE_ERROR_MEMORY, "cpu: no memory for %u bands of %llu bytes to repack weights",
-                              workers, (unsigned long long)band.used);
+        return cpu_host->fail(error, MOE_ERROR_MEMORY, "out of host memory to repack rows of %u columns on %u threads",
+                              spec->cols, workers);
     status = cpu_host->parallel_for(source, (uint64_t)spec->experts * job.tasks_per_matrix, pack_task, &job, error);
     free(job.bands);
     return status;

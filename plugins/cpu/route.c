@@ -51,11 +51,9 @@ static double as_key(double value)
 static uint32_t take_best(double *keys, uint32_t count)
 {
     uint32_t best = 0;
-    while (best + 1 < count && isnan(keys[best]))
-        best++;
-    double greatest = keys[best];
-    for (uint32_t i = best + 1; i < count; i++) {
-        if (keys[i] > greatest) {
+    double greatest = -INFINITY;
+    for (uint32_t i = count; i-- > 0;) {
+        if (keys[i] >= greatest) {
             greatest = keys[i];
             best = i;
         }
@@ -168,6 +166,13 @@ static route_workspace place_workspace(const moe_route_config *route, uint32_t n
     return workspace;
 }
 
+static int team_for_ranking(const cpu_op *op, uint32_t tokens)
+{
+    const moe_route_config *route = op->config->route;
+    return cpu_team_size(op, &(cpu_batches){.pairs = tokens},
+                         (uint64_t)route->num_experts * RANK_COST_VALUES + route->hidden_size);
+}
+
 static void run_route(const cpu_op *op, const moe_op_args *args)
 {
     const moe_route_config *route = op->config->route;
@@ -183,9 +188,7 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
         if (chooses && !args->logits)
             cpu_run_linear(op, (const uint8_t *)args->input + first * row_bytes, tokens, MOE_F32, workspace.logits,
                            workspace.linear);
-        const cpu_batches all = {.pairs = tokens};
-        const uint64_t cost = (uint64_t)route->num_experts * RANK_COST_VALUES + route->hidden_size;
-#pragma omp parallel for schedule(static) num_threads(cpu_team_size(op, &all, cost))
+#pragma omp parallel for schedule(static) num_threads(team_for_ranking(op, tokens))
         for (uint64_t token = first; token < first + tokens; token++) {
             if (route->shared_gate)
                 args->shared_weights[token] = weigh_shared_expert(op, args->input, token);
