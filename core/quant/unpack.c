@@ -173,7 +173,7 @@ moe_status moe_unpack(const moe_stored *stored, const moe_region *region, moe_ca
         return MOE_OK;
 
     const moe_region blocks = locate_blocks(stored, region);
-    uint8_t *scratch = malloc((size_t)MOE_REGION_ROWS * blocks.cols * sizeof(float));
+    void *scratch = malloc((size_t)MOE_REGION_ROWS * blocks.cols * sizeof(float));
     if (!scratch)
         return moe_out_of_memory(error, "a band of scales");
     moe_status status = to.scales ? unpack_scales(stored, &blocks, scratch, to.scales, error) : MOE_OK;
