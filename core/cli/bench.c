@@ -116,7 +116,8 @@ static moe_status time_layer(bench *self, const moe_layer_config *config, const 
                          .rates = self->rates,
                          .routing = parsed->routing,
                          .replays = parsed->replays,
-                         .tolerance = tolerance_for(config, chosen.device)};
+                         .quantizing = quantizing_parts(chosen.plan)};
+        load.tolerance = tolerance_for(config, load.quantizing, chosen.device);
         status = time_rows(self, &load, &names, error);
         workload_close(&load);
     }
@@ -143,10 +144,23 @@ static moe_layer_config timed_parts(const session *self, moe_layer_config config
     return config;
 }
 
+/* Checkpoints in fp8-block declare FP8 inputs, with a scale for each token and block. */
+static moe_format as_published(moe_format format)
+{
+    if (format.element == MOE_FP8_E4M3 && format.block_rows > 1) {
+        format.input_element = MOE_FP8_E4M3;
+        format.input_scale_type = format.scale_type;
+        format.input_block_rows = 1;
+        format.input_block_cols = format.block_cols;
+    }
+    return format;
+}
+
 static moe_status time_random_weights(bench *self, const moe_layer_config *block, const char *shape_name,
                                       const named_format *named, moe_error *error)
 {
-    const moe_expert_format format = {named->format, named->format, named->format};
+    const moe_format each = as_published(named->format);
+    const moe_expert_format format = {each, each, each};
     moe_layer_config config = timed_parts(self->session, *block);
     moe_shared_expert shared;
     config.formats = &format;

@@ -37,7 +37,8 @@ moe_status workload_open(workload *self, moe_error *error)
     batch_draw_routing(&self->checked, self->config->router ? ROUTING_HIDDEN_STATES : self->routing, 0);
     self->expected = allocate((size_t)CHECKED_TOKENS * self->config->hidden_size, sizeof *self->expected);
     moe_prepare_options loading = progress_options("Loading reference");
-    return reference_output(self->cpu, self->config, self->weights, &self->checked, &loading, self->expected, error);
+    return reference_output(self->cpu, self->config, self->quantizing, self->weights, &self->checked, &loading,
+                            self->expected, error);
 }
 
 void workload_close(workload *self)
@@ -124,6 +125,8 @@ static void size_up(graph *self, cell *result)
     result->bytes += 2.0 * self->tokens * load->config->hidden_size * moe_dtype_bits(load->config->dtype) / 8;
     double read_rate = load->rates.read_bytes_per_second;
     double operation_rate = load->rates.operations_per_second;
+    if (load->quantizing & 1U << MOE_PART_EXPERTS && load->device != load->cpu)
+        operation_rate *= 2; /* matrix units are twice as fast in FP8 as in bf16 */
     result->floor_microseconds = 1e6 * fmax(read_rate > 0 ? result->bytes / read_rate : NAN,
                                             operation_rate > 0 ? result->operations / operation_rate : NAN);
 }

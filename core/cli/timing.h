@@ -18,7 +18,8 @@ typedef struct workload {
     moe_device *cpu;
     moe_device_rates rates;
     routing routing;
-    uint32_t replays; /* 0 for as many as time allows */
+    uint32_t replays;    /* 0 for as many as time allows */
+    uint32_t quantizing; /* as compare.h has it */
     double tolerance;
 
     moe_layer *copies[MAX_CALLS]; /* prepared as cells need them */

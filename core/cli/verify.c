@@ -167,27 +167,54 @@ static moe_status compare_counts(token_counts counts, moe_device *device, const 
     return status;
 }
 
-static void verify_backend(session *self, const moe_backend_info *backend, const model_layer *layer,
-                           const batch *tokens, const float *expected, case_result *result)
+/* The reference's output is slow to make, so it serves until a backend quantizes other parts' inputs. */
+typedef struct expectation {
+    float *output;
+    bool made;
+    uint32_t quantizing;
+} expectation;
+
+static moe_status expect(session *self, const model_layer *layer, const batch *tokens, uint32_t quantizing,
+                         expectation *expected, moe_error *error)
+{
+    if (expected->made && expected->quantizing == quantizing)
+        return MOE_OK;
+    moe_prepare_options loading = progress_options("reference");
+    moe_status status = reference_output(session_device(self, MOE_PLATFORM_CPU), &layer->config, quantizing,
+                                         &layer->weights, tokens, &loading, expected->output, error);
+    expected->made = status == MOE_OK;
+    expected->quantizing = quantizing;
+    return status;
+}
+
+/* Fails only if the reference does: the backend's own faults go into the result. */
+static moe_status verify_backend(session *self, const moe_backend_info *backend, const model_layer *layer,
+                                 const batch *tokens, expectation *expected, case_result *result, moe_error *error)
 {
     moe_device *device = session_device(self, (moe_platform)backend->platform);
     moe_prepare_options loading = progress_options(backend->name);
     moe_plan *plan = NULL;
     moe_layer *prepared = NULL;
-    *result = (case_result){.outcome = OUTCOME_FAILED, .tolerance = tolerance_for(&layer->config, device)};
+    *result = (case_result){.outcome = OUTCOME_FAILED};
     moe_status status = plan_or_fail(device, &layer->config, backend->name, &plan, &result->reason);
     if (status == MOE_ERROR_UNSUPPORTED)
         result->outcome = OUTCOME_SKIPPED;
+    uint32_t quantizing = quantizing_parts(plan);
+    result->tolerance = tolerance_for(&layer->config, quantizing, device);
+    moe_status reference_status = expect(self, layer, tokens, quantizing, expected, error);
+    if (status == MOE_OK)
+        status = reference_status;
     if (status == MOE_OK)
         status = moe_layer_prepare(plan, &layer->weights, &loading, &prepared, &result->reason);
     if (status == MOE_OK)
-        status = compare_counts(counts_to_verify(self), device, prepared, tokens, expected, result);
+        status = compare_counts(counts_to_verify(self), device, prepared, tokens, expected->output, result);
     else
         result->error = NAN;
     if (status == MOE_OK)
         result->outcome = OUTCOME_PASSED;
     moe_layer_free(prepared);
     moe_plan_free(plan);
+    return reference_status;
 }
 
 static moe_status verify_layer(session *self, model_layer *layer, tally *total, moe_error *error)
@@ -199,22 +226,20 @@ static moe_status verify_layer(session *self, model_layer *layer, tally *total, 
         config->max_tokens = MOE_MAX(config->max_tokens, counts.values[i]);
     batch tokens = batch_for(config, config->max_tokens);
     batch_draw_input(&tokens, 1);
-    float *expected = allocate((size_t)tokens.tokens * tokens.hidden_size, sizeof *expected);
-    moe_prepare_options loading = progress_options("reference");
-    moe_status status = reference_output(session_device(self, MOE_PLATFORM_CPU), config, &layer->weights, &tokens,
-                                         &loading, expected, error);
-    if (status == MOE_OK) {
-        say("Layer %u (%s, %s activations) on random tokens, against reference:", layer->index,
-            routed_format_text(config).text, moe_dtype_name(config->dtype));
-        const moe_backend_info *backend = NULL;
-        for (uint32_t index = 0; (backend = next_backend(self, total, &index));) {
-            case_result result;
-            verify_backend(self, backend, layer, &tokens, expected, &result);
-            record(total, backend->name, NULL, &result);
-            say_result("", backend->name, 0, &result);
-        }
+    expectation expected = {.output = allocate((size_t)tokens.tokens * tokens.hidden_size, sizeof(float))};
+    say("Layer %u (%s, %s activations) on random tokens, against reference:", layer->index,
+        routed_format_text(config).text, moe_dtype_name(config->dtype));
+    moe_status status = MOE_OK;
+    const moe_backend_info *backend = NULL;
+    for (uint32_t index = 0; (backend = next_backend(self, total, &index));) {
+        case_result result;
+        status = verify_backend(self, backend, layer, &tokens, &expected, &result, error);
+        if (status != MOE_OK)
+            break;
+        record(total, backend->name, NULL, &result);
+        say_result("", backend->name, 0, &result);
     }
-    free(expected);
+    free(expected.output);
     batch_free(&tokens);
     return status;
 }

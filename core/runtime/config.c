@@ -11,7 +11,7 @@
 
 #define LAYER_FLAGS                                                                                                    \
     (MOE_LAYER_BIAS | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_QUANTIZE | MOE_LAYER_KEEP_SHARED_APART |                   \
-     MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS)
+     MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS)
 #define ROUTER_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS)
 
 static moe_status check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
@@ -163,11 +163,20 @@ static moe_status settle_experts(moe_settled *settled, moe_error *error)
     return MOE_OK;
 }
 
+static moe_status check_input_flags(uint32_t flags, moe_error *error)
+{
+    if (flags & MOE_LAYER_KEEP_INPUTS && flags & (MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_ALLOW_INT8_INPUTS))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "flags: MOE_LAYER_KEEP_INPUTS contradicts MOE_LAYER_%s_INPUTS",
+                        flags & MOE_LAYER_QUANTIZE_INPUTS ? "QUANTIZE" : "ALLOW_INT8");
+    return MOE_OK;
+}
+
 moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_error *error)
 {
     moe_layer_config *layer = &settled->layer;
     MOE_TRY(MOE_STRUCT_READ(moe_layer_config, layer, config, error));
     MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, layer->reserved, error));
+    MOE_TRY(check_input_flags(layer->flags, error));
     if (!moe_is_float(layer->dtype))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "dtype is %s; it must be bf16, f16 or f32",
                         moe_dtype_label(layer->dtype));

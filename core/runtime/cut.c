@@ -64,6 +64,8 @@ static moe_op *add_op(const cutter *c, moe_part_kind part, moe_op_kind kind)
                           .device = c->device);
     if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
         op->config.flags = MOE_OP_ALLOW_INT8_INPUTS;
+    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_KEEP_INPUTS)
+        op->config.flags = MOE_OP_KEEP_INPUTS;
     op->adds_bias = 1;
     op->may_quantize = (layer->flags & MOE_LAYER_QUANTIZE) != 0;
     return op;
@@ -231,6 +233,16 @@ static void add_projection(const cutter *c, moe_part_kind part)
         op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
 }
 
+static void finish_ops(const cutter *c)
+{
+    for (uint32_t i = 0; i < c->ops->count; i++) {
+        moe_op *op = &c->ops->list[i];
+        if (c->layer->flags & MOE_LAYER_QUANTIZE_INPUTS && moe_op_declares_inputs(op))
+            op->config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
+        moe_op_link(op);
+    }
+}
+
 moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error)
 {
     /* Beside the banks: the shared expert, the router and two projections. */
@@ -253,8 +265,7 @@ moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe
         add_projection(&c, MOE_PART_LATENT_IN);
         add_projection(&c, MOE_PART_LATENT_OUT);
     }
-    for (uint32_t i = 0; i < ops->count; i++)
-        moe_op_link(&ops->list[i]);
+    finish_ops(&c);
     return MOE_OK;
 }
 

@@ -30,6 +30,13 @@ moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32
     return sizes;
 }
 
+int moe_op_declares_inputs(const moe_op *op)
+{
+    const moe_expert_format *bank = &op->experts.format;
+    return bank->gate.input_element || bank->up.input_element || bank->down.input_element ||
+           op->linear.format.input_element;
+}
+
 static moe_need whole(const moe_op *op, uint32_t rows, uint32_t cols, const moe_format *format, int bias)
 {
     return (moe_need){{rows, cols, format, bias, op->may_quantize}, {0, rows}, {0, cols}};

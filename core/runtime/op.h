@@ -47,6 +47,9 @@ const char *moe_op_name(const moe_op *op);
 /* Asks an accepting backend. */
 moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32_t num_tokens);
 
+/* Whether a format of a bank or a linear op declares quantized inputs. */
+int moe_op_declares_inputs(const moe_op *op);
+
 /* A stored matrix that an op reads, and the part of it that this rank needs. */
 typedef struct moe_need {
     moe_expected expected; /* has no rows if the op does not read this role */

@@ -16,6 +16,7 @@ static const char *const feature_names[] = {
     "routing weights on the input",
     "an activation with a limit, an offset or an alpha",
     "batch invariance",
+    "quantizing inputs exactly as declared",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)
@@ -27,6 +28,16 @@ static void name_missing(uint64_t missing, moe_error *reason)
             lead = "; nor ";
         }
     }
+}
+
+/* For an op that the plugin accepts. */
+static const char *refuse_precision(const moe_op *op, const moe_backend *backend)
+{
+    if (!moe_op_measure(op, backend, 1).quantizes_inputs)
+        return NULL;
+    if (op->config.flags & MOE_OP_KEEP_INPUTS)
+        return "it would quantize the activations, and the host asked to keep them (MOE_LAYER_KEEP_INPUTS)";
+    return moe_op_declares_inputs(op) ? NULL : "it would quantize the activations, which the format does not declare";
 }
 
 /* Leaves `reason` empty if the backend accepts. */
@@ -42,6 +53,8 @@ static void probe(const moe_op *op, const moe_backend *backend, moe_error *reaso
         name_missing(op->config.needs & ~backend->plugin.implements, reason);
     } else {
         const char *refusal = backend->plugin.probe(&op->config, reason);
+        if (!refusal)
+            refusal = refuse_precision(op, backend);
         if (refusal)
             moe_set_message(reason, "%s", *refusal ? refusal : "refuses, and gives no reason");
         else
@@ -71,6 +84,7 @@ static void choose(moe_op *op, const moe_backend *backend, int forced)
     op->part.backend = backend->info.name;
     if (forced)
         op->config.flags |= MOE_OP_FORCED;
+    op->part.quantizes_inputs = moe_op_measure(op, backend, 1).quantizes_inputs != 0;
 }
 
 static moe_status add_verdict(moe_op *op, const moe_backend *backend, const char *reason, moe_error *error)

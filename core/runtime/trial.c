@@ -8,6 +8,8 @@
 /* Relative L2 errors. Rounding to bf16 twice gives about 0.003; int8 inputs add about 0.005 at each of two products. */
 #define TOLERANCE 1e-2
 #define INT8_TOLERANCE 3e-2
+/* An activation that is 0.1% off takes the next FP8 code, 9% away, once in 90 times: about 0.009. */
+#define FP8_TOLERANCE 2e-2
 
 /* The reference is slow, so it runs only these tokens. A backend runs a few of them and then a batch that repeats them
  * all, since it may have a kernel for each. */
@@ -27,6 +29,7 @@ enum {
 /* One block of memory with all the arrays, so that one copy moves them. */
 typedef struct trial {
     const moe_op *op;
+    int quantizes_inputs; /* the backend does, so the reference must */
     moe_source source;
     moe_arena host;
     uint64_t token_bytes[NUM_ARRAYS];
@@ -143,7 +146,9 @@ static distance compare_array(const trial *t, int array, moe_dtype type, uint64_
 
 static moe_status require_close(const trial *t, distance d, const char *what, uint32_t num_tokens, moe_error *error)
 {
-    const double tolerance = t->op->config.flags & MOE_OP_ALLOW_INT8_INPUTS ? INT8_TOLERANCE : TOLERANCE;
+    double tolerance = t->quantizes_inputs ? FP8_TOLERANCE : TOLERANCE;
+    if (t->op->config.flags & MOE_OP_ALLOW_INT8_INPUTS)
+        tolerance = INT8_TOLERANCE;
     if (d.error <= tolerance * tolerance * d.norm) /* false for a NaN */
         return MOE_OK;
     return moe_fail(error, MOE_ERROR_DEVICE,
@@ -216,11 +221,16 @@ static moe_status run_candidate(trial *t, runner *r, moe_error *error)
     return MOE_OK;
 }
 
-static moe_status with_backend(trial *t, const moe_backend *backend, moe_device *device,
+static moe_status with_backend(trial *t, const moe_backend *backend, moe_device *device, uint64_t further_needs,
                                moe_status (*action)(trial *, runner *, moe_error *), moe_error *error)
 {
     runner r = {.backend = backend, .config = t->op->config};
     r.config.device = &device->info;
+    r.config.needs |= further_needs;
+    moe_error reason;
+    const char *refusal = further_needs ? backend->plugin.probe(&r.config, &reason) : NULL;
+    if (refusal)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s cannot do the same: %s", backend->info.name, refusal);
     moe_arena_open(&r.arena, device, NULL);
     moe_status status = moe_source_prepare(&t->source, backend, &r.config, &r.arena, &r.prepared, error);
     if (status == MOE_OK) {
@@ -251,13 +261,14 @@ moe_status moe_trial(const moe_op *op, moe_device *device, const moe_backend *ba
     moe_device cpu = {.runtime = device->runtime,
                       .info = MOE_INIT(moe_device_info, .platform = MOE_PLATFORM_CPU, .compute_units = 1),
                       .table = moe_cpu_table};
-    trial t = {.op = op};
+    trial t = {.op = op, .quantizes_inputs = moe_op_measure(op, backend, 1).quantizes_inputs != 0};
     moe_arena_open(&t.host, &cpu, NULL);
     moe_status status = set_up(&t, error);
     if (status == MOE_OK)
-        status = with_backend(&t, reference, &cpu, run_reference, error);
+        status = with_backend(&t, reference, &cpu, t.quantizes_inputs ? MOE_NEEDS_QUANTIZED_INPUTS : 0, run_reference,
+                              error);
     if (status == MOE_OK)
-        status = with_backend(&t, backend, device, run_candidate, error);
+        status = with_backend(&t, backend, device, 0, run_candidate, error);
     moe_source_close(&t.source);
     moe_arena_close(&t.host);
     return status;

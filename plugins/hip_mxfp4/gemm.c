@@ -41,7 +41,8 @@ rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const 
     gemm.block_cols[1] = second->block_cols;
     gemm.fixed_order = config->needs & MOE_NEEDS_BATCH_INVARIANCE;
     gemm.may_quantize = gemm.mxfp4 && declares_mxfp4_input(first) && declares_mxfp4_input(second) &&
-                        rocm_find_arch(config->device->arch)->cdna4 && !gemm.fixed_order && !needs_padding(&gemm);
+                        rocm_find_arch(config->device->arch)->cdna4 && !gemm.fixed_order && !needs_padding(&gemm) &&
+                        !(config->flags & MOE_OP_KEEP_INPUTS);
     gemm.compute_units = config->device->compute_units;
     gemm.matrix.panels = rocm_gemm_output_cols(&gemm) / (gemm.gated ? ROCM_FRAGMENT_ROWS : ROCM_PANEL_ROWS);
     gemm.matrix.steps = moe_ceil_div(gemm.cols, ROCM_STEP_COLS);

@@ -109,6 +109,23 @@ static double activate(const moe_activation *activation, double gate, double up)
     return apply_function(activation, at_most(gate, limit)) * (clamped_up + activation->up_offset);
 }
 
+/* Gate and up may declare their inputs differently, so each starts from the tokens. */
+static void project_tokens(const block *b, const matrix *m, const picks *picked, lanes *outputs)
+{
+    const moe_op_config *config = b->op->config;
+    for (uint32_t lane = 0; lane < picked->count; lane++) {
+        for (uint64_t i = 0; i < m->cols; i++)
+            b->vectors[i][lane] =
+                moe_load_float(config->dtype, b->args->input, (uint64_t)picked->tokens[lane] * m->cols + i);
+    }
+    quantize_inputs(config, m, b->vectors, picked->count);
+    for (uint32_t i = 0; i < m->cols; i++) {
+        for (uint32_t lane = 0; lane < picked->count; lane++)
+            b->vectors[i][lane] *= picked->input_weights[lane];
+    }
+    matrix_multiply(m, *b->vectors, picked->count, *outputs, config->device->compute_units);
+}
+
 static void run_expert(const block *b, uint32_t expert, const picks *picked)
 {
     const moe_op_config *config = b->op->config;
@@ -117,18 +134,14 @@ static void run_expert(const block *b, uint32_t expert, const picks *picked)
     const uint64_t hidden = bank->hidden_size;
     const uint32_t threads = config->device->compute_units;
 
-    for (uint32_t lane = 0; lane < picked->count; lane++) {
-        for (uint64_t i = 0; i < hidden; i++)
-            b->vectors[i][lane] = picked->input_weights[lane] *
-                                  moe_load_float(config->dtype, b->args->input, picked->tokens[lane] * hidden + i);
-    }
     if (is_gated(bank))
-        matrix_multiply(&matrices[MOE_ROLE_GATE], *b->vectors, picked->count, *b->gate, threads);
-    matrix_multiply(&matrices[MOE_ROLE_UP], *b->vectors, picked->count, *b->up, threads);
+        project_tokens(b, &matrices[MOE_ROLE_GATE], picked, b->gate);
+    project_tokens(b, &matrices[MOE_ROLE_UP], picked, b->up);
     for (uint32_t i = 0; i < bank->intermediate_size; i++) {
         for (uint32_t lane = 0; lane < picked->count; lane++)
             b->up[i][lane] = activate(&bank->activation, is_gated(bank) ? b->gate[i][lane] : 0, b->up[i][lane]);
     }
+    quantize_inputs(config, &matrices[MOE_ROLE_DOWN], b->up, picked->count);
     matrix_multiply(&matrices[MOE_ROLE_DOWN], *b->up, picked->count, *b->vectors, threads);
     for (uint32_t lane = 0; lane < picked->count; lane++) {
         double *sums = b->sums + (picked->tokens[lane] - b->first_token) * hidden;

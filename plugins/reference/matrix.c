@@ -42,6 +42,7 @@ moe_status matrix_load(matrix *m, moe_source *source, moe_role role, uint32_t ex
                  .scales = m->scales, .zeros = m->zeros);
     status = reference_host->read_band(source, role, expert, &band, error);
     m->global_scale = band.global_scale;
+    m->input_scale = band.input_scale;
     return status == MOE_OK ? reference_host->read_bias(source, role, expert, m->bias, error) : status;
 }
 
@@ -109,6 +110,7 @@ static void run_linear(const reference_op *op, const moe_op_args *args)
             for (uint32_t col = 0; col < m->cols; col++)
                 inputs[col][lane] = moe_load_float(config->dtype, args->input, (first + lane) * m->cols + col);
         }
+        quantize_inputs(config, m, inputs, count);
         matrix_multiply(m, *inputs, count, *outputs, config->device->compute_units);
         for (uint32_t lane = 0; lane < count; lane++) {
             for (uint32_t row = 0; row < m->rows; row++) {

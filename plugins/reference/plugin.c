@@ -6,12 +6,14 @@ const moe_host *reference_host;
 static const op_kind *const kinds[] = {
     [MOE_OP_EXPERTS] = &experts_kind, [MOE_OP_ROUTE] = &route_kind, [MOE_OP_LINEAR] = &linear_kind};
 
-static int knows_format(const moe_format *format)
+static const char *probe_format(const moe_op_config *config, const moe_format *format, moe_error *reason)
 {
-    return format->element >= MOE_F32 && format->element <= MOE_FP4_E2M1;
+    if (format->element < MOE_F32 || format->element > MOE_FP4_E2M1)
+        return reference_host->refuse(reason, "element type %d is unknown", (int)format->element);
+    return probe_inputs(config, format, reason);
 }
 
-/* Only a core newer than this plugin can send what it refuses. */
+/* Apart from ways to quantize inputs, only a core newer than this plugin can send what it refuses. */
 static const char *probe(const moe_op_config *config, moe_error *reason)
 {
     const moe_experts_config *bank = config->experts;
@@ -24,17 +26,18 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
         return reference_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
     if (router && router->scoring > MOE_SCORE_SPARSEMIXER)
         return reference_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
-    if (bank &&
-        !(knows_format(&bank->format.gate) && knows_format(&bank->format.up) && knows_format(&bank->format.down)))
-        return "the element type of a projection is unknown";
-    if (config->linear && !knows_format(&config->linear->format))
-        return "the element type of the matrix is unknown";
-    return NULL;
+    if (!bank)
+        return config->linear ? probe_format(config, &config->linear->format, reason) : NULL;
+    const char *refusal = probe_format(config, &bank->format.gate, reason);
+    if (!refusal)
+        refusal = probe_format(config, &bank->format.up, reason);
+    return refusal ? refusal : probe_format(config, &bank->format.down, reason);
 }
 
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     (void)num_tokens;
+    sizes->quantizes_inputs = (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) != 0;
     kinds[config->kind]->measure(config, sizes);
 }
 
@@ -63,7 +66,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .platform = MOE_PLATFORM_CPU,
         .name = "reference",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
-                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE,
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
+                      MOE_NEEDS_QUANTIZED_INPUTS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -20,6 +20,7 @@ typedef struct matrix {
     uint32_t rows;
     uint32_t cols;
     float global_scale;
+    float input_scale;
     float *bias;
     float *scales;
     int32_t *order; /* NULL in plain order */
@@ -44,6 +45,12 @@ moe_status matrix_load(matrix *m, moe_source *source, moe_role role, uint32_t ex
 
 /* outputs[row][lane] = bias[row] + the sum over columns of m[row][col] * inputs[col][lane], for `count` lanes. */
 void matrix_multiply(const matrix *m, const double *inputs, uint32_t count, double *outputs, uint32_t threads);
+
+/* If the op needs it, replaces `count` lanes of a matrix's inputs with the values that its format leaves of them. */
+void quantize_inputs(const moe_op_config *config, const matrix *m, lanes *inputs, uint32_t count);
+
+/* Refuses a format whose inputs the op needs quantized in a way that is not defined. */
+const char *probe_inputs(const moe_op_config *config, const moe_format *format, moe_error *reason);
 
 /* What each kind of op implements. */
 typedef struct op_kind {

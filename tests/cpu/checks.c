@@ -86,7 +86,7 @@ static moe_status measure_error(moe_device *device, const sample *s, double tole
 {
     *distance = 0;
     TRY(run_on_cpu(device, s, &s->tokens, s->output, error));
-    TRY(reference_output(device, &s->config, &s->weights, &s->tokens, NULL, s->other, error));
+    TRY(reference_output(device, &s->config, 0, &s->weights, &s->tokens, NULL, s->other, error));
     return judge_output(s->output, s->other, &s->tokens, tolerance, distance, error);
 }
 

@@ -2,6 +2,7 @@
  *
  * Runs the checkpoints of tests/fixtures on a backend, or on each that has a device, and compares the results with
  * those of transformers: whole in each activation type, and as the sum of tensor- and expert-parallel ranks. */
+#include "common/fp8_inputs.h"
 #include "harness/call.h"
 #include "harness/compare.h"
 #include "moe/checkpoint.h"
@@ -23,6 +24,10 @@ enum {
 /* `reference` sums in double, so what remains is the rounding of transformers' own f32 arithmetic. */
 static const double reference_tolerance = 2e-6;
 
+/* The expected values come from unquantized activations. An FP8 code is 2.7% off on average. That reaches the output
+ * through gate (enlarged up to twice by its function), up and down: 2.7% * sqrt(4 + 1 + 1) is 6.6%. */
+static const double fp8_input_tolerance = 8e-2;
+
 static const moe_dtype dtypes[] = {MOE_F32, MOE_BF16, MOE_F16};
 
 /* Three ranks divide no fixture's width into whole groups, and leave some ranks without an expert. */
@@ -35,6 +40,7 @@ static const moe_backend_info *backend;
 static moe_device *device;
 static size_t passed;
 static double largest_errors[COUNT(dtypes)];
+static double largest_fp8_error;
 static moe_error error;
 
 typedef struct fixture {
@@ -45,6 +51,7 @@ typedef struct fixture {
     moe_weights weights;
     batch tokens;
     float *expected;
+    uint32_t quantizing; /* of the ranks so far */
 } fixture;
 
 static void expect_ok(moe_status status)
@@ -113,7 +120,7 @@ static void assert_format(const fixture *self)
 }
 
 /* Adds one rank's output to `sum`. Returns MOE_ERROR_UNSUPPORTED if the backend refuses. */
-static moe_status add_rank(const fixture *self, const moe_layer_config *config, float *sum)
+static moe_status add_rank(fixture *self, const moe_layer_config *config, float *sum)
 {
     moe_plan *plan;
     moe_layer *layer;
@@ -121,6 +128,7 @@ static moe_status add_rank(const fixture *self, const moe_layer_config *config, 
     assert_string_equal(moe_plan_part(plan, 0)->backend, backend->name);
     assert_int_equal(moe_plan_get_info(plan)->shared_expert_fused, json_object_get_boolean(field(self, "fused")));
     expect_ok(moe_layer_prepare(plan, &self->weights, NULL, &layer, &error));
+    self->quantizing |= quantizing_parts(plan);
     moe_plan_free(plan);
 
     size_t count = (size_t)self->tokens.tokens * self->tokens.hidden_size;
@@ -138,15 +146,19 @@ static moe_status compare(fixture *self, size_t dtype_index, uint32_t tp, uint32
 {
     moe_dtype dtype = self->config.dtype = self->tokens.dtype = dtypes[dtype_index];
     bool tight = dtype == MOE_F32 && strcmp(backend->name, "reference") == 0;
-    double tolerance = tight ? reference_tolerance : tolerance_for(&self->config, device);
+    double tolerance = tight ? reference_tolerance : tolerance_for(&self->config, 0, device);
     float *sum = allocate((size_t)self->tokens.tokens * self->tokens.hidden_size, sizeof *sum);
     moe_status status = MOE_OK;
+    self->quantizing = 0;
     for (uint32_t rank = 0; rank < tp * ep && status == MOE_OK; rank++) {
         moe_layer_config config = rank_config(&self->config, tp, ep, rank);
         status = add_rank(self, &config, sum);
     }
+    if (self->quantizing)
+        tolerance = fp8_input_tolerance;
     if (status == MOE_OK &&
-        judge_output(sum, self->expected, &self->tokens, tolerance, &largest_errors[dtype_index], &error) != MOE_OK)
+        judge_output(sum, self->expected, &self->tokens, tolerance,
+                     self->quantizing ? &largest_fp8_error : &largest_errors[dtype_index], &error) != MOE_OK)
         fail_msg("%s with TP %u and EP %u: %s", moe_dtype_name(dtype), tp, ep, error.message);
     free(sum);
     return status;
@@ -179,6 +191,11 @@ static void matches_transformers(void **state)
     }
     for (size_t i = 0; i < COUNT(splits); i++)
         expect_ok(compare(self, first_accepted, splits[i].tp, splits[i].ep));
+    if (strcmp(backend->name, "reference") == 0 && moe_declares_fp8_inputs(&self->config.formats[0].up)) {
+        self->config.flags |= MOE_LAYER_QUANTIZE_INPUTS;
+        expect_ok(compare(self, first_accepted, 1, 1));
+        assert_true(self->quantizing);
+    }
     passed++;
 }
 
@@ -201,12 +218,15 @@ static bool run_fixtures(const char *glob)
     }
     passed = 0;
     memset(largest_errors, 0, sizeof largest_errors);
+    largest_fp8_error = 0;
     int failed = _cmocka_run_group_tests(backend->name, tests, count, NULL, NULL);
     printf("%s on %s: %zu of %zu checkpoints match", backend->name, moe_device_get_info(device)->name, passed, count);
     for (size_t i = 0; i < COUNT(dtypes); i++) {
         if (largest_errors[i] > 0)
             printf("; largest error in %s %.1e", moe_dtype_name(dtypes[i]), largest_errors[i]);
     }
+    if (largest_fp8_error > 0)
+        printf("; with FP8 inputs %.1e", largest_fp8_error);
     putchar('\n');
     free(tests);
     free(fixtures);

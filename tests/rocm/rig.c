@@ -74,9 +74,9 @@ void assert_right(const moe_layer_config *config, const moe_weights *weights, co
 {
     float *expected = allocate((size_t)tokens->tokens * tokens->hidden_size, sizeof *expected);
     double largest = 0;
-    assert_ok(reference_output(cpu, config, weights, tokens, NULL, expected, &error));
+    assert_ok(reference_output(cpu, config, 0, weights, tokens, NULL, expected, &error));
     /* The CPU's tolerance, which makes no allowance for FP4 inputs. */
-    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, cpu), &largest, &error));
+    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, 0, cpu), &largest, &error));
     free(expected);
 }
 

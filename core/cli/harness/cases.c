@@ -13,6 +13,8 @@
     }
 #define INT4(cols, ...) BLOCKS(MOE_INT4, MOE_BF16, 1, cols, __VA_ARGS__)
 #define INT8(cols, ...) BLOCKS(MOE_INT8, MOE_BF16, 1, cols, __VA_ARGS__)
+#define FP8_INPUTS(scale, rows, cols)                                                                                  \
+    .input_element = MOE_FP8_E4M3, .input_scale_type = (scale), .input_block_rows = (rows), .input_block_cols = (cols)
 #define ASYMMETRIC MOE_FORMAT_ZERO_POINTS
 #define ORDERED MOE_FORMAT_GROUP_MAP
 
@@ -52,6 +54,15 @@ static const struct {
     {"fp8-block", BLOCKS(MOE_FP8_E4M3, MOE_F32, 128, 128, )},
     {"fp8-block-e8m0", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 128, 128, )},
     {"mxfp8", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 1, 32, )},
+    {"w8a8-block", BLOCKS(MOE_FP8_E4M3, MOE_F32, 128, 128, FP8_INPUTS(MOE_F32, 1, 128))},
+    {"w8a8-block-a64", BLOCKS(MOE_FP8_E4M3, MOE_F32, 128, 128, FP8_INPUTS(MOE_F32, 1, 64))},
+    {"w8a8-block-e8m0", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 128, 128, FP8_INPUTS(MOE_E8M0, 1, 128))},
+    {"w8a8-block-e8m0-a64", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 128, 128, FP8_INPUTS(MOE_E8M0, 1, 64))},
+    {"w8a8-channel", BLOCKS(MOE_FP8_E4M3, MOE_BF16, 1, MOE_WHOLE, FP8_INPUTS(MOE_F32, 1, MOE_WHOLE))},
+    {"w8a8-tensor", BLOCKS(MOE_FP8_E4M3, MOE_F32, MOE_WHOLE, MOE_WHOLE, FP8_INPUTS(MOE_F32, MOE_WHOLE, MOE_WHOLE))},
+    {"w8a8-static", BLOCKS(MOE_FP8_E4M3, MOE_F32, MOE_WHOLE, MOE_WHOLE, FP8_INPUTS(MOE_F32, MOE_WHOLE, MOE_WHOLE),
+                           .flags = MOE_FORMAT_STATIC_INPUT)},
+    {"w8a8-mx", BLOCKS(MOE_FP8_E4M3, MOE_E8M0, 1, 32, FP8_INPUTS(MOE_E8M0, 1, 32))},
     {"mxfp4", BLOCKS(MOE_FP4_E2M1, MOE_E8M0, 1, 32, )},
     {"nvfp4", BLOCKS(MOE_FP4_E2M1, MOE_FP8_E4M3, 1, 16, .flags = MOE_FORMAT_GLOBAL_SCALE)},
     {"bf16", {.element = MOE_BF16}},
@@ -59,10 +70,10 @@ static const struct {
     {"f32", {.element = MOE_F32}},
 };
 
-/* One of each way to decode a weight, and the two that every feature is tried with. */
+/* One of each way to decode a weight, and those that every feature is tried with. */
 static const char *const kernel_formats[] = {"int4-g128", "int4-g32-asym", "int8-channel", "fp8-block",
-                                             "mxfp4",     "nvfp4",         "bf16"};
-static const char *const feature_formats[] = {"int4-g32", "mxfp4"};
+                                             "mxfp4",     "nvfp4",         "bf16",         "w8a8-block"};
+static const char *const feature_formats[] = {"int4-g32", "mxfp4", "w8a8-block"};
 
 static const moe_activation gpt_oss = {.alpha = 1.702F, .limit = 7, .up_offset = 1};
 static const moe_activation relu2 = {.function = MOE_RELU2, .flags = MOE_ACTIVATION_UNGATED};
@@ -370,6 +381,30 @@ static void add_hazards(case_list *list)
     add(list, "int8-channel", full, "width/4096x1024");
 }
 
+/* Formats named w8a8 declare FP8 inputs. Each way to scale those gets the cases in which the scales could go astray. */
+static void add_fp8_inputs(case_list *list, const char *format)
+{
+    const uint32_t exactly = MOE_LAYER_QUANTIZE_INPUTS;
+#define ADD_FP8(what, ...) ADD("fp8-inputs/" what, .hidden = 256, .intermediate = 256, __VA_ARGS__)
+    ADD_FP8("required", .layer_flags = exactly, .tokens = {1, 5, 43, 150});
+    ADD_FP8("kept", .layer_flags = MOE_LAYER_KEEP_INPUTS);
+    ADD_FP8("bias", .layer_flags = exactly | MOE_LAYER_BIAS, .routing = ROUTING_SOME_SKIPPED, .tokens = {3, 43});
+    ADD_FP8("weight-on-input", .layer_flags = exactly | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_BIAS);
+    ADD_FP8("ungated", .layer_flags = exactly, .activation = relu2);
+    ADD_FP8("shared-fused", .layer_flags = exactly, .shared = SHARED(384, format, .flags = MOE_SHARED_GATED),
+            .flags = CASE_FUSED);
+    ADD_FP8("shared-apart", .layer_flags = exactly | MOE_LAYER_KEEP_SHARED_APART, .shared = SHARED(200, format, ));
+    ADD_FP8("tp2", .layer_flags = exactly | MOE_LAYER_BIAS, .tp = 2);
+    ADD_FP8("tp4-cuts-groups", .layer_flags = exactly, .tp = 4);
+    ADD_FP8("graph", .layer_flags = exactly, .tokens = {1, 20}, .flags = CASE_REPLAY);
+    ADD_FP8("nan-inputs", .layer_flags = exactly, .tokens = {4, 43}, .flags = CASE_NAN_ROWS);
+    ADD_FP8("activation-past-f16", .layer_flags = exactly, .dtype = MOE_F16,
+            .weights = {.inner_gain = 300, .down_gain = 0.01F});
+    if (named(format).flags & MOE_FORMAT_STATIC_INPUT)
+        ADD_FP8("scale-by-expert", .layer_flags = exactly, .weights.flags = SYNTHETIC_OWN_INPUT_SCALES);
+#undef ADD_FP8
+}
+
 static void add_all(case_list *list)
 {
     add_formats(list);
@@ -385,6 +420,10 @@ static void add_all(case_list *list)
         add_prefill(list, feature_formats[i]);
         add_routers(list, feature_formats[i]);
         add_shards(list, feature_formats[i]);
+    }
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
+        if (formats[i].format.input_element == MOE_FP8_E4M3)
+            add_fp8_inputs(list, formats[i].name);
     }
     add_hazards(list);
 }

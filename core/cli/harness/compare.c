@@ -49,26 +49,120 @@ static void take_excerpt(excerpt *part, moe_layer_config *config, batch *tokens)
     tokens->ids = part->ids;
 }
 
-moe_status reference_output(moe_device *cpu, const moe_layer_config *config, const moe_weights *weights,
+uint32_t quantizing_parts(const moe_plan *plan)
+{
+    uint32_t parts = 0;
+    const moe_part *part = NULL;
+    for (uint32_t i = 0; (part = moe_plan_part(plan, i)); i++)
+        parts |= part->quantizes_inputs << part->kind;
+    if (parts & 1U << MOE_PART_EXPERTS && moe_plan_get_info(plan)->shared_expert_fused)
+        parts |= 1U << MOE_PART_SHARED;
+    return parts;
+}
+
+/* A layer in which only some parts still declare their inputs, since the flag that quantizes them binds all. */
+typedef struct declarations {
+    moe_weights whole;
+    uint32_t quantizing;
+    moe_expert_format *formats;
+    moe_shared_expert shared;
+    moe_latent latent;
+} declarations;
+
+static void redeclare(const declarations *self, moe_role role, moe_format *format)
+{
+    moe_part_kind part = role <= MOE_ROLE_DOWN ? MOE_PART_EXPERTS : MOE_PART_SHARED;
+    if (role == MOE_ROLE_LATENT_IN || role == MOE_ROLE_LATENT_OUT)
+        part = role == MOE_ROLE_LATENT_IN ? MOE_PART_LATENT_IN : MOE_PART_LATENT_OUT;
+    if (role == MOE_ROLE_ROUTER || self->quantizing >> part & 1)
+        return;
+    format->flags &= ~(uint32_t)MOE_FORMAT_STATIC_INPUT;
+    format->input_element = format->input_scale_type = MOE_DTYPE_NONE;
+    format->input_block_rows = format->input_block_cols = 0;
+}
+
+static void redeclare_expert(const declarations *self, moe_role role, moe_expert_format *format)
+{
+    redeclare(self, role, &format->gate);
+    redeclare(self, role, &format->up);
+    redeclare(self, role, &format->down);
+}
+
+static moe_status get_redeclared(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
+{
+    const declarations *self = context;
+    TRY(self->whole.get(self->whole.context, role, expert, matrix, error));
+    redeclare(self, role, &matrix->format);
+    return MOE_OK;
+}
+
+/* Changes the config and the weights to match. */
+static void keep_declarations(declarations *self, moe_layer_config *config, moe_weights *weights)
+{
+    self->whole = *weights;
+    *weights = MOE_INIT(moe_weights, .context = self, .get = get_redeclared);
+    self->formats = allocate(config->num_formats, sizeof *self->formats);
+    config->formats = memcpy(self->formats, config->formats, config->num_formats * sizeof *self->formats);
+    for (uint32_t i = 0; i < config->num_formats; i++)
+        redeclare_expert(self, MOE_ROLE_UP, &self->formats[i]);
+    if (config->shared) {
+        config->shared = memcpy(&self->shared, config->shared, sizeof self->shared);
+        redeclare_expert(self, MOE_ROLE_SHARED_UP, &self->shared.format);
+    }
+    if (config->latent) {
+        config->latent = memcpy(&self->latent, config->latent, sizeof self->latent);
+        redeclare(self, MOE_ROLE_LATENT_IN, &self->latent.in);
+        redeclare(self, MOE_ROLE_LATENT_OUT, &self->latent.out);
+    }
+    config->flags = (config->flags & ~(uint32_t)MOE_LAYER_KEEP_INPUTS) | MOE_LAYER_QUANTIZE_INPUTS;
+}
+
+static moe_status add_ranks(moe_device *cpu, const moe_layer_config *config, uint32_t tp, const moe_weights *weights,
                             const batch *tokens, const moe_prepare_options *options, float *output, moe_error *error)
 {
-    moe_layer_config exact = rank_config(config, 1, 1, 0);
+    size_t count = (size_t)tokens->tokens * tokens->hidden_size;
+    float *share = allocate(count, sizeof *share);
+    moe_status status = MOE_OK;
+    memset(output, 0, count * sizeof *output);
+    for (uint32_t rank = 0; rank < tp && status == MOE_OK; rank++) {
+        moe_layer_config shard = rank_config(config, tp, 1, rank);
+        moe_layer *layer = NULL;
+        status = prepare_on(cpu, &shard, "reference", weights, options, &layer, error);
+        if (status == MOE_OK)
+            status = call_once(cpu, layer, tokens, POISON_NAN, share, error);
+        moe_layer_free(layer);
+        for (size_t i = 0; i < count; i++)
+            output[i] += share[i];
+    }
+    free(share);
+    return status;
+}
+
+moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uint32_t quantizing,
+                            const moe_weights *weights, const batch *tokens, const moe_prepare_options *options,
+                            float *output, moe_error *error)
+{
+    moe_layer_config exact = *config;
     batch exact_tokens = *tokens;
-    exact.dtype = exact_tokens.dtype = MOE_F32;
-    exact.flags |= MOE_LAYER_KEEP_SHARED_APART; /* so that fusion is held to something other than itself */
+    /* How a latent vector is rounded decides which codes it becomes. */
+    if (!quantizing || !config->latent)
+        exact.dtype = exact_tokens.dtype = MOE_F32;
     exact.max_tokens = 0;
     excerpt part = {.whole = weights};
+    declarations declared = {.quantizing = quantizing};
     moe_weights source = *weights;
     if (tokens->ids) {
         take_excerpt(&part, &exact, &exact_tokens);
         source = MOE_INIT(moe_weights, .context = &part, .get = get_from_excerpt);
     }
+    if (quantizing)
+        keep_declarations(&declared, &exact, &source);
+    else
+        exact.flags |= MOE_LAYER_KEEP_SHARED_APART; /* so that fusion is held to something other than itself */
 
-    moe_layer *layer = NULL;
-    moe_status status = prepare_on(cpu, &exact, "reference", &source, options, &layer, error);
-    if (status == MOE_OK)
-        status = call_once(cpu, layer, &exact_tokens, POISON_NAN, output, error);
-    moe_layer_free(layer);
+    uint32_t tp = quantizing ? MOE_MAX(config->tp_size, 1) : 1;
+    moe_status status = add_ranks(cpu, &exact, tp, &source, &exact_tokens, options, output, error);
+    free(declared.formats);
     free(part.original);
     free(part.formats);
     free(part.ids);
@@ -82,9 +176,13 @@ static bool is_quantized(const moe_expert_format *format)
 
 /* Rounding to bf16 costs 0.0017 each time, and a layer may round its weights, its activation, each expert's output
  * and the sum. An int8 block costs 0.005, at the input of each product. f32 sums of 14336 terms stay under 1e-5.
- * Against quantized weights, f32 activations need only keep 16 bits, which costs a layer 5e-5. */
-double tolerance_for(const moe_layer_config *config, const moe_device *device)
+ * Against quantized weights, f32 activations need only keep 16 bits, which costs a layer 5e-5.
+ * With FP8 inputs, an activation that is 0.1% off takes the next code, 9% away, once in 90 times: 0.009. Leaving them
+ * unquantized would be 0.04 away. */
+double tolerance_for(const moe_layer_config *config, uint32_t quantizing, const moe_device *device)
 {
+    if (quantizing)
+        return 2e-2;
     /* A checkpoint that declares FP4 inputs has accepted their error. Only this device is given them. */
     if (config->formats[0].up.input_element == MOE_FP4_E2M1 && strcmp(moe_device_get_info(device)->arch, "gfx950") == 0)
         return 0.35;

@@ -22,6 +22,7 @@ typedef struct trial {
     uint32_t num_ranks;
     moe_plan *plans[MAX_RANKS];
     moe_layer *layers[MAX_RANKS];
+    uint32_t quantizing; /* as compare.h has it, of all ranks */
     uint32_t num_runs;
     /* Tokens are independent, so every run takes a window of one batch and of one expected output. */
     batch tokens;
@@ -34,7 +35,7 @@ static moe_layer_config config_of(const test_case *entry, moe_expert_format *for
         formats[expert] = expert % 2 && entry->odd_format.up.element ? entry->odd_format : entry->format;
     return MOE_INIT(moe_layer_config, .flags = entry->layer_flags, .dtype = entry->dtype, .hidden_size = entry->hidden,
                     .intermediate_size = entry->intermediate, .num_experts = entry->experts, .top_k = entry->top_k,
-                    .activation = entry->activation, .formats = formats,
+                    .tp_size = entry->tp, .activation = entry->activation, .formats = formats,
                     .num_formats = entry->odd_format.up.element ? entry->experts : 1,
                     .router = entry->router.struct_size ? &entry->router : NULL,
                     .shared = entry->shared.struct_size ? &entry->shared : NULL,
@@ -87,7 +88,9 @@ static moe_status plan_ranks(trial *self, const char *backend, moe_error *error)
         moe_layer_config config = rank_config(&self->config, self->entry->tp, self->entry->ep, rank);
         TRY(moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
         TRY(check_plan(self, self->plans[rank], backend, error));
+        self->quantizing |= quantizing_parts(self->plans[rank]);
     }
+    self->result->tolerance = tolerance_for(&self->config, self->quantizing, self->device);
     return MOE_OK;
 }
 
@@ -200,7 +203,8 @@ static moe_status run_all(trial *self, moe_device *cpu, moe_error *error)
         TRY(moe_layer_prepare(self->plans[rank], &self->weights, NULL, &self->layers[rank], error));
     batch_draw_input(&self->tokens, entry->weights.seed);
     batch_draw_routing(&self->tokens, entry->routing, entry->weights.seed);
-    TRY(reference_output(cpu, &self->config, &self->weights, &self->tokens, NULL, self->expected, error));
+    TRY(reference_output(cpu, &self->config, self->quantizing, &self->weights, &self->tokens, NULL, self->expected,
+                         error));
     if (entry->flags & CASE_NAN_ROWS)
         spoil_rows(&self->tokens);
     if (entry->flags & CASE_NO_TOKENS)
@@ -228,7 +232,7 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
     float **outputs[] = {&self.expected, &self.actual, &self.first_try, &self.second_try, &self.earlier};
     for (size_t i = 0; i < MOE_COUNT_OF(outputs); i++)
         *outputs[i] = allocate(values_in(&self, most_tokens), sizeof(float));
-    *result = (case_result){.outcome = OUTCOME_PASSED, .tolerance = tolerance_for(&self.config, device)};
+    *result = (case_result){.outcome = OUTCOME_PASSED};
 
     moe_error error;
     moe_status status = plan_ranks(&self, backend, &error);

@@ -278,7 +278,9 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
     if (shape.format.flags & MOE_FORMAT_GROUP_MAP)
         matrix->group_map = group_map(source, &layer->options, expert);
     matrix->global_scale = source->global_scale * global_scale_factor(role, expert);
-    matrix->input_scale = 0x1p-5F;
+    matrix->input_scale = role == MOE_ROLE_DOWN || role == MOE_ROLE_SHARED_DOWN ? 0.043F : 0.011F;
+    if (layer->options.flags & SYNTHETIC_OWN_INPUT_SCALES)
+        matrix->input_scale *= global_scale_factor(MOE_ROLE_DOWN, expert);
     return MOE_OK;
 }
 

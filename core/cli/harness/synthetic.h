@@ -12,7 +12,8 @@ enum {
     SYNTHETIC_NEGATIVE_SCALES = 1 << 1, /* half of the scales, as AutoRound writes them */
     SYNTHETIC_TINY_SCALES = 1 << 2,     /* near 1e-23, in every third expert */
     SYNTHETIC_SUBNORMAL = 1 << 3,       /* FP8 codes and FP8 scales lie around the smallest normal number */
-    SYNTHETIC_UNQUANTIZED = 1 << 4      /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
+    SYNTHETIC_UNQUANTIZED = 1 << 4,     /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
+    SYNTHETIC_OWN_INPUT_SCALES = 1 << 5 /* static ones differ between experts, though not between gate and up */
 };
 
 typedef struct synthetic_options {

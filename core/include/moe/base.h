@@ -16,6 +16,13 @@
 
 #define MOE_API __attribute__((visibility("default")))
 
+/* A function that lives in a header, and that kernels may call too. */
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define MOE_INLINE static inline __host__ __device__
+#else
+#define MOE_INLINE static inline
+#endif
+
 /* clang-format off */
 #ifdef __cplusplus
 #define MOE_BEGIN_DECLS extern "C" {

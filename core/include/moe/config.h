@@ -106,7 +106,16 @@ enum {
     MOE_LAYER_QUANTIZE = 1 << 2,
     MOE_LAYER_KEEP_SHARED_APART = 1 << 3, /* never fuse the shared expert */
     MOE_LAYER_BATCH_INVARIANT = 1 << 4,   /* a token's output bits do not depend on the rest of its batch */
-    MOE_LAYER_ALLOW_INT8_INPUTS = 1 << 5  /* a backend may round activations to int8, in small blocks, for speed */
+    MOE_LAYER_ALLOW_INT8_INPUTS = 1 << 5, /* a backend may round activations to int8, in small blocks, for speed */
+    /* Where a format declares quantized inputs, a backend may follow it or be more precise. These two take the choice
+     * away, and exclude each other. The router's input is never quantized.
+     *
+     * FP8 inputs are made in f32. A group's scale is max(its largest magnitude, 1e-10) / 448, rounded up to a power of
+     * two if the scales are MOE_E8M0, or else the matrix's stored input_scale. A code is value * (1 / scale), to the
+     * nearest, ties to even, saturating. A group never spans tokens, ranks or the pieces of a fused shared expert.
+     * The activation is quantized without first being rounded to 16 bits, and routing weights multiply afterwards. */
+    MOE_LAYER_QUANTIZE_INPUTS = 1 << 6, /* exactly as declared */
+    MOE_LAYER_KEEP_INPUTS = 1 << 7      /* in 16 bits or more, whatever is declared */
 };
 
 #define MOE_MAX_EXPERTS 4096

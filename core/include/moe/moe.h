@@ -70,6 +70,8 @@ typedef struct moe_part {
     uint32_t num_experts;       /* routed experts in this bank, on this rank */
     uint32_t intermediate_size; /* of this bank, on this rank */
     const char *backend;        /* NULL if all refused */
+    uint32_t quantizes_inputs;  /* 1 if that backend always does so, as with MOE_LAYER_QUANTIZE_INPUTS; else 0 */
+    uint32_t reserved;
 } moe_part;
 
 typedef struct moe_verdict {

@@ -30,12 +30,14 @@ enum {
     MOE_NEEDS_EXPERT_MAP = 1 << 4,      /* experts: expert_map is not NULL */
     MOE_NEEDS_WEIGHT_ON_INPUT = 1 << 5, /* experts: routed (not shared) weights multiply the input, not the output */
     MOE_NEEDS_CLAMPS = 1 << 6,          /* experts: the activation has a limit, an up_offset or an alpha other than 1 */
-    MOE_NEEDS_BATCH_INVARIANCE = 1 << 7
+    MOE_NEEDS_BATCH_INVARIANCE = 1 << 7,
+    MOE_NEEDS_QUANTIZED_INPUTS = 1 << 8 /* experts, linear: some format declares them, and the host insists */
 };
 
 enum {
-    MOE_OP_FORCED = 1 << 0,           /* the host named this backend, so do not decline on grounds of speed */
-    MOE_OP_ALLOW_INT8_INPUTS = 1 << 1 /* a permission, which may be ignored */
+    MOE_OP_FORCED = 1 << 0,            /* the host named this backend, so do not decline on grounds of speed */
+    MOE_OP_ALLOW_INT8_INPUTS = 1 << 1, /* a permission, which may be ignored */
+    MOE_OP_KEEP_INPUTS = 1 << 2 /* quantize no input; the core refuses a plugin that reports quantizes_inputs anyway */
 };
 
 /* One bank: experts of one width, with one format for each projection. Its matrices are MOE_ROLE_GATE, MOE_ROLE_UP
@@ -108,7 +110,9 @@ typedef struct moe_op_args {
 
 typedef struct moe_op_sizes {
     uint32_t struct_size;
-    uint32_t reserved;
+    /* 1 if every run, of any size, quantizes each input that a format declares, by the rule at
+     * MOE_LAYER_QUANTIZE_INPUTS. The op is then checked against a reference that does so too. */
+    uint32_t quantizes_inputs;
     uint64_t resident_bytes;  /* device memory that a prepared op holds */
     uint64_t temporary_bytes; /* further device memory held while it is prepared */
     uint64_t workspace_bytes; /* serves every run of up to the given number of tokens */
