@@ -16,8 +16,8 @@ foreach(lanes 8 16)
   foreach(bits 4 8 16)
     set(shape BITS=${bits} LANES=${lanes})
     set(short_registers "")
-    if(lanes EQUAL 8 AND bits EQUAL 8)
-      set(short_registers LARGE_REGISTERS) # it spills from 128
+    if(lanes EQUAL 8 AND bits GREATER 4)
+      set(short_registers LARGE_REGISTERS) # 128 registers are too few
     endif()
     xpu_kernel(gemv_w${bits}_l${lanes} gemv DEFINE ${shape})
     xpu_kernel(gemm_w${bits}_l${lanes}_m16 gemm ${short_registers} DEFINE ${shape} TILE_ROWS=16)

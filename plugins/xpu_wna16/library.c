@@ -78,20 +78,6 @@ void xpu_library_release(xpu_library *library)
     pthread_mutex_unlock(&libraries_lock);
 }
 
-static moe_status report_build(const xpu_module *module, ze_module_build_log_handle_t log, moe_error *error)
-{
-    size_t bytes = 0;
-    char *text = NULL;
-    if (xpu_ze.ModuleBuildLogGetString(log, &bytes, NULL) == ZE_RESULT_SUCCESS && (text = calloc(1, bytes + 1)))
-        xpu_ze.ModuleBuildLogGetString(log, &bytes, text);
-    for (char *at = text; at && (at = strchr(at, '\n'));)
-        *at = ' ';
-    xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU's driver could not compile the kernel %s: %s", module->name,
-                   text ? text : "");
-    free(text);
-    return MOE_ERROR_DEVICE;
-}
-
 static moe_status build(const xpu_library *library, const xpu_module *module, uint32_t group_size, xpu_kernel *kernel,
                         moe_error *error)
 {
@@ -100,14 +86,15 @@ static moe_status build(const xpu_library *library, const xpu_module *module, ui
                                      .inputSize = (uintptr_t)module->end - (uintptr_t)module->begin,
                                      .pInputModule = module->begin,
                                      .pBuildFlags = module->build_options};
-    ze_module_build_log_handle_t log = NULL;
-    const ze_result_t result = xpu_ze.ModuleCreate(library->context, library->device, &source, &kernel->module, &log);
-    const moe_status status = log && result == ZE_RESULT_ERROR_MODULE_BUILD_FAILURE
-                                  ? report_build(module, log, error)
-                                  : xpu_ze_check(result, "zeModuleCreate", error);
-    if (log)
-        xpu_ze.ModuleBuildLogDestroy(log);
-    XPU_TRY(status);
+    /* We ask for no log and keep no handle from a failure: with several drivers, as beside an NPU, the loader returns
+     * ones that crash when they are used. */
+    ze_module_handle_t built = NULL;
+    const ze_result_t result = xpu_ze.ModuleCreate(library->context, library->device, &source, &built, NULL);
+    if (result == ZE_RESULT_ERROR_MODULE_BUILD_FAILURE)
+        return xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU's driver could not compile the kernel %s",
+                              module->name);
+    XPU_TRY(xpu_ze_check(result, "zeModuleCreate", error));
+    kernel->module = built;
 
     const ze_kernel_desc_t entry = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = module->entry};
     XPU_TRY(XPU_ZE(error, KernelCreate, kernel->module, &entry, &kernel->handle));

@@ -33,8 +33,6 @@
     X(EventHostReset)                                                                                                  \
     X(ModuleCreate)                                                                                                    \
     X(ModuleDestroy)                                                                                                   \
-    X(ModuleBuildLogGetString)                                                                                         \
-    X(ModuleBuildLogDestroy)                                                                                           \
     X(KernelCreate)                                                                                                    \
     X(KernelDestroy)                                                                                                   \
     X(KernelSetGroupSize)                                                                                              \

@@ -31,10 +31,11 @@ static const char *probe_format(const moe_format *format, const char *matrix, mo
     if (moe_is_integer(format->element) || moe_is_float(format->element))
         return NULL;
     char text[128];
-    return xpu_host->refuse(reason,
-                            "the %s weights are %s, but on Intel GPUs they must be int4 or int8 (by group, channel or "
-                            "tensor), bf16, f16 or f32; use such a checkpoint of this model, or the cpu platform",
-                            matrix, xpu_host->format_describe(format, text, sizeof text));
+    return xpu_host->refuse(
+        reason,
+        "the %s weights are \"%s\", but on Intel GPUs they must be int4 or int8 (by group, channel or "
+        "tensor), bf16, f16 or f32; use such a checkpoint of this model, or the cpu platform",
+        matrix, xpu_host->format_describe(format, text, sizeof text));
 }
 
 static const char *probe_experts(const moe_experts_config *experts, moe_error *reason)

@@ -53,7 +53,7 @@ static ze_result_t get_properties(ze_device_handle_t device, ze_device_propertie
     properties->maxMemAllocSize = MAX_ALLOCATION_BYTES;
     properties->numSlices = 2;
     properties->numSubslicesPerSlice = 4;
-    snprintf(properties->name, sizeof properties->name, "Emulated Intel GPU (%s)", device->arch);
+    snprintf(properties->name, sizeof properties->name, "Emulated Intel GPU");
     for (ze_base_properties_t *next = properties->pNext; next; next = next->pNext)
         if ((uint32_t)next->stype == IP_VERSION_STYPE)
             memcpy(next + 1, &device->ip_version, sizeof device->ip_version);

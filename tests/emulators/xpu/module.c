@@ -50,14 +50,11 @@ void kernel_execute(const struct _ze_kernel_handle_t *kernel, ze_group_count_t g
     module->users--;
 }
 
-static const char failure_log[] = "error: a failure\nthat the test asked for";
-
 static ze_result_t module_create(ze_context_handle_t context, ze_device_handle_t device, const ze_module_desc_t *desc,
                                  ze_module_handle_t *created, ze_module_build_log_handle_t *log)
 {
     REQUIRE(desc->format == ZE_MODULE_FORMAT_IL_SPIRV, "only SPIR-V is emulated");
-    if (log)
-        *log = zeroed(1);
+    REQUIRE(!log, "build logs are not emulated");
     if (fails_now())
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
     ze_module_handle_t module = zeroed(sizeof *module + desc->inputSize);
@@ -76,21 +73,6 @@ static ze_result_t module_destroy(ze_module_handle_t module)
     REQUIRE(module->users == 0, "the module still has kernels, or launches that have not run");
     module->context->objects--;
     free(module);
-    return ZE_RESULT_SUCCESS;
-}
-
-static ze_result_t log_get(ze_module_build_log_handle_t log, size_t *bytes, char *text)
-{
-    (void)log;
-    if (text)
-        snprintf(text, *bytes, "%s", failure_log);
-    *bytes = sizeof failure_log;
-    return ZE_RESULT_SUCCESS;
-}
-
-static ze_result_t log_destroy(ze_module_build_log_handle_t log)
-{
-    free(log);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -161,6 +143,5 @@ static ze_result_t set_argument(ze_kernel_handle_t kernel, uint32_t index, size_
 }
 
 TABLE(Module, ze_module_dditable_t, .pfnCreate = module_create, .pfnDestroy = module_destroy)
-TABLE(ModuleBuildLog, ze_module_build_log_dditable_t, .pfnGetString = log_get, .pfnDestroy = log_destroy)
 TABLE(Kernel, ze_kernel_dditable_t, .pfnCreate = kernel_create, .pfnDestroy = kernel_destroy,
       .pfnSetGroupSize = set_group_size, .pfnSetArgumentValue = set_argument)
