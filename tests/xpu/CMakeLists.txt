@@ -53,6 +53,8 @@ endforeach()
 # With several drivers, the loader wraps every handle.
 set_property(TEST xpu_host APPEND PROPERTY ENVIRONMENT ZE_ENABLE_LOADER_INTERCEPT=1)
 
+xpu_emulated(xpu_models pvc test_models xpu_wna16)
+
 # The width of XMX changes only the two kernels that read panels, and without XMX one of those runs.
 xpu_emulated(xpu_conformance_pvc pvc test_conformance xpu_wna16 --small)
 xpu_emulated(xpu_conformance_dg2 dg2 test_conformance xpu_wna16 --small format/* rows/* width/* bias/* range/*)

@@ -44,7 +44,7 @@ static inline unsigned xpu_code_shift(unsigned bits, unsigned col)
 
 /* Rows of activations and of floating-point weights are kept as f16 times a power of two, which puts their largest
  * value between 2^14 and 2^15. From that value's f32 bits, this gives the power's biased exponent; both the power and
- * its inverse are normal. Nothing overflows, and a bf16 value stays exact unless it is below 2^-31 of the largest. */
+ * its inverse are normal. Nothing overflows, and a 16-bit value stays exact unless it is below 2^-28 of the largest. */
 static inline unsigned xpu_row_exponent(unsigned largest_bits)
 {
     return largest_bits >> 23 > 14 ? (largest_bits >> 23) - 14 : 1;
