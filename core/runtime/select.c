@@ -112,7 +112,7 @@ static moe_status select_op(moe_op *op, moe_device *device, const moe_backend *f
     for (uint32_t i = 0; i < runtime->num_backends; i++) {
         const moe_backend *backend = &runtime->backends[i];
         moe_error reason;
-        if (backend == forced) {
+        if (forced && backend == forced) {
             MOE_TRY(add_verdict(op, backend, forced_reason.message, error));
         } else if (is_on(backend, device)) {
             MOE_TRY(judge(op, device, backend, 0, !op->backend, &reason, error));
