@@ -5,8 +5,9 @@
 
 #include <stdlib.h>
 
-#define MOE MOE_BINARY_DIR "/bin/moe"
 #define CHECKPOINTS MOE_SOURCE_DIR "/tests/fixtures/checkpoints/"
+
+static const char moe[] = MOE_BINARY_DIR "/bin/moe";
 
 static void expect(const char *const *argv, int status, const char *text)
 {
@@ -27,8 +28,8 @@ static void no_loader_is_a_reason(void **state)
 {
     (void)state;
     hide_the_loader();
-    expect((const char *[]){MOE, "backends", NULL}, 0, "Level Zero is not installed");
-    expect((const char *[]){MOE, "verify", "--backend", "xpu_wna16", NULL}, 1, "Level Zero is not installed");
+    expect((const char *[]){moe, "backends", NULL}, 0, "Level Zero is not installed");
+    expect((const char *[]){moe, "verify", "--backend", "xpu_wna16", NULL}, 1, "Level Zero is not installed");
 }
 
 static void targets_are_probed_without_the_loader(void **state)
@@ -38,9 +39,9 @@ static void targets_are_probed_without_the_loader(void **state)
     static const char *const accepted[] = {CHECKPOINTS "ct-int4-channel", CHECKPOINTS "ct-int8-channel"};
     static const char *const refused[] = {CHECKPOINTS "ct-fp8-block", CHECKPOINTS "ct-mxfp4", CHECKPOINTS "ct-nvfp4"};
     for (size_t i = 0; i < sizeof accepted / sizeof *accepted; i++)
-        expect((const char *[]){MOE, "probe", accepted[i], "--target", "pvc", NULL}, 0, "xpu_wna16");
+        expect((const char *[]){moe, "probe", accepted[i], "--target", "pvc", NULL}, 0, "xpu_wna16");
     for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
-        expect((const char *[]){MOE, "probe", refused[i], "--target", "bmg", NULL}, 1, "they must be int4 or int8");
+        expect((const char *[]){moe, "probe", refused[i], "--target", "bmg", NULL}, 1, "they must be int4 or int8");
 }
 
 static void no_driver_is_a_reason(void **state)
@@ -48,7 +49,7 @@ static void no_driver_is_a_reason(void **state)
     (void)state;
     unsetenv("LD_LIBRARY_PATH");
     setenv("ZE_ENABLE_ALT_DRIVERS", "./no-such-driver.so", 1);
-    expect((const char *[]){MOE, "backends", NULL}, 0, "Level Zero found no GPU");
+    expect((const char *[]){moe, "backends", NULL}, 0, "Level Zero found no GPU");
 }
 
 int main(void)
