@@ -37,7 +37,7 @@ static uint32_t list_vector_sets(candidate *list)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-    /* Intel's vdpbf16ps does no more work in a cycle than its FMA, and costs the inputs their precision. */
+    /* On Sapphire Rapids, vdpbf16ps takes a third longer than the two FMAs that it replaces. */
     list[0] =
         (candidate){&cpu_kernels_avx512_bf16, vnni && __builtin_cpu_supports("avx512bf16"), __builtin_cpu_is("intel")};
     list[1] = (candidate){&cpu_kernels_avx512_vnni, vnni, false};

@@ -21,7 +21,9 @@ typedef struct packer {
     const cpu_projection *projection;
     moe_source *source;
     panel_rows *bands; /* one for each worker */
+    uint32_t workers;
     uint32_t tasks_per_matrix;
+    uint64_t tasks_per_worker;
 } packer;
 
 enum {
@@ -259,6 +261,10 @@ static moe_status pack_bias_and_order(const packer *job, uint32_t expert, moe_er
 static moe_status pack_task(void *context, uint64_t index, uint32_t worker, moe_error *error)
 {
     const packer *job = context;
+    /* Tasks that run together write far apart. Threads that fault on the same huge page would each clear one. */
+    index = index % job->workers * job->tasks_per_worker + index / job->workers;
+    if (index / job->tasks_per_matrix >= job->spec->experts)
+        return MOE_OK;
     const uint32_t expert = (uint32_t)(index / job->tasks_per_matrix);
     const uint32_t first = (uint32_t)(index % job->tasks_per_matrix) * TASK_PANELS;
     const uint32_t end = MOE_MIN(first + TASK_PANELS, job->projection->layout.panels);
@@ -301,11 +307,13 @@ moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *sou
                   .projection = projection,
                   .source = source,
                   .bands = allocate_bands(spec, &projection->layout, workers),
+                  .workers = workers,
                   .tasks_per_matrix = (uint32_t)moe_ceil_div(projection->layout.panels, TASK_PANELS)};
     if (!job.bands)
         return cpu_host->fail(error, MOE_ERROR_MEMORY, "out of host memory to repack rows of %u columns on %u threads",
                               spec->cols, workers);
-    status = cpu_host->parallel_for(source, (uint64_t)spec->experts * job.tasks_per_matrix, pack_task, &job, error);
+    job.tasks_per_worker = moe_ceil_div((uint64_t)spec->experts * job.tasks_per_matrix, workers);
+    status = cpu_host->parallel_for(source, job.tasks_per_worker * workers, pack_task, &job, error);
     free(job.bands);
     return status;
 }
