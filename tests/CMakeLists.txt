@@ -22,6 +22,12 @@ function(moe_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
+# Registers a test that cannot be built here, so that it is counted as skipped and says why.
+function(moe_skip_test name reason)
+  add_test(NAME ${name} COMMAND sh -c "echo 'Skipped: ${reason}'; exit 77")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 file(GLOB first RELATIVE ${here} CONFIGURE_DEPENDS support/CMakeLists.txt)
 file(GLOB emulators RELATIVE ${here} CONFIGURE_DEPENDS emulators/*/CMakeLists.txt)

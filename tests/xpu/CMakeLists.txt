@@ -1,12 +1,7 @@
 # What is shown of xpu_wna16 without a GPU. docs/xpu.md says what each test covers.
 
-function(xpu_skip name reason)
-  add_test(NAME ${name} COMMAND sh -c "echo 'skipped: ${reason}'; exit 77")
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
-endfunction()
-
 if(NOT TARGET moe_xpu_wna16)
-  xpu_skip(xpu "xpu_wna16 is not built")
+  moe_skip_test(xpu "xpu_wna16 is not built")
   return()
 endif()
 
@@ -21,11 +16,11 @@ if(MOE_SPIRV_VAL AND MOE_OCLOC)
   target_include_directories(test_xpu_offline PRIVATE ${PROJECT_BINARY_DIR}/plugins/xpu_wna16)
   target_compile_definitions(test_xpu_offline PRIVATE SPIRV_VAL="${MOE_SPIRV_VAL}" OCLOC="${MOE_OCLOC}")
 else()
-  xpu_skip(xpu_offline "it needs spirv-val and ocloc")
+  moe_skip_test(xpu_offline "it needs spirv-val and ocloc")
 endif()
 
 if(NOT TARGET xpu_emulator OR NOT TARGET moe_reference)
-  xpu_skip(xpu_emulated "it needs the XPU emulator and the plugin reference")
+  moe_skip_test(xpu_emulated "it needs the XPU emulator and the plugin reference")
   return()
 endif()
 
