@@ -1,4 +1,4 @@
-# One test for each plugin that is built, under its platform's emulator where there is one.
+# One test for each plugin that is built. It is skipped, with the reason, where the plugin's platform has no device.
 
 add_executable(test_models models.c)
 set_target_properties(test_models PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
