@@ -91,13 +91,13 @@ static void encode_piece(const cpu_op *op, const cpu_projection *projection, con
         batch->first_pair * cpu_pair_bytes(layout->cols) + cpu_records_offset(&layout->input, col, batch->tokens);
 
     for (uint32_t pair = batch->first_pair; pair < batch->first_pair + batch->tokens; pair++) {
-        const uint64_t row = (uint64_t)(inputs->tokens ? inputs->tokens[pair] : pair) * layout->cols;
+        const uint64_t row = cpu_row_start(inputs, pair);
         _Alignas(64) float values[CPU_PIECE_COLS];
         if (order) {
             for (uint32_t i = 0; i < padded; i++)
-                values[i] = i < count ? moe_load_float(op->config->dtype, inputs->rows, row + order[col + i]) : 0;
+                values[i] = i < count ? moe_load_float(inputs->type, inputs->rows, row + order[col + i]) : 0;
         } else {
-            cpu_load_values(op, op->config->dtype, inputs->rows, row + col, count, values);
+            cpu_load_values(op, inputs->type, inputs->rows, row + col, count, values);
         }
         if (inputs->multipliers) {
             const float multiplier = inputs->multipliers[pair];
@@ -112,9 +112,12 @@ static void encode_piece(const cpu_op *op, const cpu_projection *projection, con
 void cpu_encode_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
                        const cpu_inputs *inputs, uint8_t *records)
 {
+    const cpu_inputs source = cpu_rounds_inputs(op->config, &projection->format)
+                                  ? cpu_round_inputs(op, projection, batches, inputs)
+                                  : *inputs;
     const uint64_t pieces = moe_ceil_div(projection->layout.cols, CPU_PIECE_COLS);
 #pragma omp for schedule(static)
     for (uint64_t i = 0; i < batches->count * pieces; i++)
-        encode_piece(op, projection, &batches->list[i / pieces], (uint32_t)(i % pieces) * CPU_PIECE_COLS, inputs,
+        encode_piece(op, projection, &batches->list[i / pieces], (uint32_t)(i % pieces) * CPU_PIECE_COLS, &source,
                      records);
 }

@@ -32,15 +32,27 @@ void cpu_add_batches(cpu_batches *batches, uint32_t expert, uint32_t tokens);
 uint64_t cpu_pair_bytes(uint32_t cols);
 
 typedef struct cpu_inputs {
-    const void *rows;         /* [tokens][cols], in the op's dtype */
-    const uint32_t *tokens;   /* each pair's token; NULL if that is the pair's own number */
+    const void *rows;
+    moe_dtype type;
+    uint64_t stride;          /* in values */
+    const uint32_t *tokens;   /* each pair's row; NULL if that is the pair's own number */
     const float *multipliers; /* of each pair's row; NULL for none */
+    float *rounded;           /* with MOE_NEEDS_QUANTIZED_INPUTS, cpu_pair_bytes for each pair; may be `rows` itself */
 } cpu_inputs;
+
+static inline uint64_t cpu_row_start(const cpu_inputs *inputs, uint32_t pair)
+{
+    return (inputs->tokens ? inputs->tokens[pair] : pair) * inputs->stride;
+}
 
 /* Writes every batch's records, for its matrix of `projection`. All threads of a team call it, and it ends in a
  * barrier. */
 void cpu_encode_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
                        const cpu_inputs *inputs, uint8_t *records);
+
+/* Its first step where cpu_rounds_inputs holds. Returns the inputs that are then in `inputs->rounded`. */
+cpu_inputs cpu_round_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
+                            const cpu_inputs *inputs);
 
 /* Hands out every panel of every batch. Start `next` at 0. */
 typedef struct cpu_queue {

@@ -8,6 +8,7 @@ extern const moe_host *cpu_host;
 
 /* One role's matrices. */
 typedef struct cpu_projection {
+    moe_format format;
     cpu_layout layout;
     cpu_matrix *matrices; /* one for each expert */
 } cpu_projection;
@@ -22,6 +23,11 @@ typedef struct cpu_op {
     float *shared_weight;
 } cpu_op;
 
+static inline bool cpu_rounds_inputs(const moe_op_config *config, const moe_format *format)
+{
+    return (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) && format->input_element != MOE_DTYPE_NONE;
+}
+
 /* The life of one kind of op. Sizes are the same for every instruction set and thread count. */
 typedef struct cpu_op_table {
     void (*measure)(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
@@ -35,6 +41,6 @@ extern const moe_device_table cpu_device_table;
 /* output = op->up * input + its bias, in `output_type`: the linear op, which is also the first half of routing. */
 void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
                     void *workspace);
-uint64_t cpu_linear_workspace_bytes(uint32_t cols, uint32_t num_tokens);
+uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, uint32_t num_tokens);
 
 #endif

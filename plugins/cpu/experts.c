@@ -32,6 +32,7 @@ typedef struct pass {
     slot *slots; /* [tokens][token_slots] */
     uint32_t *pair_tokens;
     float *multipliers;
+    float *rounded; /* [pairs][padded columns], if inputs are rounded to FP8 */
     uint8_t *up_records;
     uint8_t *gate_records; /* the same, unless the gate needs its own */
     uint8_t *down_records;
@@ -43,18 +44,25 @@ static bool is_gated(const moe_experts_config *bank)
     return !(bank->activation.flags & MOE_ACTIVATION_UNGATED);
 }
 
-static bool gate_reads_apart(const moe_experts_config *bank)
+static bool gate_reads_apart(const moe_op_config *config)
 {
-    const moe_format *gate = &bank->format.gate;
-    const moe_format *up = &bank->format.up;
+    const moe_format *gate = &config->experts->format.gate;
+    const moe_format *up = &config->experts->format.up;
     return gate->element != up->element || gate->block_cols != up->block_cols ||
-           ((gate->flags | up->flags) & MOE_FORMAT_GROUP_MAP);
+           (config->needs & (MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_QUANTIZED_INPUTS));
 }
 
-static uint32_t most_pass_tokens(const moe_experts_config *bank)
+static uint64_t rounded_pair_bytes(const moe_op_config *config)
 {
-    const uint64_t pair_bytes =
-        cpu_pair_bytes(bank->hidden_size) * (gate_reads_apart(bank) ? 2 : 1) + cpu_pair_bytes(bank->intermediate_size);
+    const uint32_t widest = MOE_MAX(config->experts->hidden_size, config->experts->intermediate_size);
+    return config->needs & MOE_NEEDS_QUANTIZED_INPUTS ? cpu_pair_bytes(widest) : 0;
+}
+
+static uint32_t most_pass_tokens(const moe_op_config *config)
+{
+    const moe_experts_config *bank = config->experts;
+    const uint64_t pair_bytes = cpu_pair_bytes(bank->hidden_size) * (gate_reads_apart(config) ? 2 : 1) +
+                                cpu_pair_bytes(bank->intermediate_size) + rounded_pair_bytes(config);
     const uint64_t fitting = PASS_BYTES / (pair_bytes * (bank->top_k + bank->num_shared));
     return (uint32_t)MOE_MAX(fitting, 1);
 }
@@ -69,9 +77,10 @@ static void place_arrays(const moe_op_config *config, uint32_t tokens, cpu_arena
     run->slots = cpu_take(arena, sizeof(slot) * pairs);
     run->pair_tokens = cpu_take(arena, sizeof(uint32_t) * pairs);
     run->multipliers = cpu_take(arena, config->needs & MOE_NEEDS_WEIGHT_ON_INPUT ? sizeof(float) * pairs : 0);
+    run->rounded = cpu_take(arena, pairs * rounded_pair_bytes(config));
     run->up_records = cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size));
     run->gate_records =
-        gate_reads_apart(bank) ? cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size)) : run->up_records;
+        gate_reads_apart(config) ? cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size)) : run->up_records;
     run->down_records = cpu_take(arena, pairs * cpu_pair_bytes(bank->intermediate_size));
     run->sums = (float *)run->up_records;
 }
@@ -154,6 +163,14 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
     /* Rows of padding are 0, and every activation keeps them so. */
     op->kernels->activate(&bank->activation, is_gated(bank) ? gate : NULL, up, batch->tokens * CPU_PANEL_ROWS);
 
+    /* An FP8 group spans panels, so its values wait for the others. */
+    if (cpu_rounds_inputs(op->config, &op->down.format)) {
+        float *rows = run->rounded + (size_t)panel * CPU_PANEL_ROWS;
+        for (size_t t = 0; t < batch->tokens; t++)
+            memcpy(rows + (batch->first_pair + t) * op->down.layout.padded_cols, up + t * CPU_PANEL_ROWS,
+                   sizeof(float) * CPU_PANEL_ROWS);
+        return;
+    }
     const cpu_encoding *encoding = &op->down.layout.input;
     uint8_t *records = run->down_records + batch->first_pair * cpu_pair_bytes(bank->intermediate_size) +
                        cpu_records_offset(encoding, panel * CPU_PANEL_ROWS, batch->tokens);
@@ -194,7 +211,14 @@ static void run_pass(const pass *run)
 {
     const cpu_op *op = run->op;
     const cpu_layout *down = &op->down.layout;
-    const cpu_inputs inputs = {run->args->input, run->pair_tokens, run->multipliers};
+    const cpu_inputs inputs = {.rows = run->args->input,
+                               .type = op->config->dtype,
+                               .stride = down->rows,
+                               .tokens = run->pair_tokens,
+                               .multipliers = run->multipliers,
+                               .rounded = run->rounded};
+    const cpu_inputs activations = {
+        .rows = run->rounded, .type = MOE_F32, .stride = down->padded_cols, .rounded = run->rounded};
     const uint64_t pieces = moe_ceil_div(down->rows, CPU_PIECE_COLS);
     cpu_queue first = {.batches = &run->batches, .panels = op->up.layout.panels};
     cpu_queue second = {.batches = &run->batches, .panels = down->panels};
@@ -211,6 +235,8 @@ static void run_pass(const pass *run)
                 activate_panel(run, claim.batch, panel);
         }
 #pragma omp barrier
+        if (cpu_rounds_inputs(op->config, &op->down.format))
+            cpu_encode_inputs(op, &op->down, &run->batches, &activations, run->down_records);
         while (cpu_claim_panels(&second, &claim)) {
             for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
                 multiply(op, &op->down, claim.batch, panel, run->down_records, panel_sums(run, claim.batch, panel));
@@ -226,7 +252,7 @@ static void run_pass(const pass *run)
 static void run_experts(const cpu_op *op, const moe_op_args *args)
 {
     const moe_experts_config *bank = op->config->experts;
-    const uint64_t passes = moe_ceil_div(args->num_tokens, most_pass_tokens(bank));
+    const uint64_t passes = moe_ceil_div(args->num_tokens, most_pass_tokens(op->config));
     const uint32_t step = (uint32_t)moe_ceil_div(args->num_tokens, passes);
     pass run = {.op = op, .args = args, .token_slots = bank->top_k + bank->num_shared};
     cpu_arena arena = cpu_workspace_arena(args->workspace);
@@ -259,7 +285,7 @@ static void measure_experts(const moe_op_config *config, uint32_t num_tokens, mo
         sizes->resident_bytes += cpu_packed_bytes(&specs[i]);
     pass run;
     cpu_arena arena = cpu_workspace_arena(NULL);
-    place_arrays(config, MOE_MIN(num_tokens, most_pass_tokens(config->experts)), &arena, &run);
+    place_arrays(config, MOE_MIN(num_tokens, most_pass_tokens(config)), &arena, &run);
     sizes->workspace_bytes = arena.used;
 }
 

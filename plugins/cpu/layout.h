@@ -75,6 +75,7 @@ typedef struct cpu_matrix {
     float *bias;    /* [panels][32], or NULL */
     int32_t *order; /* for each column, the input column that it multiplies; NULL for plain order */
     float global_scale;
+    float input_scale;
 } cpu_matrix;
 
 /* Byte dot products take unsigned weights, so kernels see each as its value plus this. An FP4 value is doubled first,

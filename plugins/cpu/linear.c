@@ -11,20 +11,25 @@ enum {
 typedef struct linear_pass {
     const cpu_op *op;
     uint8_t *records;
+    float *rounded;
     moe_dtype output_type;
     void *output;
     uint32_t first_token;
 } linear_pass;
 
-static uint8_t *place_records(uint32_t cols, uint32_t num_tokens, cpu_arena *arena)
+static void place_arrays(const moe_op_config *config, uint32_t cols, uint32_t num_tokens, cpu_arena *arena,
+                         linear_pass *run)
 {
-    return cpu_take(arena, MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS) * cpu_pair_bytes(cols));
+    const uint64_t bytes = MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS) * cpu_pair_bytes(cols);
+    run->records = cpu_take(arena, bytes);
+    run->rounded = cpu_take(arena, config->needs & MOE_NEEDS_QUANTIZED_INPUTS ? bytes : 0);
 }
 
-uint64_t cpu_linear_workspace_bytes(uint32_t cols, uint32_t num_tokens)
+uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, uint32_t num_tokens)
 {
+    linear_pass run;
     cpu_arena arena = cpu_workspace_arena(NULL);
-    place_records(cols, num_tokens, &arena);
+    place_arrays(config, cols, num_tokens, &arena, &run);
     return arena.used;
 }
 
@@ -54,12 +59,16 @@ void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, mo
     const cpu_layout *layout = &op->up.layout;
     const uint64_t row_bytes = (uint64_t)layout->cols * cpu_host->dtype_bits(op->config->dtype) / 8;
     cpu_arena arena = cpu_workspace_arena(workspace);
-    linear_pass run = {op, place_records(layout->cols, num_tokens, &arena), output_type, output, 0};
+    linear_pass run = {.op = op, .output_type = output_type, .output = output};
+    place_arrays(op->config, layout->cols, num_tokens, &arena, &run);
     for (; run.first_token < num_tokens; run.first_token += PASS_TOKENS) {
         cpu_batch list[PASS_BATCHES];
         cpu_batches batches = {.list = list};
         cpu_add_batches(&batches, 0, MOE_MIN(num_tokens - run.first_token, (uint32_t)PASS_TOKENS));
-        const cpu_inputs inputs = {.rows = (const uint8_t *)input + run.first_token * row_bytes};
+        const cpu_inputs inputs = {.rows = (const uint8_t *)input + run.first_token * row_bytes,
+                                   .type = op->config->dtype,
+                                   .stride = layout->cols,
+                                   .rounded = run.rounded};
         cpu_queue queue = {.batches = &batches, .panels = layout->panels};
 #pragma omp parallel num_threads(cpu_team_size(op, &batches, (uint64_t)layout->rows * layout->cols))
         {
@@ -87,7 +96,7 @@ static void measure_linear(const moe_op_config *config, uint32_t num_tokens, moe
 {
     const cpu_pack_spec spec = matrix_of(config);
     sizes->resident_bytes = cpu_packed_bytes(&spec);
-    sizes->workspace_bytes = cpu_linear_workspace_bytes(spec.cols, num_tokens);
+    sizes->workspace_bytes = cpu_linear_workspace_bytes(config, spec.cols, num_tokens);
 }
 
 static moe_status prepare_linear(cpu_op *op, moe_source *source, moe_error *error)

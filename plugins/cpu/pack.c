@@ -62,14 +62,17 @@ static cpu_layout plan_storage(const cpu_pack_spec *spec)
 
 static cpu_encoding plan_inputs(const cpu_op *op, const cpu_layout *layout)
 {
+    const bool is_exact = op->config->needs & MOE_NEEDS_QUANTIZED_INPUTS; /* FP8 inputs must not be rounded again */
+    const bool allows_int8 =
+        (op->config->flags & MOE_OP_ALLOW_INT8_INPUTS) && !(op->config->flags & MOE_OP_KEEP_INPUTS);
     cpu_encoding input = {.type = CPU_INPUT_F32, .block_cols = 16};
-    if (layout->element == MOE_BF16 && op->config->dtype == MOE_BF16 && op->kernels->bf16_dot) {
+    if (layout->element == MOE_BF16 && op->config->dtype == MOE_BF16 && op->kernels->bf16_dot && !is_exact) {
         input = (cpu_encoding){.type = CPU_INPUT_BF16, .block_cols = 32};
     } else if (layout->element == MOE_INT8 && !op->kernels->wide_dot) {
         input.type = CPU_INPUT_INT16;
         input.code_offset = cpu_code_offset(layout->element);
     } else if (moe_is_integer(layout->element) || layout->element == MOE_FP4_E2M1) {
-        input.type = op->config->flags & MOE_OP_ALLOW_INT8_INPUTS ? CPU_INPUT_INT8 : CPU_INPUT_SPLIT16;
+        input.type = allows_int8 && !is_exact ? CPU_INPUT_INT8 : CPU_INPUT_SPLIT16;
         input.block_cols = layout->group_cols % 32 == 0 ? 32 : 16;
         input.code_offset = cpu_code_offset(layout->element);
     }
@@ -219,23 +222,20 @@ static moe_status read_decoded(const packer *job, uint32_t expert, uint32_t firs
 static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel, uint32_t worker, moe_error *error)
 {
     const cpu_layout *layout = &job->projection->layout;
-    cpu_matrix *matrix = &job->projection->matrices[expert];
+    const cpu_matrix *matrix = &job->projection->matrices[expert];
     panel_rows band = job->bands[worker];
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     band.rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     memset(band.codes + band.rows * band.stride, 0, (CPU_PANEL_ROWS - band.rows) * band.stride);
 
-    moe_band read =
-        MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .global_scale = 1, .codes = band.codes,
-                 .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros);
+    moe_band read = MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .codes = band.codes,
+                             .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros);
     const moe_status status = is_decoded(job->spec)
                                   ? read_decoded(job, expert, first_row, &band, error)
                                   : cpu_host->read_band(job->source, job->spec->role, expert, &read, error);
     if (status != MOE_OK)
         return status;
 
-    if (panel == 0)
-        matrix->global_scale = read.global_scale;
     pack_codes(layout, &band, matrix->codes + panel * layout->codes_bytes);
     if (layout->element == MOE_FP8_E4M3)
         spoil_scales_of_nans(layout, &band);
@@ -245,9 +245,18 @@ static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel,
     return MOE_OK;
 }
 
-static moe_status pack_bias_and_order(const packer *job, uint32_t expert, moe_error *error)
+/* What a matrix has beside its panels. */
+static moe_status pack_extras(const packer *job, uint32_t expert, moe_error *error)
 {
     cpu_matrix *matrix = &job->projection->matrices[expert];
+    if (job->spec->format.flags & (MOE_FORMAT_GLOBAL_SCALE | MOE_FORMAT_STATIC_INPUT)) {
+        moe_band scalars = MOE_INIT(moe_band, .rows = 1);
+        const moe_status status = cpu_host->read_band(job->source, job->spec->role, expert, &scalars, error);
+        if (status != MOE_OK)
+            return status;
+        matrix->global_scale = is_decoded(job->spec) ? 1 : scalars.global_scale;
+        matrix->input_scale = scalars.input_scale;
+    }
     if (matrix->order) {
         const int32_t *order = cpu_host->column_order(job->source, job->spec->role, expert);
         matrix->order = order ? memcpy(matrix->order, order, sizeof *order * job->spec->cols) : NULL;
@@ -268,7 +277,7 @@ static moe_status pack_task(void *context, uint64_t index, uint32_t worker, moe_
     const uint32_t expert = (uint32_t)(index / job->tasks_per_matrix);
     const uint32_t first = (uint32_t)(index % job->tasks_per_matrix) * TASK_PANELS;
     const uint32_t end = MOE_MIN(first + TASK_PANELS, job->projection->layout.panels);
-    moe_status status = first == 0 ? pack_bias_and_order(job, expert, error) : MOE_OK;
+    moe_status status = first == 0 ? pack_extras(job, expert, error) : MOE_OK;
     for (uint32_t panel = first; panel < end && status == MOE_OK; panel++)
         status = pack_panel(job, expert, panel, worker, error);
     return status;
@@ -296,6 +305,7 @@ static moe_status allocate_matrices(const cpu_pack_spec *spec, moe_source *sourc
 moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
                     moe_error *error)
 {
+    projection->format = spec->format;
     projection->layout = plan_storage(spec);
     projection->layout.input = plan_inputs(op, &projection->layout);
     moe_status status = allocate_matrices(spec, source, projection, error);

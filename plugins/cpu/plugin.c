@@ -1,5 +1,5 @@
 /* The `cpu` backend: its entry point, and what it accepts. docs/cpu.md has the design. */
-#include "common/numeric.h"
+#include "common/fp8_inputs.h"
 #include "cpu.h"
 
 const moe_host *cpu_host;
@@ -17,7 +17,7 @@ static const cpu_op_table *table_of(moe_op_kind kind)
     return NULL;
 }
 
-static const char *probe_format(const moe_format *format, moe_error *reason)
+static const char *probe_format(const moe_op_config *config, const moe_format *format, moe_error *reason)
 {
     const moe_dtype scale = format->scale_type;
     if (format->element < MOE_F32 || format->element > MOE_FP4_E2M1)
@@ -25,17 +25,23 @@ static const char *probe_format(const moe_format *format, moe_error *reason)
     if (!moe_is_float(format->element) && !moe_is_float(scale) && scale != MOE_E8M0 && scale != MOE_FP8_E4M3)
         return cpu_host->refuse(reason, "scales must be f32, f16, bf16, fp8_e4m3 or e8m0, not %s",
                                 cpu_host->dtype_name(scale));
+    char text[128];
+    if (cpu_rounds_inputs(config, format) && !moe_declares_fp8_inputs(format))
+        return cpu_host->refuse(reason,
+                                "inputs can be quantized only to fp8_e4m3 under a single scale, not as %s declares",
+                                cpu_host->format_describe(format, text, sizeof text));
     return NULL;
 }
 
-static const char *probe_experts(const moe_experts_config *bank, moe_error *reason)
+static const char *probe_experts(const moe_op_config *config, moe_error *reason)
 {
+    const moe_experts_config *bank = config->experts;
     if ((uint32_t)bank->activation.function > MOE_RELU2)
         return cpu_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
-    const char *refusal = probe_format(&bank->format.gate, reason);
+    const char *refusal = probe_format(config, &bank->format.gate, reason);
     if (!refusal)
-        refusal = probe_format(&bank->format.up, reason);
-    return refusal ? refusal : probe_format(&bank->format.down, reason);
+        refusal = probe_format(config, &bank->format.up, reason);
+    return refusal ? refusal : probe_format(config, &bank->format.down, reason);
 }
 
 static const char *probe(const moe_op_config *config, moe_error *reason)
@@ -47,9 +53,9 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     if (!cpu_choose_kernels(reason))
         return reason->message;
     if (config->kind == MOE_OP_EXPERTS)
-        return probe_experts(config->experts, reason);
+        return probe_experts(config, reason);
     if (config->kind == MOE_OP_LINEAR)
-        return probe_format(&config->linear->format, reason);
+        return probe_format(config, &config->linear->format, reason);
     const moe_router *router = config->route->router;
     if (router && (uint32_t)router->scoring > MOE_SCORE_SPARSEMIXER)
         return cpu_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
@@ -59,6 +65,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     table_of(config->kind)->measure(config, num_tokens, sizes);
+    sizes->quantizes_inputs = (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) != 0;
 }
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **prepared, moe_error *error)
@@ -89,7 +96,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .platform = MOE_PLATFORM_CPU,
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
-                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE,
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
+                      MOE_NEEDS_QUANTIZED_INPUTS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

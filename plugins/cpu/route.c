@@ -158,11 +158,12 @@ typedef struct route_workspace {
     void *linear;
 } route_workspace;
 
-static route_workspace place_workspace(const moe_route_config *route, uint32_t num_tokens, cpu_arena *arena)
+static route_workspace place_workspace(const moe_op_config *config, uint32_t num_tokens, cpu_arena *arena)
 {
+    const moe_route_config *route = config->route;
     const uint32_t tokens = MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS);
     route_workspace workspace = {.logits = cpu_take(arena, sizeof(float) * tokens * route->num_experts)};
-    workspace.linear = cpu_take(arena, cpu_linear_workspace_bytes(route->hidden_size, tokens));
+    workspace.linear = cpu_take(arena, cpu_linear_workspace_bytes(config, route->hidden_size, tokens));
     return workspace;
 }
 
@@ -180,7 +181,7 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
     const bool chooses = route->router && args->expert_ids;
     cpu_arena arena = cpu_workspace_arena(args->workspace);
     const route_workspace workspace =
-        route->router ? place_workspace(route, args->num_tokens, &arena) : (route_workspace){0};
+        route->router ? place_workspace(op->config, args->num_tokens, &arena) : (route_workspace){0};
 
     for (uint64_t first = 0; first < args->num_tokens; first += PASS_TOKENS) {
         const uint32_t tokens = (uint32_t)MOE_MIN(args->num_tokens - first, PASS_TOKENS);
@@ -229,7 +230,7 @@ static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_
     const cpu_pack_spec spec = router_matrix(route);
     sizes->resident_bytes += cpu_packed_bytes(&spec);
     cpu_arena arena = cpu_workspace_arena(NULL);
-    place_workspace(route, num_tokens, &arena);
+    place_workspace(config, num_tokens, &arena);
     sizes->workspace_bytes = arena.used;
 }
 

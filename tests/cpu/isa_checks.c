@@ -78,6 +78,26 @@ static void run_long_case(tally *total, moe_device *device)
     run_case(total, &entry, device);
 }
 
+/* FP8 inputs in the linear op, against integer weights, and in groups that span pieces of a row. */
+static void run_fp8_case(tally *total, moe_device *device)
+{
+    const moe_format format = {.element = MOE_INT4,
+                               .scale_type = MOE_F32,
+                               .block_rows = 1,
+                               .block_cols = 32,
+                               .input_element = MOE_FP8_E4M3,
+                               .input_scale_type = MOE_F32,
+                               .input_block_rows = 1,
+                               .input_block_cols = MOE_WHOLE};
+    test_case entry = own_case(format);
+    snprintf(entry.name, sizeof entry.name, "latent-fp8-inputs");
+    entry.hidden = 300;
+    entry.layer_flags |= MOE_LAYER_QUANTIZE_INPUTS;
+    entry.latent = MOE_INIT(moe_latent, .size = 64, .in = format, .out = format);
+    entry.dtype = MOE_F32;
+    run_case(total, &entry, device);
+}
+
 int main(int argc, char **argv)
 {
     cpu_session session;
@@ -97,6 +117,7 @@ int main(int argc, char **argv)
     free(list.cases);
     run_group_cases(&total, session.device);
     run_long_case(&total, session.device);
+    run_fp8_case(&total, session.device);
     for (size_t i = 0; i < num_cpu_checks; i++)
         count(&total, cpu_checks[i].run(session.device, &error) == MOE_OK, cpu_checks[i].name, &error);
 
