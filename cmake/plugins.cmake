@@ -34,7 +34,8 @@ function(moe_add_plugins)
 
   set(summary "")
   foreach(name IN LISTS known)
-    if(MOE_PLUGINS AND NOT name IN_LIST MOE_PLUGINS)
+    # The self-check compares every backend with `reference`, so that is always built.
+    if(MOE_PLUGINS AND NOT name IN_LIST MOE_PLUGINS AND NOT name STREQUAL reference)
       set(reason "not in MOE_PLUGINS")
     else()
       add_subdirectory(${root}/${name} plugins/${name})

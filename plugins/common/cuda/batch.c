@@ -1,0 +1,158 @@
+#include "common/cuda/batch.h"
+
+#include "common/numeric.h"
+
+enum {
+    MAX_BATCH_ROWS = 1 << 17, /* the sort's work grows with the square of this */
+    MAX_BATCH_BYTES = 1 << 30 /* of the caller's buffers, and of the input; it keeps their offsets within 32 bits */
+};
+
+static uint32_t input_cols(const moe_op_config *config)
+{
+    return config->kind == MOE_OP_LINEAR ? config->linear->input_size : config->experts->hidden_size;
+}
+
+static uint32_t output_cols(const moe_op_config *config)
+{
+    return config->kind == MOE_OP_LINEAR ? config->linear->output_size : config->experts->hidden_size;
+}
+
+const char *routing_probe(const moe_experts_config *experts, moe_error *reason)
+{
+    if (experts->num_experts + experts->num_shared <= SORT_MAX_EXPERTS)
+        return NULL;
+    return cuda_host->refuse(reason, "the bank has %u routed and %u shared experts; it takes %d in all",
+                             experts->num_experts, experts->num_shared, SORT_MAX_EXPERTS);
+}
+
+routing routing_describe(const moe_op_config *config)
+{
+    if (config->kind == MOE_OP_LINEAR)
+        return (routing){.num_shared = 1};
+    const moe_experts_config *e = config->experts;
+    return (routing){.top_k = e->top_k,
+                     .num_ids = e->num_ids,
+                     .num_experts = e->num_experts,
+                     .num_shared = e->num_shared,
+                     .weight_on_input = (config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
+}
+
+uint64_t routing_bytes(const moe_op_config *config)
+{
+    return config->needs & MOE_NEEDS_EXPERT_MAP ? sizeof(int32_t) * config->experts->num_ids : 0;
+}
+
+moe_status routing_prepare(const moe_op_config *config, moe_source *source, routing *r, moe_error *error)
+{
+    cuda_queue queue = cuda_begin(config->device->index, NULL, false);
+    cuda_load(&queue, sort_kernel(), 0);
+    cuda_load(&queue, combine_kernel(config->dtype), 0);
+    const moe_status status = cuda_end(&queue, "loading the sorting kernels", error);
+    if (status != MOE_OK || routing_bytes(config) == 0)
+        return status;
+    return cuda_keep(source, config->experts->expert_map, routing_bytes(config), (const void **)&r->expert_map, error);
+}
+
+uint32_t batch_limit(const moe_op_config *config, uint64_t token_bytes)
+{
+    const routing r = routing_describe(config);
+    const uint64_t by_bytes = MAX_BATCH_BYTES / MOE_MAX(token_bytes, 2ULL * input_cols(config));
+    return (uint32_t)MOE_MAX(MOE_MIN(by_bytes, MAX_BATCH_ROWS / routing_slots(&r)), 1);
+}
+
+static uintptr_t carve(batch *b, uintptr_t next)
+{
+    const uint64_t rows = (uint64_t)b->routing.tokens * routing_slots(&b->routing);
+    const uint64_t multiprocessors = b->config->device->compute_units;
+    b->sorted.totals = cuda_take(&next, sizeof(row_totals));
+    b->sorted.tiles = cuda_take(&next, (routing_experts(&b->routing) + rows / 8) * sizeof(row_tile));
+    b->sorted.row_of_slot = cuda_take(&next, 4 * rows);
+    b->sorted.token = cuda_take(&next, 4 * rows);
+    b->sorted.expert = cuda_take(&next, 4 * rows);
+    b->sorted.input_weight = cuda_take(&next, 4 * rows);
+    b->sorted.output_weight = cuda_take(&next, 4 * rows);
+    b->flags = cuda_take(&next, 4 * multiprocessors * 2 * PIPELINE_WARPS);
+    b->partials = cuda_take(&next, 4 * multiprocessors * PIPELINE_TILE_ROWS * PIPELINE_MAX_TOKENS);
+    return next;
+}
+
+uint64_t batch_workspace_bytes(const moe_op_config *config, uint32_t tokens)
+{
+    batch b = {.config = config, .routing = routing_describe(config)};
+    b.routing.tokens = tokens;
+    return carve(&b, CUDA_ALIGNMENT); /* the most that aligning the workspace can cost */
+}
+
+batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool chained)
+{
+    return (batch){.config = config, .queue = cuda_begin(config->device->index, args->stream, chained), .routing = *r};
+}
+
+bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *workspace)
+{
+    routing *r = &b->routing;
+    b->first_token += r->tokens;
+    const uint64_t first = b->first_token, left = args->num_tokens - first;
+    if (left == 0)
+        return false;
+    r->tokens = (uint32_t)moe_ceil_div(left, moe_ceil_div(left, limit));
+    if (r->top_k) {
+        r->ids = args->expert_ids + first * r->top_k;
+        r->weights = args->expert_weights + first * r->top_k;
+    }
+    if (b->config->kind == MOE_OP_EXPERTS && args->shared_weights)
+        r->shared_weights = args->shared_weights + first;
+    b->rows = r->tokens * routing_slots(r);
+    b->input = (const uint16_t *)args->input + first * input_cols(b->config);
+    b->output = (uint16_t *)args->output + first * output_cols(b->config);
+    *workspace = carve(b, moe_round_up((uintptr_t)args->workspace, CUDA_ALIGNMENT));
+    return true;
+}
+
+void batch_sort(batch *b)
+{
+    const sort_args args = {.routing = b->routing,
+                            .sorted = b->sorted,
+                            .tile_rows = b->tiling.tile_tokens,
+                            .num_flags = b->tiling.blocks * PIPELINE_WARPS,
+                            .flags = b->flags};
+    const uint32_t threads = b->rows <= 2048 ? 256 : 1024;
+    const uint32_t blocks = (uint32_t)moe_ceil_div((uint64_t)b->routing.tokens * b->routing.top_k, threads);
+    const cuda_shape shape = {{MOE_MAX(blocks, 1)}, threads, 8 * routing_experts(&b->routing)};
+    cuda_launch(&b->queue, sort_kernel(), shape, &args);
+    b->follows_sort = true;
+}
+
+void batch_multiply(batch *b, const void *kernel, pipeline_args *args)
+{
+    args->totals = b->sorted.totals;
+    args->tiles = b->sorted.tiles;
+    args->partials = b->partials;
+    args->flags = b->flags;
+    args->tile_tokens = b->tiling.tile_tokens;
+    args->token_unit = b->tiling.token_unit;
+    args->follows_sort = b->follows_sort;
+    /* With P parts a block multiplies chunks / P and adds P partial sums, so the best P goes as a square root. Where
+     * the last wave is nearly full, the partial sums cost more than the idle blocks. */
+    const uint32_t parts = (uint32_t)sqrt(args->chunks * 0.4);
+    args->max_parts = b->config->needs & MOE_NEEDS_BATCH_INVARIANCE ? 1 : MOE_MIN(parts, PIPELINE_MAX_PARTS);
+    args->split_below = b->tiling.blocks * 2 / 3;
+    const cuda_shape shape = {{b->tiling.blocks}, PIPELINE_THREADS, args->stages * args->stage_bytes};
+    cuda_launch(&b->queue, kernel, shape, args);
+    b->follows_sort = false;
+}
+
+void batch_combine(batch *b, const void *rows, uint32_t stride, bool weighted)
+{
+    const combine_args args = {.rows = rows,
+                               .row_of_slot = b->sorted.row_of_slot,
+                               .row_weight = weighted ? NULL : b->sorted.output_weight,
+                               .output = b->output,
+                               .row_stride = stride,
+                               .cols = output_cols(b->config),
+                               .slots = routing_slots(&b->routing),
+                               .accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0};
+    const uint32_t across = (uint32_t)moe_ceil_div(args.cols, (uint64_t)COMBINE_THREADS * COMBINE_COLS);
+    const cuda_shape shape = {{b->routing.tokens, across}, COMBINE_THREADS, 0};
+    cuda_launch(&b->queue, combine_kernel(b->config->dtype), shape, &args);
+}

@@ -1,0 +1,77 @@
+// output[token] = the weighted sum of the token's rows, in fp32 and in the order of its slots.
+#include "common/cuda/halves.cuh"
+#include "common/cuda/rows.h"
+
+namespace
+{
+
+template <typename T>
+MOE_DEVICE void add_scaled(float *sums, uint4 values, float weight)
+{
+    const uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float2 pair = T::unpack(pairs[i]);
+        sums[2 * i] += weight * pair.x;
+        sums[2 * i + 1] += weight * pair.y;
+    }
+}
+
+template <typename T>
+MOE_DEVICE void store_sums(const combine_args &args, uint32_t col, float *sums)
+{
+    uint16_t *to = static_cast<uint16_t *>(args.output) + static_cast<uint64_t>(blockIdx.x) * args.cols + col;
+    if (args.cols % COMBINE_COLS == 0) {
+        auto *whole = reinterpret_cast<uint4 *>(to);
+        if (args.accumulate)
+            add_scaled<T>(sums, __ldcg(whole), 1);
+        *whole = {T::pack(sums[0], sums[1]), T::pack(sums[2], sums[3]), T::pack(sums[4], sums[5]),
+                  T::pack(sums[6], sums[7])};
+        return;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < COMBINE_COLS; i++)
+        if (col + i < args.cols)
+            to[i] = to_half<T>(sums[i] + (args.accumulate ? from_half<T>(__ldcg(to + i)) : 0));
+}
+
+template <typename T>
+__global__ __launch_bounds__(COMBINE_THREADS) void combine_rows(const __grid_constant__ combine_args args)
+{
+    constexpr uint32_t batch = 8;
+    const uint32_t col = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * COMBINE_COLS;
+    const int32_t *row_of_slot = args.row_of_slot + blockIdx.x * args.slots;
+    const uint16_t *from = static_cast<const uint16_t *>(args.rows) + col;
+    float sums[COMBINE_COLS] = {};
+    let_next_kernel_start();
+
+    for (uint32_t first = 0; first < args.slots; first += batch) {
+        // The sort ended at least two kernels ago, so these loads need not wait.
+        int32_t rows[batch];
+        float weights[batch];
+#pragma unroll
+        for (uint32_t i = 0; i < batch; i++)
+            rows[i] = first + i < args.slots && col < args.cols ? __ldcg(row_of_slot + first + i) : -1;
+        wait_for_previous_kernel();
+
+        uint4 values[batch];
+#pragma unroll
+        for (uint32_t i = 0; i < batch; i++) {
+            const auto *row = reinterpret_cast<const uint4 *>(from + static_cast<int64_t>(rows[i]) * args.row_stride);
+            values[i] = rows[i] >= 0 ? __ldcg(row) : uint4{0, 0, 0, 0};
+            weights[i] = rows[i] >= 0 && args.row_weight ? __ldcg(args.row_weight + rows[i]) : 1;
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < batch; i++)
+            add_scaled<T>(sums, values[i], weights[i]);
+    }
+    if (col < args.cols)
+        store_sums<T>(args, col, sums);
+}
+
+} // namespace
+
+const void *combine_kernel(moe_dtype type)
+{
+    return reinterpret_cast<const void *>(type == MOE_BF16 ? combine_rows<bf16> : combine_rows<fp16>);
+}

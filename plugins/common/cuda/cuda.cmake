@@ -1,0 +1,35 @@
+# Included by each CUDA plugin once the language is enabled. It defines moe_cuda, the code that they share, whose
+# options carry over to the plugin's own kernels.
+if(TARGET moe_cuda)
+  return()
+endif()
+
+find_package(CUDAToolkit REQUIRED)
+
+# Hopper has kernels of its own. Everything else runs the Ampere code, built for each later family that this nvcc
+# knows, and as PTX for those to come.
+set(portable sm_80 compute_80)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND portable sm_100 sm_120)
+endif()
+set(gencode -gencode=arch=compute_90a,code=sm_90a)
+foreach(code IN LISTS portable)
+  list(APPEND gencode -gencode=arch=compute_80,code=${code})
+endforeach()
+set(MOE_CUDA_GENCODE "" CACHE STRING "nvcc's -gencode options, as a list. Empty: every architecture that we support.")
+if(MOE_CUDA_GENCODE)
+  set(gencode ${MOE_CUDA_GENCODE})
+endif()
+
+set(options ${gencode} -Xcompiler=-fvisibility=hidden,-fno-exceptions,-Wall -Xfatbin=-compress-all)
+if(MOE_WERROR)
+  list(APPEND options -Werror=all-warnings)
+endif()
+
+set(sources batch.c choose.cu combine.cu device.c launch.c logits.cu rates.cu route.c sort.cu)
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+add_library(moe_cuda STATIC ${sources})
+target_include_directories(moe_cuda PUBLIC ${PROJECT_SOURCE_DIR}/plugins)
+target_compile_features(moe_cuda PUBLIC cuda_std_17)
+target_compile_options(moe_cuda PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
+target_link_libraries(moe_cuda PUBLIC moe_headers CUDA::cudart_static)

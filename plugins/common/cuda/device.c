@@ -1,0 +1,232 @@
+/* The CUDA device table. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/cuda/launch.h"
+#include "common/cuda/rates.h"
+
+typedef struct cuda_device {
+    int index;
+    uint32_t multiprocessors;
+    cudaStream_t stream;
+    cudaEvent_t start, stop;
+} cuda_device;
+
+static cuda_queue begin(const cuda_device *device)
+{
+    return cuda_begin(device->index, device->stream, false);
+}
+
+static void close_device(void *opaque)
+{
+    cuda_device *device = opaque;
+    if (device->start)
+        (void)cudaEventDestroy(device->start);
+    if (device->stop)
+        (void)cudaEventDestroy(device->stop);
+    if (device->stream)
+        (void)cudaStreamDestroy(device->stream);
+    free(device);
+}
+
+static moe_status describe(moe_device_info *info, moe_error *error)
+{
+    int driver = 0, count = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+        return cuda_host->fail(error, MOE_ERROR_DEVICE, "no NVIDIA driver is installed (libcuda.so.1)");
+    if (driver / 1000 < CUDART_VERSION / 1000)
+        return cuda_host->fail(error, MOE_ERROR_DEVICE,
+                               "the NVIDIA driver serves CUDA %d, and this plugin was built with CUDA %d: update the "
+                               "driver, or build with an older toolkit",
+                               driver / 1000, CUDART_VERSION / 1000);
+    moe_status status = cuda_check(cudaGetDeviceCount(&count), "looking for CUDA devices", error);
+    if (status != MOE_OK)
+        return status;
+    if (info->index >= count)
+        return cuda_host->fail(error, MOE_ERROR_DEVICE, "there is no CUDA device %d, only %d in all", info->index,
+                               count);
+
+    struct cudaDeviceProp properties;
+    status = cuda_check(cudaGetDeviceProperties(&properties, info->index), "describing the CUDA device", error);
+    if (status != MOE_OK)
+        return status;
+    info->compute_units = (uint32_t)properties.multiProcessorCount;
+    info->memory_bytes = properties.totalGlobalMem;
+    info->cache_bytes = (uint64_t)properties.l2CacheSize;
+    info->shared_memory_bytes = properties.sharedMemPerBlockOptin;
+    (void)snprintf(info->arch, sizeof info->arch, "sm_%d%d", properties.major, properties.minor);
+    (void)snprintf(info->name, sizeof info->name, "%.95s", properties.name);
+    return MOE_OK;
+}
+
+static moe_status open_device(moe_device_info *info, void **opened, moe_error *error)
+{
+    moe_status status = describe(info, error);
+    if (status != MOE_OK)
+        return status;
+    cuda_device *device = calloc(1, sizeof *device);
+    if (!device)
+        return cuda_host->fail(error, MOE_ERROR_MEMORY, "opening the CUDA device: out of host memory");
+    device->index = info->index;
+    device->multiprocessors = info->compute_units;
+
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
+    CUDA_TRY(&queue, cudaEventCreate(&device->start));
+    CUDA_TRY(&queue, cudaEventCreate(&device->stop));
+    status = cuda_end(&queue, "opening the CUDA device", error);
+    if (status == MOE_OK)
+        *opened = device;
+    else
+        close_device(device);
+    return status;
+}
+
+static moe_status allocate(void *device, uint64_t bytes, void **memory, moe_error *error)
+{
+    char doing[64];
+    (void)snprintf(doing, sizeof doing, "allocating %llu bytes on the GPU", (unsigned long long)bytes);
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaMalloc(memory, bytes));
+    return cuda_end(&queue, doing, error);
+}
+
+static void free_memory(void *device, void *memory)
+{
+    moe_error ignored;
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaFree(memory));
+    (void)cuda_end(&queue, "freeing GPU memory", &ignored);
+}
+
+static void *own_stream(void *device)
+{
+    return ((cuda_device *)device)->stream;
+}
+
+static moe_status copy(void *device, void *to, const void *from, uint64_t bytes, enum cudaMemcpyKind kind,
+                       moe_error *error)
+{
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, kind, queue.stream));
+    CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
+    return cuda_end(&queue, kind == cudaMemcpyHostToDevice ? "copying to the GPU" : "copying from the GPU", error);
+}
+
+static moe_status upload(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)
+{
+    return copy(device, to, from, bytes, cudaMemcpyHostToDevice, error);
+}
+
+static moe_status download(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)
+{
+    return copy(device, to, from, bytes, cudaMemcpyDeviceToHost, error);
+}
+
+static moe_status wait_for_stream(void *device, moe_error *error)
+{
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
+    return cuda_end(&queue, "waiting for the GPU", error);
+}
+
+static moe_status record(void *device, moe_work *work, void *context, void **recorded, moe_error *error)
+{
+    cuda_queue queue = begin(device);
+    moe_status status = MOE_OK;
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t executable = NULL;
+    if (CUDA_TRY(&queue, cudaStreamBeginCapture(queue.stream, cudaStreamCaptureModeThreadLocal)) == cudaSuccess) {
+        status = work(context, error);
+        CUDA_TRY(&queue, cudaStreamEndCapture(queue.stream, &graph));
+    }
+    if (status == MOE_OK)
+        CUDA_TRY(&queue, cudaGraphInstantiate(&executable, graph, 0));
+    if (graph)
+        (void)cudaGraphDestroy(graph);
+    *recorded = executable;
+
+    moe_error later; /* a failure of the work is the one to report */
+    moe_status ended = cuda_end(&queue, "capturing a CUDA graph", status == MOE_OK ? error : &later);
+    return status == MOE_OK ? ended : status;
+}
+
+/* Waits for what was queued since the start event, and gives the seconds that it took. */
+static double stop_clock(const cuda_device *device, cuda_queue *queue)
+{
+    float milliseconds = 0;
+    CUDA_TRY(queue, cudaEventRecord(device->stop, queue->stream));
+    CUDA_TRY(queue, cudaEventSynchronize(device->stop));
+    CUDA_TRY(queue, cudaEventElapsedTime(&milliseconds, device->start, device->stop));
+    return milliseconds * 1e-3;
+}
+
+static moe_status replay(void *opaque, void *graph, double *microseconds, moe_error *error)
+{
+    const cuda_device *device = opaque;
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaEventRecord(device->start, queue.stream));
+    CUDA_TRY(&queue, cudaGraphLaunch(graph, queue.stream));
+    double seconds = stop_clock(device, &queue);
+    if (microseconds)
+        *microseconds = seconds * 1e6;
+    return cuda_end(&queue, "replaying a CUDA graph", error);
+}
+
+static void free_graph(void *device, void *graph)
+{
+    (void)device;
+    (void)cudaGraphExecDestroy(graph);
+}
+
+static double best_seconds(const cuda_device *device, cuda_queue *queue, const void *kernel, uint32_t blocks,
+                           rates_args args)
+{
+    double best = 0;
+    for (int i = 0; i < 8; i++) {
+        CUDA_TRY(queue, cudaEventRecord(device->start, queue->stream));
+        cuda_launch(queue, kernel, (cuda_shape){.blocks = {blocks}, .threads = RATES_THREADS}, &args);
+        double seconds = stop_clock(device, queue);
+        if (i == 0 || seconds < best)
+            best = seconds;
+    }
+    return best;
+}
+
+static moe_status measure(void *opaque, moe_device_rates *rates, moe_error *error)
+{
+    const cuda_device *device = opaque;
+    const uint64_t bytes = UINT64_C(2) << 30, pieces = bytes / 16, rounds = 1024;
+    const uint32_t multipliers = 2 * device->multiprocessors;
+    void *memory = NULL;
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaMalloc(&memory, bytes));
+    CUDA_TRY(&queue, cudaMemsetAsync(memory, 0x5a, bytes, queue.stream));
+    double reading = best_seconds(device, &queue, rates_read_kernel(), (uint32_t)(pieces / 4 / RATES_THREADS),
+                                  (rates_args){memory, pieces});
+    double multiplying =
+        best_seconds(device, &queue, rates_multiply_kernel(), multipliers, (rates_args){memory, rounds});
+    if (queue.result == cudaSuccess) {
+        rates->read_bytes_per_second = (double)bytes / reading;
+        rates->operations_per_second =
+            (double)(rounds * multipliers * (RATES_THREADS / 32) * RATES_WARP_OPERATIONS) / multiplying;
+    }
+    (void)cudaFree(memory);
+    return cuda_end(&queue, "measuring the GPU's rates", error);
+}
+
+const moe_device_table cuda_devices = {
+    .struct_size = sizeof(moe_device_table),
+    .open = open_device,
+    .close = close_device,
+    .allocate = allocate,
+    .free = free_memory,
+    .stream = own_stream,
+    .upload = upload,
+    .download = download,
+    .wait = wait_for_stream,
+    .record = record,
+    .replay = replay,
+    .free_graph = free_graph,
+    .measure = measure,
+};

@@ -1,0 +1,86 @@
+#include "common/cuda/launch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/numeric.h"
+
+const moe_host *cuda_host;
+
+moe_status cuda_check(cudaError_t result, const char *doing, moe_error *error)
+{
+    if (result == cudaSuccess)
+        return MOE_OK;
+    (void)cudaGetLastError(); /* reported here, so it must not come up again */
+    return cuda_host->fail(error, result == cudaErrorMemoryAllocation ? MOE_ERROR_MEMORY : MOE_ERROR_DEVICE,
+                           "%s: %s (%s)", doing, cudaGetErrorString(result), cudaGetErrorName(result));
+}
+
+uint32_t cuda_arch(const moe_device_info *device)
+{
+    if (device->platform != MOE_PLATFORM_CUDA || strncmp(device->arch, "sm_", 3) != 0)
+        return 0;
+    return (uint32_t)strtoul(device->arch + 3, NULL, 10);
+}
+
+moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error)
+{
+    void *memory = NULL;
+    const moe_status status = cuda_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
+    *kept = memory;
+    return status == MOE_OK ? cuda_host->upload(source, memory, from, bytes, error) : status;
+}
+
+void *cuda_take(uintptr_t *next, uint64_t bytes)
+{
+    const uintptr_t start = *next;
+    *next += moe_round_up(bytes, CUDA_ALIGNMENT);
+    return (void *)start; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+cuda_queue cuda_begin(int device, void *stream, bool chained)
+{
+    cuda_queue queue = {.stream = stream, .chained = chained, .caller_device = -1};
+    int current = device;
+    CUDA_TRY(&queue, cudaGetDevice(&current));
+    if (current != device && CUDA_TRY(&queue, cudaSetDevice(device)) == cudaSuccess)
+        queue.caller_device = current;
+    return queue;
+}
+
+moe_status cuda_end(cuda_queue *queue, const char *doing, moe_error *error)
+{
+    if (queue->caller_device >= 0) {
+        cudaError_t restored = cudaSetDevice(queue->caller_device);
+        CUDA_TRY(queue, restored);
+    }
+    return cuda_check(queue->result, doing, error);
+}
+
+void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument)
+{
+    cudaLaunchAttribute chain = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                 .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchConfig_t config = {
+        .gridDim = {shape.blocks[0], shape.blocks[1] ? shape.blocks[1] : 1, shape.blocks[2] ? shape.blocks[2] : 1},
+        .blockDim = {shape.threads, 1, 1},
+        .dynamicSmemBytes = shape.shared_bytes,
+        .stream = queue->stream,
+        .attrs = &chain,
+        .numAttrs = queue->chained,
+    };
+    void *arguments[] = {(void *)argument};
+    CUDA_TRY(queue, cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes)
+{
+    struct cudaFuncAttributes attributes = {0};
+    CUDA_TRY(queue, cudaFuncGetAttributes(&attributes, kernel));
+    if (shared_bytes)
+        CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes));
+    /* Chained kernels can share a multiprocessor only if they divide its cache alike. */
+    CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                         cudaSharedmemCarveoutMaxShared));
+    return attributes.ptxVersion == 90;
+}

@@ -1,0 +1,60 @@
+/* Calling the CUDA runtime from plugin host code. The runtime is linked statically, and opens the driver on first use.
+ */
+#ifndef MOE_CUDA_LAUNCH_H
+#define MOE_CUDA_LAUNCH_H
+
+#include <cuda_runtime_api.h>
+#include <stdbool.h>
+
+#include "moe/plugin.h"
+
+/* Set by the plugin's entry point. */
+extern const moe_host *cuda_host;
+
+extern const moe_device_table cuda_devices;
+
+/* Turns a result into a status; the message starts with `doing`. */
+moe_status cuda_check(cudaError_t result, const char *doing, moe_error *error);
+
+/* 90 for "sm_90"; 0 if the device is no CUDA device. */
+uint32_t cuda_arch(const moe_device_info *device);
+
+/* Copies host memory into device memory that lives as long as the op. */
+moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error);
+
+enum {
+    CUDA_ALIGNMENT = 256
+};
+
+/* Takes an aligned buffer from a workspace. `next` is a number so that it can start from 0, to find the size. */
+void *cuda_take(uintptr_t *next, uint64_t bytes);
+
+/* A run of launches on one stream. After a failure the later steps do nothing, and cuda_end reports it. */
+typedef struct cuda_queue {
+    cudaStream_t stream;
+    bool chained; /* each kernel may start before the last has ended: see ptx.cuh */
+    cudaError_t result;
+    int caller_device; /* to restore; -1 if the device was current already */
+} cuda_queue;
+
+/* Makes the device current on this thread, until cuda_end. */
+cuda_queue cuda_begin(int device, void *stream, bool chained);
+moe_status cuda_end(cuda_queue *queue, const char *doing, moe_error *error);
+
+/* Runs a runtime call unless an earlier step failed. */
+#define CUDA_TRY(queue, call) ((queue)->result = (queue)->result == cudaSuccess ? (call) : (queue)->result)
+
+typedef struct cuda_shape {
+    uint32_t blocks[3]; /* 0 means 1 */
+    uint32_t threads;
+    uint32_t shared_bytes;
+} cuda_shape;
+
+/* Every kernel takes one struct, by value. */
+void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument);
+
+/* Loads a kernel now, so that no run has to, and lets it have `shared_bytes` of dynamic shared memory if that is not 0.
+ * Returns whether the driver chose its Hopper build, which alone uses wgmma and may be chained. */
+bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes);
+
+#endif

@@ -1,0 +1,59 @@
+/* What route.c and the routing kernels agree on. */
+#ifndef MOE_CUDA_ROUTE_KERNELS_H
+#define MOE_CUDA_ROUTE_KERNELS_H
+
+#include "moe/config.h"
+
+MOE_BEGIN_DECLS
+
+enum {
+    LOGITS_WARPS = 8,
+    LOGITS_STEP_COLS = 32,
+    /* Rows x tokens of a block, for few tokens and for many. */
+    LOGITS_SMALL_ROWS = 16,
+    LOGITS_SMALL_TOKENS = 8,
+    LOGITS_LARGE_ROWS = 64,
+    LOGITS_LARGE_TOKENS = 32,
+    CHOOSE_BYTES_PER_EXPERT = 10
+};
+
+/* The router's rows, then the shared gate's. Rounding a router's weights would change its choices, so weights of
+ * another type than the input's are kept as a sum of several planes. */
+typedef struct router_matrix {
+    const uint16_t *data; /* [planes][rows][stride], padded with zeros */
+    uint32_t planes;
+    uint32_t rows;   /* a multiple of LOGITS_LARGE_ROWS */
+    uint32_t stride; /* a multiple of LOGITS_STEP_COLS */
+} router_matrix;
+
+/* Launch with token blocks x row blocks x parts of the columns. */
+typedef struct logits_args {
+    router_matrix matrix;
+    const uint16_t *input;
+    float *sums; /* [parts][tokens][matrix.rows] */
+    uint32_t tokens;
+    uint32_t cols;
+    uint32_t first_row;
+} logits_args;
+
+/* Launch with one warp for each token. */
+typedef struct choose_args {
+    const float *sums;
+    const float *logits; /* the host's, in place of the sums and their bias; or NULL */
+    const float *biases;
+    int32_t *ids; /* NULL if only the shared gate is wanted */
+    float *weights;
+    float *shared_weights; /* NULL if there is no shared gate */
+    uint32_t parts;
+    uint32_t sums_stride;
+    uint32_t experts;
+    uint32_t top_k;
+    moe_router router;
+} choose_args;
+
+const void *logits_kernel(moe_dtype type, int large);
+const void *choose_kernel(void);
+
+MOE_END_DECLS
+
+#endif

@@ -1,0 +1,80 @@
+/* The kernels on either side of a grouped GEMM. Each (token, expert) pair is a row; `sort` puts the rows of an expert
+ * together, and `combine` adds each token's rows up again. */
+#ifndef MOE_CUDA_ROWS_H
+#define MOE_CUDA_ROWS_H
+
+#include "moe/matrix.h"
+
+MOE_BEGIN_DECLS
+
+enum {
+    SORT_MAX_EXPERTS = 6000, /* two counters each, in 48 KB of shared memory */
+    COMBINE_THREADS = 128,
+    COMBINE_COLS = 8 /* for each thread */
+};
+
+/* A token has top_k routed slots, then num_shared slots for the experts after the routed ones. */
+typedef struct routing {
+    const int32_t *ids;
+    const float *weights;
+    const float *shared_weights; /* NULL means 1 */
+    const int32_t *expert_map;   /* NULL means that an id is its expert */
+    uint32_t tokens;
+    uint32_t top_k;
+    uint32_t num_ids;
+    uint32_t num_experts;
+    uint32_t num_shared;
+    uint32_t weight_on_input;
+} routing;
+
+/* An expert's rows are cut into as few tiles as will hold them. There is one of these for each tile. */
+typedef struct __attribute__((aligned(16))) row_tile {
+    uint32_t expert;
+    uint32_t first_row;  /* of the expert */
+    uint32_t rows;       /* of the expert */
+    uint32_t first_tile; /* of the expert */
+} row_tile;
+
+typedef struct row_totals {
+    uint32_t tiles;
+    uint32_t rows;
+} row_totals;
+
+/* The rows of an expert are in the order of their tokens, so that results never depend on timing. */
+typedef struct sorted_rows {
+    row_totals *totals;
+    row_tile *tiles;
+    int32_t *row_of_slot; /* [tokens][slots]; -1 if skipped */
+    uint32_t *token;      /* this and the rest: [rows] */
+    uint32_t *expert;
+    float *input_weight;
+    float *output_weight;
+} sorted_rows;
+
+/* Launch with a thread for each routed slot, and 8 bytes of shared memory for each expert. */
+typedef struct sort_args {
+    routing routing;
+    sorted_rows sorted;
+    uint32_t tile_rows;
+    uint32_t num_flags;
+    uint32_t *flags; /* zeroed for the kernels that follow */
+} sort_args;
+
+/* Launch with tokens x column blocks. */
+typedef struct combine_args {
+    const void *rows;
+    const int32_t *row_of_slot;
+    const float *row_weight; /* NULL means 1 */
+    void *output;
+    uint32_t row_stride; /* a multiple of COMBINE_COLS, in elements */
+    uint32_t cols;
+    uint32_t slots;
+    uint32_t accumulate;
+} combine_args;
+
+const void *sort_kernel(void);
+const void *combine_kernel(moe_dtype type);
+
+MOE_END_DECLS
+
+#endif
