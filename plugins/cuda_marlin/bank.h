@@ -1,0 +1,75 @@
+/* A bank of experts as this plugin holds it. A linear op is a bank of one shared expert with only a last matrix. */
+#ifndef MOE_MARLIN_BANK_H
+#define MOE_MARLIN_BANK_H
+
+#include "common/cuda/batch.h"
+#include "cuda_marlin/kernels.h"
+
+typedef struct projection {
+    moe_role role; /* MOE_ROLE_GATE if interleaved */
+    bool interleaved;
+    bool biased;
+    moe_format format;
+    coding coding;
+    uint32_t rows; /* of each source matrix */
+    uint32_t cols;
+    uint32_t group_cols; /* as packed: 16, 32, a multiple of 64, or MOE_WHOLE */
+    uint32_t groups;
+    packed_matrix packed;
+    const int32_t *order; /* on the device, [experts][cols]; NULL if the columns are in plain order */
+} projection;
+
+typedef struct bank {
+    const moe_op_config *config;
+    routing routing; /* without a run's pointers and tokens */
+    moe_activation activation;
+    uint32_t num_first; /* 0 for a linear op; 1 if ungated or interleaved; 2 for gate and then up */
+    projection first[2];
+    projection last;
+    bool fused;   /* the first GEMM's epilogue applies the activation */
+    bool gathers; /* the input's columns need reordering or padding */
+    bool hopper;
+    uint32_t batch_limit; /* the most tokens that pass through the kernels at once */
+} bank;
+
+static inline uint32_t bank_input_cols(const bank *b)
+{
+    return b->num_first ? b->first[0].cols : b->last.cols;
+}
+
+/* ---- bank.c ---- */
+
+const char *bank_probe(const moe_op_config *config, moe_error *reason);
+void bank_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
+moe_status bank_prepare(const moe_op_config *config, moe_source *source, bank *b, moe_error *error);
+
+/* ---- pack.c ---- */
+
+/* Repacks a projection of all the experts into `to`, which is device memory. */
+moe_status pack_projection(const projection *p, moe_dtype dtype, uint32_t experts, moe_source *source, uint8_t *to,
+                           moe_error *error);
+
+/* ---- tiling.c ---- */
+
+/* Whether the sorted path takes wide_gemm rather than narrow_gemm. */
+bool prefers_wide(const bank *b, uint32_t tokens);
+tiling choose_tiling(const bank *b, bool wide, uint32_t tokens);
+uint32_t choose_stages(const bank *b, const projection *p, bool wide, uint32_t stage_bytes);
+
+bool prefers_gemv(const bank *b, uint32_t tokens);
+
+/* The warps that share a row's columns, in a block that has `rows` rows. */
+uint32_t choose_gemv_parts(const bank *b, const projection *p, uint32_t blocks, uint32_t rows);
+
+/* ---- run.c ---- */
+
+/* What a batch needs beyond batch_workspace_bytes. */
+uint64_t bank_buffer_bytes(const bank *b, uint32_t tokens);
+moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error);
+
+static inline const void *gemm_kernel(moe_dtype type, coding c, bool wide)
+{
+    return type == MOE_BF16 ? gemm_kernel_bf16(c, wide) : gemm_kernel_fp16(c, wide);
+}
+
+#endif

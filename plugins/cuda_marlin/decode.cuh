@@ -1,0 +1,140 @@
+// From packed codes to tensor-core operands, in registers. pack.c writes what this reads.
+//
+// Nothing is converted: a code's bits are masked into the low end of a 16-bit float, where they are a subnormal (or,
+// for integers in fp16, an offset from 1024) that is proportional to the value. The packer has multiplied the scales by
+// the inverse of that proportion. A lane has these 32-bit words for each step of a fragment; the low 16 bits belong to
+// column 2t and the high 16 bits to column 2t + 1:
+//
+//     4 bits    one word: nibble r of each half is A register r (FP4 interlocks its bits: see layout.h)
+//     8 bits    two words: byte h of each half of word w is A register 2w + h
+//     16 bits   four words: the A registers
+#pragma once
+
+#include "common/cuda/halves.cuh"
+#include "cuda_marlin/kernels.h"
+
+// Expands to a list of kernels that a coding indexes.
+#define FOR_EACH_CODING(kernel, T)                                                                                     \
+    kernel<T, CODING_INT4>, kernel<T, CODING_INT4_ZEROS>, kernel<T, CODING_INT8>, kernel<T, CODING_FP8>,               \
+        kernel<T, CODING_MXFP8>, kernel<T, CODING_FP4>, kernel<T, CODING_HALF>
+
+// For each step of a chunk, where the lane's scales lie, from the strip's first group record.
+struct step_groups {
+    uint32_t offset[CHUNK_STEPS];
+
+    MOE_DEVICE step_groups(coding c, uint32_t chunk_groups, uint32_t group_stride)
+    {
+#pragma unroll
+        for (uint32_t step = 0; step < CHUNK_STEPS; step++)
+            offset[step] = step * chunk_groups / CHUNK_STEPS * group_stride + threadIdx.x % 32 / 4 * 4 * scale_bytes(c);
+    }
+};
+
+template <typename T, coding C>
+struct decoder {
+    using pair = typename T::pair;
+    static constexpr int step_words = code_bits(C) / 4;
+    static constexpr uint32_t integer_base = T::is_bf16 ? 0 : 0x64006400;
+
+    // A lane's share of one chunk of one strip. Scales and zero points are as stored: one for each of four places.
+    uint32_t words[2][CHUNK_STEPS * step_words];
+    uint2 scales[CHUNK_STEPS];
+    uint32_t zeros[CHUNK_STEPS];
+
+    // `codes` is the lane's first piece, and `records` the strip's first group record.
+    MOE_DEVICE void load(uint32_t codes, uint32_t records, const step_groups &groups)
+    {
+#pragma unroll
+        for (int piece = 0; piece < step_words; piece++)
+#pragma unroll
+            for (int f = 0; f < 2; f++)
+                load_shared_16(words[f] + 4 * piece, codes + (f * step_words + piece) * PIECE_BYTES);
+#pragma unroll
+        for (int step = 0; step < CHUNK_STEPS; step++) {
+            const uint32_t from = records + groups.offset[step];
+            if constexpr (scale_bytes(C) == 2)
+                scales[step] = load_shared_8(from);
+            if constexpr (scale_bytes(C) == 1)
+                scales[step].x = load_shared_4(from);
+            if constexpr (zero_bytes(C) != 0)
+                zeros[step] = load_shared_4(from + STRIP_ROWS * 2 - threadIdx.x % 32 / 4 * 4);
+        }
+    }
+
+    // A fragment's two bytes of four, as a pair.
+    static MOE_DEVICE uint32_t widen(uint32_t bytes, int fragment, uint32_t high_bytes)
+    {
+        return __byte_perm(bytes, high_bytes, fragment ? 0x5352 : 0x5150);
+    }
+
+    MOE_DEVICE uint32_t scale_pair(int fragment, int step) const
+    {
+        constexpr uint32_t bias = T::is_bf16 ? (253 - SMALL_SCALE_TOP) * 0x00800080U : 0;
+        if constexpr (scale_bytes(C) == 1)
+            return widen(scales[step].x, fragment, 0) * (T::is_bf16 ? 16 : 128) + bias;
+        else
+            return fragment ? scales[step].y : scales[step].x;
+    }
+
+    // One instruction; the compiler would spend two on two constants.
+    static MOE_DEVICE uint32_t mask_integer(uint32_t word, uint32_t mask)
+    {
+        if constexpr (integer_base == 0)
+            return word & mask;
+        uint32_t out;
+        asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(integer_base));
+        return out;
+    }
+
+    static MOE_DEVICE uint32_t move_bits(uint32_t word, int from, int to, uint32_t mask)
+    {
+        return (to >= from ? word << (to - from) : word >> (from - to)) & mask * 0x10001 << to;
+    }
+
+    // A register `reg` before its zero point and scale.
+    static MOE_DEVICE uint32_t unscaled(const uint32_t *w, int reg)
+    {
+        if constexpr (C == CODING_INT4 || C == CODING_INT4_ZEROS) // the high half's rows stay 16 times too large
+            return mask_integer(w[0] >> (reg / 2 * 8), reg % 2 ? 0x00f000f0 : 0x000f000f);
+        else if constexpr (C == CODING_INT8)
+            return __byte_perm(w[reg / 2], integer_base, reg % 2 ? 0x5351 : 0x5250);
+        else if constexpr (C == CODING_FP4)
+            return move_bits(w[0], fp4_magnitude_bit(T::is_bf16, reg), T::is_bf16 ? 6 : 9, 7) |
+                   move_bits(w[0], fp4_sign_bit(reg), 15, 1);
+        else
+            return move_bits(w[reg / 2], reg % 2 * 8, T::is_bf16 ? 4 : 7, 0x7f) |
+                   move_bits(w[reg / 2], reg % 2 * 8 + 7, 15, 1);
+    }
+
+    // The A operand of one step of one fragment.
+    MOE_DEVICE void decode(uint32_t *a, int fragment, int step) const
+    {
+        const uint32_t *w = words[fragment] + step * step_words;
+#pragma unroll
+        for (int reg = 0; reg < 4; reg++) {
+            if constexpr (C == CODING_HALF)
+                a[reg] = w[reg];
+            else
+                a[reg] =
+                    bit_cast<uint32_t>(scaled(bit_cast<pair>(unscaled(w, reg)), reg % 2, scale_pair(fragment, step),
+                                              zero_bytes(C) ? widen(zeros[step], fragment, integer_base) : 0));
+        }
+    }
+
+    static MOE_DEVICE pair scaled(pair code, int half, uint32_t scales, uint32_t zeros)
+    {
+        constexpr uint32_t eights = 0x00800008; // in the low and in the high nibble
+        const pair scale = T::repeat(scales, half);
+        if constexpr (C == CODING_INT4 && T::is_bf16) {
+            // 8 x scale is exact, so one fused operation gives the same bits as a subtraction and a product.
+            const pair offsets = __hmul2(bit_cast<pair>(scales), bit_cast<pair>(eights | 0x80008000));
+            return __hfma2(code, scale, T::repeat(bit_cast<uint32_t>(offsets), half));
+        } else if constexpr (C == CODING_INT4) {
+            return __hmul2(__hsub2(code, T::repeat(eights | integer_base, half)), scale);
+        } else if constexpr (zero_bytes(C) != 0) {
+            return __hmul2(__hsub2(code, T::repeat(zeros, half)), scale);
+        } else {
+            return __hmul2(code, scale);
+        }
+    }
+};

@@ -1,0 +1,229 @@
+// The grouped GEMM: output[row] = epilogue(weights[expert of row] * input[row]), for sorted rows.
+//
+// The weights are the A operand and the tokens are N, so an expert with 3 tokens pads to 8, and each job has its own N.
+// A tile is 256 weight rows, a strip for each warp, with fp32 sums. There are two kernels:
+//
+//     wide_gemm      up to 128 tokens on wgmma; before Hopper, up to 64 on mma.sync
+//     narrow_gemm    Hopper only: up to 32 tokens on mma.sync. With so few, the latency of decoding is the limit, and
+//                    this kernel is small enough for two blocks, and so twice the warps, on each multiprocessor.
+#pragma once
+
+#include "cuda_marlin/epilogue.cuh"
+#include "cuda_marlin/mainloop.cuh"
+
+// What becomes of a warp's sums. A thread has tokens 8n and 8n + 1, counted from its first.
+template <typename T, int N, int SureTokens>
+struct job_sums {
+    const gemm_args &args;
+    const job &j;
+    uint32_t warp, lane;
+    float (&sums)[2][N / 2];
+    float2 factors;
+
+    MOE_DEVICE bool has_token(int token) const
+    {
+        return token < SureTokens || token < static_cast<int>(j.rows - 2 * (lane % 4));
+    }
+
+    // The sums of the thread's four places for token 8n + i.
+    MOE_DEVICE float4 places(int n, int i) const
+    {
+        return {sums[0][4 * n + i], sums[0][4 * n + 2 + i], sums[1][4 * n + i], sums[1][4 * n + 2 + i]};
+    }
+
+    MOE_DEVICE void publish() const
+    {
+        float4 *to = partials_of(args.pipeline, blockIdx.x, warp, lane);
+#pragma unroll
+        for (int i = 0; i < N / 4; i++)
+            if (has_token(i / 2 * 8 + i % 2))
+                __stcg(to + 32 * i, places(i / 2, i % 2));
+        announce_partials(args.pipeline, warp, lane);
+    }
+
+    MOE_DEVICE void add_partials()
+    {
+        wait_for_partials(args.pipeline, j, warp, lane);
+#pragma unroll(N <= 8 ? 4 : 1)
+        for (uint32_t block = j.first_contributor; block < blockIdx.x; block++) {
+            const float4 *from = partials_of(args.pipeline, block, warp, lane);
+#pragma unroll
+            for (int i = 0; i < N / 4; i++) {
+                const int at = i / 2 * 4 + i % 2;
+                const float4 part = has_token(i / 2 * 8 + i % 2) ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
+                sums[0][at] += part.x;
+                sums[0][at + 2] += part.y;
+                sums[1][at] += part.z;
+                sums[1][at + 2] += part.w;
+            }
+        }
+    }
+
+    // Eight lanes write 32 or 64 bytes in a row, whole sectors, so the results need not pass through shared memory.
+    template <typename Stored, typename Make>
+    MOE_DEVICE void store_each(uint32_t row, uint32_t col, uint32_t element_bytes, Make make) const
+    {
+        uint32_t stride = args.epilogue.stride * element_bytes;
+        pin(stride); // or its multiples would be worked out once, and hold registers for ever
+        uint8_t *output = static_cast<uint8_t *>(args.epilogue.output) + (row * stride + col * element_bytes);
+#pragma unroll
+        for (int i = 0; i < N / 4; i++) {
+            const int token = i / 2 * 8 + i % 2;
+            const float4 v = places(i / 2, i % 2);
+            if (has_token(token))
+                *reinterpret_cast<Stored *>(output + token * stride) =
+                    make(float4{v.x * factors.x, v.y * factors.y, v.z * factors.x, v.w * factors.y});
+        }
+    }
+
+    MOE_DEVICE void store_swiglu(uint32_t row, uint32_t place) const
+    {
+        const auto swiglu = [](float4 v) {
+            return float2{times_sigmoid(v.x, v.x) * v.y, times_sigmoid(v.z, v.z) * v.w};
+        };
+        if constexpr (T::is_bf16)
+            store_each<uint32_t>(row, place / 2, 2, [&](float4 v) { return T::pack(swiglu(v).x, swiglu(v).y); });
+        else
+            store_each<float2>(row, place / 2, 4, swiglu);
+    }
+
+    MOE_DEVICE void store_sums(uint32_t row, uint32_t place) const
+    {
+        // Lane 4g + t fetches the factors of the tokens of its t in every eighth n, since one trip to memory is enough.
+        float own[4] = {1, 1, 1, 1};
+#pragma unroll
+        for (int i = 0; i < (N > 64 ? 4 : 2) && !T::is_bf16; i++) {
+            const uint32_t at = row + i / 2 * 64 + lane / 4 * 8 + i % 2;
+            if (at < j.first_row + j.rows)
+                own[i] = args.epilogue.row_scale[at] * args.epilogue.row_weight[at];
+        }
+#pragma unroll
+        for (int i = 0; i < N / 4 && !T::is_bf16; i++) {
+            const float scale = __shfl_sync(all_lanes, own[i / 16 * 2 + i % 2], i / 2 % 8 * 4 + lane % 4);
+#pragma unroll
+            for (int k = 0; k < 4; k++)
+                sums[k / 2][i / 2 * 4 + k % 2 * 2 + i % 2] *= scale;
+        }
+        store_each<uint2>(row, place, 2, [](float4 v) { return uint2{T::pack(v.x, v.y), T::pack(v.z, v.w)}; });
+    }
+
+    // Registers cannot be indexed, hence the search.
+    template <int Begin, int End>
+    MOE_DEVICE void pick_places(float4 *v, uint32_t n) const
+    {
+        if constexpr (Begin + 1 == End) {
+            v[0] = places(Begin, 0);
+            v[1] = places(Begin, 1);
+        } else if (n < (Begin + End) / 2) {
+            pick_places<Begin, (Begin + End) / 2>(v, n);
+        } else {
+            pick_places<(Begin + End) / 2, End>(v, n);
+        }
+    }
+
+    MOE_DEVICE void store_any(uint32_t row, uint32_t place) const
+    {
+        const epilogue &e = args.epilogue;
+        const float4 biases = load_biases(args.weights, j.expert, place / STRIP_ROWS, lane / 4);
+#pragma unroll 1 // unrolled, this would be most of the binary
+        for (uint32_t n = 0; 8 * n < j.rows; n++) {
+            float4 v[2];
+            pick_places<0, N / 8>(v, n);
+#pragma unroll
+            for (uint32_t i = 0; i < 2; i++) {
+                const uint32_t at = row + 8 * n + i;
+                if (at < j.first_row + j.rows)
+                    finish_places<T>(e, at, place,
+                                     scale_places(v[i], factors, e.row_scale ? e.row_scale[at] : 1, biases),
+                                     e.row_weight ? e.row_weight[at] : 1);
+            }
+        }
+    }
+
+    MOE_DEVICE void finish()
+    {
+        const uint32_t strip = j.tile * TILE_STRIPS + warp;
+        if (strip >= args.weights.strips)
+            return;
+        if (j.end_chunk != args.pipeline.chunks)
+            return publish();
+        if (j.first_chunk != 0)
+            add_partials();
+        const uint32_t row = j.first_row + 2 * (lane % 4), place = strip * STRIP_ROWS + lane / 4 * 4;
+        if (!args.epilogue.simple)
+            store_any(row, place);
+        else if (args.epilogue.kind != EPILOGUE_GLU)
+            store_sums(row, place);
+        else
+            store_swiglu(row, place);
+    }
+};
+
+// Runs a job with the least N that holds it.
+template <typename T, coding C, bool Wide, int N>
+MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j, uint32_t warp)
+{
+    constexpr int step = gemm_token_unit(MOE_HOPPER, Wide);
+    if constexpr (N < gemm_max_tokens(MOE_HOPPER, Wide)) {
+        if (j.rows > N)
+            return run_job<T, C, Wide, N + step>(args, r, jobs, j, warp);
+    }
+    uint32_t lane = threadIdx.x % 32;
+    pin(lane); // what is derived from it for one N must not hold registers during another
+    mainloop<T, C, N> loop(r, args.weights, j, warp, lane);
+#if MOE_HOPPER
+    if constexpr (Wide)
+        loop.run_by_warpgroup();
+    else
+#endif
+        loop.run_by_warp();
+    job_sums<T, N, MOE_HOPPER ? N - step : 0>{args, jobs.current(), warp, lane, loop.sums, loop.factors}.finish();
+}
+
+template <typename T, coding C, bool Wide>
+MOE_DEVICE void run_block(const gemm_args &args)
+{
+    constexpr int max_tokens = gemm_max_tokens(MOE_HOPPER, Wide);
+    extern __shared__ __align__(1024) uint8_t stages[];
+    ring_of<C> r(args.pipeline, stages);
+    r.start();
+
+    const uint32_t warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+    if (warp < PIPELINE_WARPS) {
+        take_registers<Wide ? 224 : 96>();
+        job j;
+        for (job_list jobs; jobs.next(args.pipeline, j);) {
+            wait_for_previous_kernel();
+            run_job<T, C, Wide, MOE_HOPPER ? gemm_token_unit(true, Wide) : max_tokens>(args, r, jobs, j, warp);
+            __syncwarp();
+        }
+    } else {
+        give_up_registers<Wide ? 56 : 48>();
+        if (warp < PIPELINE_WARPS + token_loader_warps)
+            load_tokens<max_tokens>(r);
+        else if (warp < PIPELINE_WARPS + token_loader_warps + weight_loader_warps)
+            load_weights<C>(r, args.weights);
+        wait_for_previous_kernel();
+    }
+}
+
+template <typename T, coding C>
+__global__ __launch_bounds__(PIPELINE_THREADS, 1) void wide_gemm(const __grid_constant__ gemm_args args)
+{
+    run_block<T, C, true>(args);
+}
+
+template <typename T, coding C>
+__global__ __launch_bounds__(PIPELINE_THREADS, 2) void narrow_gemm(const __grid_constant__ gemm_args args)
+{
+    if constexpr (MOE_HOPPER)
+        run_block<T, C, false>(args);
+}
+
+template <typename T>
+const void *gemm_kernel_of(coding c, bool wide)
+{
+    void (*const kernels[2][CODING_COUNT])(gemm_args) = {{FOR_EACH_CODING(narrow_gemm, T)},
+                                                         {FOR_EACH_CODING(wide_gemm, T)}};
+    return reinterpret_cast<const void *>(kernels[wide][c]);
+}

@@ -1,0 +1,132 @@
+/* What the host code and the kernels agree on. */
+#ifndef MOE_MARLIN_KERNELS_H
+#define MOE_MARLIN_KERNELS_H
+
+#include "common/cuda/glu.h"
+#include "common/cuda/pipeline.h"
+#include "cuda_marlin/layout.h"
+
+MOE_BEGIN_DECLS
+
+typedef enum epilogue_kind {
+    EPILOGUE_NONE,  /* a plain matrix: its sums */
+    EPILOGUE_RELU2, /* a plain matrix: max(min(sum, limit), 0) squared */
+    EPILOGUE_GLU    /* an interleaved matrix: the formula of glu.h */
+} epilogue_kind;
+
+/* output[row] = kind(sums * row_scale[row] + bias) * row_weight[row]. Rows are padded to whole strips. */
+typedef struct epilogue {
+    void *output;
+    const float *row_scale;  /* NULL means 1 */
+    const float *row_weight; /* NULL means 1 */
+    uint32_t stride;         /* in elements */
+    epilogue_kind kind;
+    uint32_t f32; /* the output is f32 rather than 16-bit */
+    /* It is one of the usual two, which have code of their own: SwiGLU or the sums, with no bias. In bf16 nothing is by
+     * row and the output is 16-bit. In fp16 SwiGLU is stored as f32, and the sums have both factors by row. */
+    uint32_t simple;
+    glu_args glu;
+} epilogue;
+
+/* ---- The grouped GEMM: gemm.cuh ---- */
+
+enum {
+    GEMM_BARRIER_BYTES = 128 /* 16 are used; the rest keeps what follows aligned */
+};
+
+/* The most tokens in a tile. */
+LAYOUT_FUNCTION uint32_t gemm_max_tokens(int hopper, int wide)
+{
+    return !hopper ? 64 : wide ? 128 : 32;
+}
+
+/* A tile's tokens are padded to a multiple of this. */
+LAYOUT_FUNCTION uint32_t gemm_token_unit(int hopper, int wide)
+{
+    return hopper && wide ? 16 : 8;
+}
+
+/* What a stage of the ring holds: see stage.cuh. */
+LAYOUT_FUNCTION uint32_t gemm_stage_bytes(coding c, uint32_t chunk_groups, uint32_t tile_tokens)
+{
+    const uint32_t strip = strip_code_bytes(c) + FACTOR_BYTES + chunk_groups * strip_group_bytes(c);
+    return (tile_tokens * PIPELINE_TOKEN_BYTES + TILE_STRIPS * strip + GEMM_BARRIER_BYTES + 1023) / 1024 * 1024;
+}
+
+typedef struct gemm_args {
+    pipeline_args pipeline;
+    packed_matrix weights;
+    epilogue epilogue;
+} gemm_args;
+
+/* ---- The matrix-vector kernel for a few tokens: gemv.cuh ---- */
+
+enum {
+    GEMV_MAX_WARPS = 32
+};
+
+LAYOUT_FUNCTION uint32_t gemv_stages(coding c)
+{
+    return code_bits(c) == 4 ? 4 : code_bits(c) == 8 ? 3 : 2;
+}
+
+LAYOUT_FUNCTION uint32_t gemv_stage_bytes(coding c, uint32_t chunk_groups)
+{
+    return strip_code_bytes(c) + PIPELINE_TOKEN_BYTES + chunk_groups * strip_group_bytes(c);
+}
+
+LAYOUT_FUNCTION uint32_t gemv_warp_bytes(coding c, uint32_t chunk_groups)
+{
+    return gemv_stages(c) * gemv_stage_bytes(c, chunk_groups);
+}
+
+/* Row token * slots + slot belongs to that slot. A block makes one strip of one row, from the token's input. With
+ * `sum_slots` it makes one strip of a token's output from all its rows, and epilogue.stride is the exact width. */
+typedef struct gemv_args {
+    packed_matrix weights;
+    input_rows input;
+    routing routing;
+    epilogue epilogue;
+    uint32_t parts; /* warps that share one row's columns */
+    uint32_t sum_slots;
+    uint32_t accumulate;
+} gemv_args;
+
+/* ---- Kernels for the uncommon cases, a block for each row: rows.cu ---- */
+
+enum {
+    ROW_MAX_THREADS = 1024
+};
+
+/* Copies tokens to sorted rows, putting their columns in an expert's order and padding them with zeros. */
+typedef struct gather_args {
+    const uint16_t *input;
+    const int32_t *order; /* [experts][cols]; NULL if plain */
+    sorted_rows sorted;
+    uint16_t *output;
+    uint32_t cols;
+    uint32_t stride;
+} gather_args;
+
+/* Turns f32 rows into 16-bit ones. An fp16 row that would overflow is divided by a power of two, kept in row_scale. */
+typedef struct activate_args {
+    const float *gate; /* NULL if there is none, or if `up` is activated already */
+    const float *up;
+    uint16_t *output;
+    float *row_scale;
+    uint32_t cols;
+    uint32_t stride;
+    uint32_t apply; /* 0 if `up` is activated already */
+    moe_function function;
+    glu_args glu;
+} activate_args;
+
+const void *gemm_kernel_bf16(coding c, int wide);
+const void *gemm_kernel_fp16(coding c, int wide);
+const void *gemv_kernel(moe_dtype type, coding c);
+const void *gather_kernel(void);
+const void *activate_kernel(moe_dtype type);
+
+MOE_END_DECLS
+
+#endif

@@ -1,0 +1,163 @@
+// The two mainloops of the grouped GEMM. Each makes one warp's sums for one job: a strip times at most N tokens.
+#pragma once
+
+#include "common/cuda/mma.cuh"
+#include "cuda_marlin/decode.cuh"
+#include "cuda_marlin/stage.cuh"
+
+template <typename T, coding C, int N>
+struct mainloop {
+    using half_chunk = uint32_t[2][2][4]; // A operands: [step][fragment]
+
+    ring_of<C> &r;
+    const job &j;
+    uint32_t warp, lane;
+    step_groups groups;
+    decoder<T, C> codes;
+    float sums[2][N / 2] = {};
+    float2 factors;
+
+    MOE_DEVICE mainloop(ring_of<C> &stages, const packed_matrix &m, const job &work, uint32_t warp_index,
+                        uint32_t lane_index)
+        : r(stages), j(work), warp(warp_index), lane(lane_index),
+          groups(C, m.chunk_groups, tile_strips(&m, work.tile) * strip_group_bytes(C))
+    {
+    }
+
+    // `arrived` is what an earlier barrier_test said. That has a latency too, but other work can hide it.
+    MOE_DEVICE void load_chunk(bool arrived)
+    {
+        if (!arrived)
+            barrier_wait(r.full(), r.parity);
+        codes.load(r.weights + warp * strip_code_bytes(C) + lane * 16,
+                   r.weights + stage<C>::groups_at + warp * strip_group_bytes(C), groups);
+    }
+
+    MOE_DEVICE void decode_half(half_chunk &a, int first_step) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            codes.decode(a[i / 2][i % 2], i % 2, first_step + i / 2);
+    }
+
+    MOE_DEVICE void read_factors(uint32_t weights)
+    {
+        factors = bit_cast<float2>(load_shared_8(weights + stage<C>::factors_at + warp * FACTOR_BYTES));
+    }
+
+    MOE_DEVICE void release(uint32_t empty) const
+    {
+        __syncwarp();
+        barrier_arrive_if(lane == 0, empty);
+    }
+
+    // ---- mma.sync ----
+
+    MOE_DEVICE void run_by_warp()
+    {
+        const uint32_t place = lane % 8 * PIPELINE_TOKEN_BYTES + (lane / 8 ^ lane % 8) * 16;
+        uint32_t left = j.end_chunk - j.first_chunk;
+        bool arrived = false;
+#pragma unroll 1
+        do {
+            load_chunk(arrived);
+            const uint32_t tokens = r.tokens(), empty = r.empty();
+            if (--left == 0)
+                read_factors(r.weights);
+            r.advance();
+            arrived = barrier_test(r.full(), r.parity);
+#pragma unroll
+            for (int first_step = 0; first_step < CHUNK_STEPS; first_step += 2) {
+                half_chunk a;
+                decode_half(a, first_step);
+#pragma unroll
+                for (uint32_t n = 0; n < N / 8; n++) {
+                    if (!MOE_HOPPER && 8 * n >= j.rows) // only Hopper has an instance for each N
+                        break;
+                    uint32_t b[4];
+                    load_matrices(b, tokens + n * 8 * PIPELINE_TOKEN_BYTES + (place ^ 32 * first_step));
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        mma<T>(sums[i % 2] + 4 * n, a[i / 2][i % 2], b + i / 2 * 2);
+                }
+            }
+            release(empty);
+        } while (left != 0);
+    }
+
+    // ---- wgmma ----
+
+#if MOE_HOPPER
+    MOE_DEVICE void pin_sums()
+    {
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            pin(sums[i % 2][i / 2]);
+    }
+
+    MOE_DEVICE void decode_pinned(half_chunk &a, int first_step) const
+    {
+        decode_half(a, first_step);
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            pin(a[i / 8][i / 4 % 2][i % 4]);
+    }
+
+    MOE_DEVICE void start_half(const half_chunk &a, uint32_t tokens, int first_step)
+    {
+        if (first_step == 0)
+            fence_async_proxy(); // the tokens came by cp.async
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            wgmma<T, N>(sums[i % 2], a[i / 2][i % 2], wgmma_descriptor(tokens, first_step + i / 2));
+        wgmma_commit();
+    }
+
+    MOE_DEVICE void finish_chunk(const half_chunk &early)
+    {
+        half_chunk late;
+        start_half(early, r.tokens(), 0);
+        decode_pinned(late, 2);
+        start_half(late, r.tokens(), 2);
+        read_factors(r.weights);
+        wgmma_wait<0>();
+        release(r.empty());
+        r.advance();
+    }
+
+    // Each half of a chunk is decoded while the half before it is multiplied. Nothing is in flight where the loop
+    // turns: ptxas would count such operands as live in the loops of all other N, run out of registers, and serialize
+    // every wgmma. The other warpgroup fills the gap.
+    MOE_DEVICE void run_by_warpgroup()
+    {
+        half_chunk early, late;
+        pin_sums();
+        load_chunk(false);
+        decode_pinned(early, 0);
+#pragma unroll 1
+        for (uint32_t left = j.end_chunk - j.first_chunk - 1; left > 0; left--) {
+            if constexpr (C == CODING_HALF) { // its codes are its operands, so they cannot be loaded ahead
+                finish_chunk(early);
+                load_chunk(false);
+                decode_pinned(early, 0);
+            } else {
+                const uint32_t tokens = r.tokens(), empty = r.empty();
+                start_half(early, tokens, 0);
+                r.advance();
+                const bool arrived = barrier_test(r.full(), r.parity);
+                decode_pinned(late, 2);
+                load_chunk(arrived);
+                start_half(late, tokens, 2);
+                wgmma_wait<1>();
+                if (r.args.stages != 0) // always; without a branch, ptxas hoists the next wait above the decoding
+                    decode_pinned(early, 0);
+                wgmma_wait<0>();
+                release(empty);
+            }
+        }
+        finish_chunk(early);
+        pin_sums();
+    }
+#endif
+};

@@ -1,0 +1,195 @@
+/* Queues a bank's kernels. The usual chains are
+ *
+ *     a few tokens    gemv (gate and up, activated) -> gemv (down, summed)
+ *     more            sort -> gemm (gate and up, activated) -> gemm (down) -> combine
+ *
+ * `gather` comes before a GEMM whose input needs reordering or padding. `activate` comes before `down` if the
+ * activation is not fused, and with fp16, whose range the activations may exceed. */
+#include "common/numeric.h"
+#include "cuda_marlin/bank.h"
+
+typedef struct buffers {
+    uint16_t *gathered;
+    float *unrounded[2]; /* what each first GEMM writes, if `activate` follows */
+    float *row_scale;
+    uint16_t *activated;
+    uint16_t *products;
+} buffers;
+
+typedef struct run {
+    const bank *b;
+    batch batch;
+    buffers at;
+    bool wide;
+} run;
+
+static uint32_t padded(uint32_t cols)
+{
+    return (uint32_t)moe_round_up(cols, STRIP_ROWS);
+}
+
+static bool activates_apart(const bank *b)
+{
+    return b->num_first && (!b->fused || b->config->dtype == MOE_F16);
+}
+
+/* Lays the buffers out from `next`, and returns where they end. */
+static uintptr_t carve(const bank *b, uint32_t tokens, uintptr_t next, buffers *at)
+{
+    const uint64_t rows = (uint64_t)tokens * routing_slots(&b->routing);
+    const uint64_t width = b->num_first ? padded(b->last.cols) : 0;
+    at->gathered = cuda_take(&next, b->gathers ? 2 * rows * padded(bank_input_cols(b)) : 0);
+    for (uint32_t i = 0; i < b->num_first && activates_apart(b); i++)
+        at->unrounded[i] = cuda_take(&next, 4 * rows * width);
+    at->row_scale = cuda_take(&next, 4 * rows);
+    at->activated = cuda_take(&next, 2 * rows * width);
+    at->products = cuda_take(&next, 2 * rows * padded(b->last.rows));
+    return next;
+}
+
+uint64_t bank_buffer_bytes(const bank *b, uint32_t tokens)
+{
+    buffers unused;
+    return carve(b, tokens, 0, &unused);
+}
+
+/* ---- What each multiplication reads and writes ---- */
+
+static input_rows input_of(const run *r, const projection *p)
+{
+    const uint32_t bytes = (uint32_t)moe_round_up(2ULL * p->cols, 16);
+    if (p->role == MOE_ROLE_DOWN || r->b->gathers)
+        return (input_rows){p->role == MOE_ROLE_DOWN ? r->at.activated : r->at.gathered, 2 * padded(p->cols), bytes};
+    return (input_rows){r->batch.input, bytes, bytes};
+}
+
+static epilogue first_epilogue(const run *r, uint32_t index)
+{
+    const bank *b = r->b;
+    const epilogue_kind fused_kind = b->first[0].interleaved ? EPILOGUE_GLU : EPILOGUE_RELU2;
+    epilogue e = {.f32 = activates_apart(b),
+                  .row_scale = b->routing.weight_on_input ? r->batch.sorted.input_weight : NULL,
+                  .stride = padded(b->last.cols),
+                  .kind = b->fused ? fused_kind : EPILOGUE_NONE,
+                  .glu = glu_of(&b->activation)};
+    e.output = e.f32 ? (void *)r->at.unrounded[index] : r->at.activated;
+    e.simple = e.kind == EPILOGUE_GLU && !e.row_scale && b->activation.function == MOE_SILU &&
+               !(b->config->needs & (MOE_NEEDS_BIAS | MOE_NEEDS_CLAMPS));
+    return e;
+}
+
+/* In fp16 a row is weighted before it is rounded, so that it fits wherever the sum will. */
+static epilogue last_epilogue(const run *r)
+{
+    const bank *b = r->b;
+    const bool rescaled = b->num_first && b->config->dtype == MOE_F16;
+    return (epilogue){.output = r->at.products,
+                      .row_scale = rescaled ? r->at.row_scale : NULL,
+                      .row_weight = rescaled ? r->batch.sorted.output_weight : NULL,
+                      .stride = padded(b->last.rows),
+                      .simple = (rescaled || b->config->dtype == MOE_BF16) && !b->last.biased};
+}
+
+/* ---- Launches ---- */
+
+static void launch_on_rows(run *r, const void *kernel, uint32_t cols, const void *args)
+{
+    const uint32_t threads = (uint32_t)MOE_MIN(moe_round_up(moe_ceil_div(cols, 8), 32), ROW_MAX_THREADS);
+    cuda_launch(&r->batch.queue, kernel, (cuda_shape){{r->batch.rows}, threads, 0}, args);
+    r->batch.follows_sort = false;
+}
+
+static void launch_activate(run *r)
+{
+    const bank *b = r->b;
+    const activate_args args = {.gate = b->num_first == 2 ? r->at.unrounded[0] : NULL,
+                                .up = r->at.unrounded[b->num_first - 1],
+                                .output = r->at.activated,
+                                .row_scale = r->at.row_scale,
+                                .cols = (uint32_t)moe_round_up(b->last.cols, 8),
+                                .stride = padded(b->last.cols),
+                                .apply = !b->fused,
+                                .function = b->activation.function,
+                                .glu = glu_of(&b->activation)};
+    launch_on_rows(r, activate_kernel(b->config->dtype), args.cols, &args);
+}
+
+static void launch_gemm(run *r, const projection *p, epilogue e)
+{
+    const bank *b = r->b;
+    gemm_args args = {.weights = p->packed, .epilogue = e};
+    pipeline_args *pipeline = &args.pipeline;
+    if (p->role != MOE_ROLE_DOWN && b->gathers) {
+        const gather_args gather = {r->batch.input, p->order, r->batch.sorted,
+                                    r->at.gathered, p->cols,  padded(p->cols)};
+        launch_on_rows(r, gather_kernel(), p->cols, &gather);
+    } else if (p->role != MOE_ROLE_DOWN) {
+        pipeline->input_row = r->batch.sorted.token;
+    }
+    pipeline->input = input_of(r, p);
+    pipeline->weight_tiles = tile_count(&p->packed);
+    pipeline->chunks = p->packed.chunks;
+    pipeline->stage_bytes = gemm_stage_bytes(p->coding, p->packed.chunk_groups, r->batch.tiling.tile_tokens);
+    pipeline->stages = choose_stages(b, p, r->wide, pipeline->stage_bytes);
+    batch_multiply(&r->batch, gemm_kernel(b->config->dtype, p->coding, r->wide), pipeline);
+}
+
+static void launch_gemv(run *r, const projection *p, epilogue e)
+{
+    const bank *b = r->b;
+    gemv_args args = {.weights = p->packed,
+                      .input = input_of(r, p),
+                      .routing = r->batch.routing,
+                      .epilogue = e,
+                      .sum_slots = p == &b->last,
+                      .accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0};
+    const uint32_t slots = routing_slots(&b->routing), block_rows = args.sum_slots ? slots : 1;
+    args.parts = choose_gemv_parts(b, p, p->packed.strips * (r->batch.rows / block_rows), block_rows);
+    const uint32_t warps = block_rows * args.parts;
+    const cuda_shape shape = {{p->packed.strips, slots / block_rows, args.routing.tokens},
+                              32 * warps,
+                              warps * gemv_warp_bytes(p->coding, p->packed.chunk_groups)};
+    cuda_launch(&r->batch.queue, gemv_kernel(b->config->dtype, p->coding), shape, &args);
+}
+
+static void run_few_tokens(run *r)
+{
+    const bank *b = r->b;
+    if (b->num_first)
+        launch_gemv(r, &b->first[0], first_epilogue(r, 0));
+    if (activates_apart(b))
+        launch_activate(r);
+    epilogue last = last_epilogue(r);
+    last.output = r->batch.output;
+    last.stride = b->last.rows;
+    launch_gemv(r, &b->last, last);
+}
+
+static void run_sorted(run *r)
+{
+    const bank *b = r->b;
+    r->wide = prefers_wide(b, r->batch.routing.tokens);
+    r->batch.tiling = choose_tiling(b, r->wide, r->batch.routing.tokens);
+    batch_sort(&r->batch);
+    for (uint32_t i = 0; i < b->num_first; i++)
+        launch_gemm(r, &b->first[i], first_epilogue(r, i));
+    if (activates_apart(b))
+        launch_activate(r);
+    const epilogue last = last_epilogue(r);
+    launch_gemm(r, &b->last, last);
+    batch_combine(&r->batch, last.output, last.stride, last.row_weight != NULL);
+}
+
+moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error)
+{
+    run r = {.b = b, .batch = batch_begin(b->config, &b->routing, args, b->hopper)};
+    uintptr_t workspace = 0;
+    while (batch_next(&r.batch, args, b->batch_limit, &workspace)) {
+        carve(b, r.batch.routing.tokens, workspace, &r.at);
+        if (prefers_gemv(b, r.batch.routing.tokens))
+            run_few_tokens(&r);
+        else
+            run_sorted(&r);
+    }
+    return cuda_end(&r.batch.queue, "launching the kernels of cuda_marlin", error);
+}
