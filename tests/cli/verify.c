@@ -6,7 +6,8 @@ static void a_right_backend_passes(void **state)
 {
     (void)state;
     use_fault("none");
-    json_object *answer = moe_json(0, "verify --backend faulty --case graph/*/mxfp4,bias/plain/*");
+    json_object *answer =
+        moe_json(0, "verify --backend faulty --case graph/*/mxfp4,bias/plain/int4-g32,bias/plain/mxfp4");
     assert_int_equal(length_of(answer, "results"), 5);
     for (size_t i = 0; i < 5; i++) {
         json_object *result = item_of(answer, "results", i);
@@ -54,7 +55,7 @@ static void it_goes_on_after_a_failure(void **state)
 {
     (void)state;
     use_fault("nan");
-    const process *ended = moe(1, "verify --backend faulty --case bias/plain/*");
+    const process *ended = moe(1, "verify --backend faulty --case bias/plain/int4-g32,bias/plain/mxfp4");
     assert_contains(ended->out, "bias/plain/int4-g32");
     assert_contains(ended->out, "bias/plain/mxfp4");
     assert_contains(ended->err, "2 of 2 comparisons failed");
@@ -64,7 +65,7 @@ static void refusals_are_counted_skips(void **state)
 {
     (void)state;
     use_fault("no-mxfp4");
-    const char *text = moe(0, "verify --backend faulty --case bias/*")->out;
+    const char *text = moe(0, "verify --backend faulty --case bias/*/int4-g32,bias/*/mxfp4")->out;
     assert_contains(text, "4 skipped: it has no mxfp4");
     assert_contains(text, "4 passed");
     assert_contains(moe(1, "verify --backend faulty --case bias/*/mxfp4")->err,
