@@ -27,6 +27,7 @@ add_library(moe SHARED
   runtime/runtime.c
   runtime/sample.c
   runtime/select.c
+  runtime/single.c
   runtime/source.c
   runtime/split.c
   runtime/targets.c

@@ -7,6 +7,7 @@ add_library(moe_harness STATIC
   harness/cases.c
   harness/compare.c
   harness/conformance.c
+  harness/single.c
   harness/synthetic.c
 )
 target_include_directories(moe_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/plugins)

@@ -132,6 +132,8 @@ static moe_layer_config timed_parts(const session *self, moe_layer_config config
         config.flags |= MOE_LAYER_KEEP_SHARED_APART;
     if (given(self, WITH(INT8_INPUTS)))
         config.flags |= MOE_LAYER_ALLOW_INT8_INPUTS;
+    if (given(self, WITH(KEEP_INPUTS)))
+        config.flags |= MOE_LAYER_KEEP_INPUTS;
     if (given(self, WITH(ROUTER)))
         return config;
     config.router = NULL;
@@ -263,7 +265,7 @@ const command bench_command = {
     .model = MODEL_OPTIONAL,
     .accepted = WITH(LAYER) | WITH(SHAPE) | WITH(FORMAT) | WITH(TOKENS) | WITH(DTYPE) | WITH(ROUTING) | WITH(SHARED) |
                 WITH(ROUTER) | WITH(REPLAYS) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
-                WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
+                WITH(KEEP_INPUTS) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
     .only_with_model = WITH(LAYER) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED),
     .only_without_model = WITH(SHAPE),
     .runtime_flags = MOE_RUNTIME_NO_SELF_CHECK, /* every cell is checked, and a wrong backend should show */

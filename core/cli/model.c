@@ -70,6 +70,8 @@ static void apply_options(const session *self, model_layer *layer, bool *quantiz
         layer->config.dtype = self->options->dtype;
     if (given(self, WITH(INT8_INPUTS)))
         layer->config.flags |= MOE_LAYER_ALLOW_INT8_INPUTS;
+    if (given(self, WITH(KEEP_INPUTS)))
+        layer->config.flags |= MOE_LAYER_KEEP_INPUTS;
     if (given(self, WITH(QUANTIZE) | WITH(QUANTIZE_SHARED)))
         *quantized |= quantize_layer(self, layer);
 }

@@ -34,6 +34,7 @@ static const struct {
     [OPTION_QUANTIZE_SHARED] = {"quantize-shared", NULL,
                                 "quantize the shared expert like the others, so that it fuses"},
     [OPTION_INT8_INPUTS] = {"int8-inputs", NULL, "let the backend round activations to int8, for speed"},
+    [OPTION_KEEP_INPUTS] = {"keep-inputs", NULL, "keep 16-bit activations, even if the format declares FP8 or FP4"},
     [OPTION_TP] = {"tp", "N", "tensor-parallel ranks"},
     [OPTION_EP] = {"ep", "N", "expert-parallel ranks"},
     [OPTION_TARGET] = {"target", "ARCH", "answer for a device that is not here: sm_90, gfx950, pvc, cpu, ..."},
@@ -228,6 +229,7 @@ static moe_status check_combination(const command *which, const options *parsed,
 {
     static const uint32_t exclusive[][2] = {{WITH(TARGET), WITH(DEVICE)},
                                             {WITH(ROUTING), WITH(ROUTER)},
+                                            {WITH(INT8_INPUTS), WITH(KEEP_INPUTS)},
                                             {WITH(FORMAT), WITH(QUANTIZE)},
                                             {WITH(FORMAT), WITH(QUANTIZE_SHARED)}};
     uint32_t given = parsed->given;

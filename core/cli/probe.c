@@ -66,7 +66,7 @@ const command probe_command = {
     .description = "Asks each backend, in order of priority, whether it can run the model's MoE layers. It reads only\n"
                    "the JSON files. The status is 1 if some layer cannot run.",
     .model = MODEL_REQUIRED,
-    .accepted = WITH(LAYER) | WITH(DTYPE) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) | WITH(TP) |
-                WITH(EP) | WITH(TARGET) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE),
+    .accepted = WITH(LAYER) | WITH(DTYPE) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
+                WITH(KEEP_INPUTS) | WITH(TP) | WITH(EP) | WITH(TARGET) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE),
     .run = probe,
 };

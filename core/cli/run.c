@@ -126,7 +126,7 @@ const command run_command = {
                    "shared expert. With --tp or --ep it runs each rank's shard in turn, and adds them.",
     .model = MODEL_REQUIRED,
     .accepted = WITH(LAYER) | WITH(INPUT) | WITH(OUTPUT) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
-                WITH(TP) | WITH(EP) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
+                WITH(KEEP_INPUTS) | WITH(TP) | WITH(EP) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
     .required = WITH(INPUT) | WITH(OUTPUT),
     .run = run,
 };

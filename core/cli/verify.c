@@ -291,10 +291,10 @@ const command verify_command = {
         "The status is 1 if a comparison fails, or if none could be made.",
     .model = MODEL_OPTIONAL,
     .accepted = WITH(LAYER) | WITH(TOKENS) | WITH(DTYPE) | WITH(CASE) | WITH(SMALL) | WITH(LIST) | WITH(QUANTIZE) |
-                WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) |
-                WITH(THREADS) | WITH(VERBOSE),
-    .only_with_model =
-        WITH(LAYER) | WITH(TOKENS) | WITH(DTYPE) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS),
+                WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) | WITH(KEEP_INPUTS) | WITH(BACKEND) | WITH(PLATFORM) |
+                WITH(DEVICE) | WITH(THREADS) | WITH(VERBOSE),
+    .only_with_model = WITH(LAYER) | WITH(TOKENS) | WITH(DTYPE) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) |
+                       WITH(INT8_INPUTS) | WITH(KEEP_INPUTS),
     .only_without_model = WITH(CASE) | WITH(SMALL) | WITH(LIST) | WITH(VERBOSE),
     .runtime_flags = MOE_RUNTIME_NO_SELF_CHECK, /* it would hide a wrong backend behind a refusal */
     .run = verify,

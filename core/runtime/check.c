@@ -27,6 +27,8 @@ typedef struct signature {
     moe_experts_config experts;
     moe_route_config route;
     moe_linear_config linear;
+    moe_silu_quantize_config silu_quantize;
+    uint32_t unused;
     moe_router router;
 } signature;
 
@@ -88,6 +90,10 @@ static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
         op->stored.up = op->router.format;
         if (shrink_matrices)
             op->route.hidden_size = small_cols(SMALL_HIDDEN, op->route.hidden_size, &op->stored.up, &op->stored.up);
+    } else if (op->config.kind == MOE_OP_SILU_QUANTIZE) {
+        op->silu_quantize.max_tokens = op->config.max_tokens;
+        if (shrink_matrices) /* the last group stays as short as it is */
+            op->silu_quantize.width = SMALL_HIDDEN + op->silu_quantize.width % op->silu_quantize.group_size;
     } else {
         op->stored.up = op->linear.format;
         if (shrink_matrices) {
@@ -100,11 +106,13 @@ static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
 
 static void sign(const moe_op *op, const moe_backend *backend, unsigned char key[sizeof(signature)])
 {
-    signature s = {backend, op->config.device->index, op->config, op->experts, op->route, op->linear, op->router};
+    signature s = {backend,    op->config.device->index, op->config, op->experts, op->route,
+                   op->linear, op->silu_quantize,        0,          op->router};
     s.config.device = NULL;
     s.config.experts = NULL;
     s.config.route = NULL;
     s.config.linear = NULL;
+    s.config.silu_quantize = NULL;
     s.experts.expert_map = NULL;
     s.route.router = NULL;
     memcpy(key, &s, sizeof s);

@@ -14,7 +14,7 @@
      MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS)
 #define ROUTER_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS)
 
-static moe_status check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
+moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
 {
     if (value >= least && value <= most)
         return MOE_OK;
@@ -77,8 +77,8 @@ static moe_status settle_groups(moe_router *router, const moe_layer_config *laye
         return moe_fail(error, MOE_ERROR_ARGUMENT, "router.num_groups is %u, which does not divide the %u experts",
                         router->num_groups, layer->num_experts);
     const uint32_t size = layer->num_experts / router->num_groups;
-    MOE_TRY(check_range("router.top_groups", router->top_groups, 1, router->num_groups, error));
-    MOE_TRY(check_range("router.group_top", router->group_top, 1, MOE_MIN(size, 2), error));
+    MOE_TRY(moe_check_range("router.top_groups", router->top_groups, 1, router->num_groups, error));
+    MOE_TRY(moe_check_range("router.group_top", router->group_top, 1, MOE_MIN(size, 2), error));
     if (router->top_groups * size < layer->top_k)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "top_k is %u, but router.top_groups keeps %u groups of %u experts",
                         layer->top_k, router->top_groups, size);
@@ -112,7 +112,7 @@ static moe_status settle_shared(moe_settled *settled, moe_error *error)
     MOE_TRY(MOE_STRUCT_READ(moe_shared_expert, shared, settled->layer.shared, error));
     settled->layer.shared = shared;
     MOE_TRY(moe_check_flags("shared", shared->flags, MOE_SHARED_GATED | MOE_SHARED_BIAS, shared->reserved, error));
-    MOE_TRY(check_range("shared.intermediate_size", shared->intermediate_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(moe_check_range("shared.intermediate_size", shared->intermediate_size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(settle_activation(&shared->activation, "shared.activation", error));
     return settle_formats(&shared->format, &shared->activation, "shared.format", error);
 }
@@ -123,23 +123,21 @@ static moe_status settle_latent(moe_settled *settled, moe_error *error)
     MOE_TRY(MOE_STRUCT_READ(moe_latent, latent, settled->layer.latent, error));
     settled->layer.latent = latent;
     MOE_TRY(moe_check_flags("latent", latent->flags, MOE_LATENT_BIAS, latent->reserved, error));
-    MOE_TRY(check_range("latent.size", latent->size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(moe_check_range("latent.size", latent->size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(moe_format_check(&latent->in, "latent.in", error));
     return moe_format_check(&latent->out, "latent.out", error);
 }
 
 static moe_status settle_sizes(moe_layer_config *layer, moe_error *error)
 {
-    layer->max_tokens = layer->max_tokens ? layer->max_tokens : MOE_MAX_TOKENS;
     layer->tp_size = MOE_MAX(layer->tp_size, 1);
     layer->ep_size = MOE_MAX(layer->ep_size, 1);
-    MOE_TRY(check_range("hidden_size", layer->hidden_size, 1, MOE_MAX_WIDTH, error));
-    MOE_TRY(check_range("intermediate_size", layer->intermediate_size, 1, MOE_MAX_WIDTH, error));
-    MOE_TRY(check_range("num_experts", layer->num_experts, 1, MOE_MAX_EXPERTS, error));
-    MOE_TRY(check_range("top_k", layer->top_k, 1, MOE_MIN(layer->num_experts, MOE_MAX_TOP_K), error));
-    MOE_TRY(check_range("max_tokens", layer->max_tokens, 1, MOE_MAX_TOKENS, error));
-    MOE_TRY(check_range("tp_rank", layer->tp_rank, 0, layer->tp_size - 1, error));
-    return check_range("ep_rank", layer->ep_rank, 0, layer->ep_size - 1, error);
+    MOE_TRY(moe_check_range("hidden_size", layer->hidden_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(moe_check_range("intermediate_size", layer->intermediate_size, 1, MOE_MAX_WIDTH, error));
+    MOE_TRY(moe_check_range("num_experts", layer->num_experts, 1, MOE_MAX_EXPERTS, error));
+    MOE_TRY(moe_check_range("top_k", layer->top_k, 1, MOE_MIN(layer->num_experts, MOE_MAX_TOP_K), error));
+    MOE_TRY(moe_check_range("tp_rank", layer->tp_rank, 0, layer->tp_size - 1, error));
+    return moe_check_range("ep_rank", layer->ep_rank, 0, layer->ep_size - 1, error);
 }
 
 static moe_status settle_experts(moe_settled *settled, moe_error *error)
@@ -163,12 +161,17 @@ static moe_status settle_experts(moe_settled *settled, moe_error *error)
     return MOE_OK;
 }
 
-static moe_status check_input_flags(uint32_t flags, moe_error *error)
+moe_status moe_settle_calls(moe_layer_config *layer, moe_error *error)
 {
+    const uint32_t flags = layer->flags;
     if (flags & MOE_LAYER_KEEP_INPUTS && flags & (MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_ALLOW_INT8_INPUTS))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "flags: MOE_LAYER_KEEP_INPUTS contradicts MOE_LAYER_%s_INPUTS",
                         flags & MOE_LAYER_QUANTIZE_INPUTS ? "QUANTIZE" : "ALLOW_INT8");
-    return MOE_OK;
+    if (!moe_is_float(layer->dtype))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "dtype is %s; it must be bf16, f16 or f32",
+                        moe_dtype_label(layer->dtype));
+    layer->max_tokens = layer->max_tokens ? layer->max_tokens : MOE_MAX_TOKENS;
+    return moe_check_range("max_tokens", layer->max_tokens, 1, MOE_MAX_TOKENS, error);
 }
 
 moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_error *error)
@@ -176,10 +179,7 @@ moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_
     moe_layer_config *layer = &settled->layer;
     MOE_TRY(MOE_STRUCT_READ(moe_layer_config, layer, config, error));
     MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, layer->reserved, error));
-    MOE_TRY(check_input_flags(layer->flags, error));
-    if (!moe_is_float(layer->dtype))
-        return moe_fail(error, MOE_ERROR_ARGUMENT, "dtype is %s; it must be bf16, f16 or f32",
-                        moe_dtype_label(layer->dtype));
+    MOE_TRY(moe_settle_calls(layer, error));
     MOE_TRY(settle_sizes(layer, error));
     MOE_TRY(settle_experts(settled, error));
     if (layer->router)

@@ -18,6 +18,11 @@ typedef struct moe_settled {
 moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_error *error);
 void moe_settled_free(moe_settled *settled);
 
+/* The share of that which single ops have too: the flags for inputs, the dtype and max_tokens. */
+moe_status moe_settle_calls(moe_layer_config *layer, moe_error *error);
+
+moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error);
+
 static inline int moe_is_gated(const moe_activation *activation)
 {
     return !(activation->flags & MOE_ACTIVATION_UNGATED);

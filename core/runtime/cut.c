@@ -56,18 +56,8 @@ static moe_slice rank_width(const moe_layer_config *layer, uint32_t width, const
 
 static moe_op *add_op(const cutter *c, moe_part_kind part, moe_op_kind kind)
 {
-    const moe_layer_config *layer = c->layer;
     moe_op *op = &c->ops->list[c->ops->count++];
-    op->part = MOE_INIT(moe_part, .kind = part);
-    op->config = MOE_INIT(moe_op_config, .kind = kind, .dtype = layer->dtype, .max_tokens = layer->max_tokens,
-                          .needs = layer->flags & MOE_LAYER_BATCH_INVARIANT ? MOE_NEEDS_BATCH_INVARIANCE : 0,
-                          .device = c->device);
-    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
-        op->config.flags = MOE_OP_ALLOW_INT8_INPUTS;
-    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_KEEP_INPUTS)
-        op->config.flags = MOE_OP_KEEP_INPUTS;
-    op->adds_bias = 1;
-    op->may_quantize = (layer->flags & MOE_LAYER_QUANTIZE) != 0;
+    *op = moe_op_start(c->layer, c->device, part, kind);
     return op;
 }
 
@@ -220,27 +210,11 @@ static void add_projection(const cutter *c, moe_part_kind part)
 {
     const moe_layer_config *layer = c->layer;
     const int in = part == MOE_PART_LATENT_IN;
-    const uint32_t input_size = in ? layer->hidden_size : layer->latent->size;
+    const moe_latent *latent = layer->latent;
     moe_op *op = add_op(c, part, MOE_OP_LINEAR);
-    op->stored.up = in ? layer->latent->in : layer->latent->out;
-    op->linear = MOE_INIT(moe_linear_config, .input_size = input_size,
-                          .output_size = in ? layer->latent->size : layer->hidden_size,
-                          .format = moe_format_settle(op->stored.up, input_size));
+    moe_op_set_matrix(op, in ? &latent->in : &latent->out, in ? latent->size : layer->hidden_size,
+                      in ? layer->hidden_size : latent->size, (latent->flags & MOE_LATENT_BIAS) != 0);
     op->adds_bias = in || (layer->tp_rank == 0 && layer->ep_rank == 0);
-    if (layer->latent->flags & MOE_LATENT_BIAS)
-        op->config.needs |= MOE_NEEDS_BIAS;
-    if (op->linear.format.flags & MOE_FORMAT_GROUP_MAP)
-        op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
-}
-
-static void finish_ops(const cutter *c)
-{
-    for (uint32_t i = 0; i < c->ops->count; i++) {
-        moe_op *op = &c->ops->list[i];
-        if (c->layer->flags & MOE_LAYER_QUANTIZE_INPUTS && moe_op_declares_inputs(op))
-            op->config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
-        moe_op_link(op);
-    }
 }
 
 moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error)
@@ -265,7 +239,8 @@ moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe
         add_projection(&c, MOE_PART_LATENT_IN);
         add_projection(&c, MOE_PART_LATENT_OUT);
     }
-    finish_ops(&c);
+    for (uint32_t i = 0; i < ops->count; i++)
+        moe_op_finish(&ops->list[i], layer);
     return MOE_OK;
 }
 

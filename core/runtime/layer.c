@@ -1,7 +1,7 @@
 /* Layers: prepares a plan's ops, and runs them one after another on the host's stream. */
 #include "base/error.h"
 #include "base/sized.h"
-#include "common/numeric.h"
+#include "common/silu_quantize.h"
 #include "quant/dtype.h"
 #include "runtime/plan.h"
 #include "runtime/source.h"
@@ -27,11 +27,9 @@ struct moe_layer {
 
 static int turn_of(const step *s)
 {
-    static const int turns[] = {[MOE_PART_ROUTER] = 0,
-                                [MOE_PART_LATENT_IN] = 1,
-                                [MOE_PART_EXPERTS] = 2,
-                                [MOE_PART_LATENT_OUT] = 3,
-                                [MOE_PART_SHARED] = 4};
+    static const int turns[] = {
+        [MOE_PART_ROUTER] = 0, [MOE_PART_LATENT_IN] = 1, [MOE_PART_EXPERTS] = 2,      [MOE_PART_LATENT_OUT] = 3,
+        [MOE_PART_SHARED] = 4, [MOE_PART_LINEAR] = 0,    [MOE_PART_SILU_QUANTIZE] = 0};
     return turns[s->op->part.kind];
 }
 
@@ -75,13 +73,15 @@ static moe_status prepare_ops(moe_layer *layer, const moe_weights *weights, moe_
     return status == MOE_OK ? MOE_OK : moe_fail(error, status, "%.*s", (int)sizeof cause.message, cause.message);
 }
 
-static moe_status read_arguments(moe_weights *weights, const moe_weights *their_weights, moe_prepare_options *options,
-                                 const moe_prepare_options *their_options, moe_error *error)
+static moe_status read_weights(moe_weights *weights, const moe_weights *their_weights, moe_error *error)
 {
     MOE_TRY(MOE_STRUCT_READ(moe_weights, weights, their_weights, error));
     MOE_TRY(moe_check_flags("moe_weights", 0, 0, weights->reserved, error));
-    if (!weights->get)
-        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_weights.get is NULL");
+    return weights->get ? MOE_OK : moe_fail(error, MOE_ERROR_ARGUMENT, "moe_weights.get is NULL");
+}
+
+static moe_status read_options(moe_prepare_options *options, const moe_prepare_options *their_options, moe_error *error)
+{
     if (their_options)
         MOE_TRY(MOE_STRUCT_READ(moe_prepare_options, options, their_options, error));
     if (!options->allocate != !options->free)
@@ -99,9 +99,11 @@ moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, c
     if (plan->info.refusal)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s", plan->info.refusal);
     MOE_TRY(moe_device_require(plan->device, "prepare a layer", error));
-    moe_weights our_weights;
+    moe_weights our_weights = {0};
     moe_prepare_options our_options = {0};
-    MOE_TRY(read_arguments(&our_weights, weights, &our_options, options, error));
+    if (!plan->ops.list->config.silu_quantize)
+        MOE_TRY(read_weights(&our_weights, weights, error));
+    MOE_TRY(read_options(&our_options, options, error));
 
     moe_layer *made = calloc(1, sizeof *made + plan->ops.count * sizeof(step));
     if (!made)
@@ -190,6 +192,10 @@ static int overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_by
 
 static moe_status check_routing(const moe_layer_config *config, const moe_run_args *args, moe_error *error)
 {
+    if (!config->num_experts && (args->expert_ids || args->expert_weights || args->logits))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args has routing, but this op has no experts");
+    if (!config->num_experts)
+        return MOE_OK;
     if (args->expert_ids) {
         MOE_TRY(check_array("expert_ids", args->expert_ids, sizeof(int32_t), error));
         return check_array("expert_weights", args->expert_weights, sizeof(float), error);
@@ -199,21 +205,48 @@ static moe_status check_routing(const moe_layer_config *config, const moe_run_ar
     return args->logits ? check_array("logits", args->logits, sizeof(float), error) : MOE_OK;
 }
 
-static moe_status check_buffers(const moe_layer_config *config, const moe_run_args *args, uint64_t needed,
-                                moe_error *error)
+static uint64_t output_row_bytes(const moe_plan *plan)
 {
-    const uint64_t bytes = moe_row_bytes(config->dtype, (uint64_t)args->num_tokens * config->hidden_size);
+    const moe_op_config *first = &plan->ops.list->config;
+    if (first->silu_quantize)
+        return first->silu_quantize->width;
+    return moe_row_bytes(first->dtype, first->linear ? first->linear->output_size : plan->config.layer.hidden_size);
+}
+
+static moe_status check_scales(const moe_plan *plan, const moe_run_args *args, uint64_t input_bytes,
+                               uint64_t output_bytes, moe_error *error)
+{
+    const moe_silu_quantize_config *fused = plan->ops.list->config.silu_quantize;
+    if (!fused && args->output_scales)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.output_scales is set, but this output has no scales");
+    if (!fused)
+        return MOE_OK;
+    const uint64_t bytes = moe_silu_scale_bytes(fused, args->num_tokens);
+    MOE_TRY(check_array("output_scales", args->output_scales, ARRAY_ALIGNMENT, error));
+    if (overlap(args->output_scales, bytes, args->input, input_bytes) ||
+        overlap(args->output_scales, bytes, args->output, output_bytes))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "output_scales overlaps the input or the output");
+    return MOE_OK;
+}
+
+static moe_status check_buffers(const moe_plan *plan, const moe_run_args *args, uint64_t needed, moe_error *error)
+{
+    const moe_layer_config *config = &plan->config.layer;
+    const uint64_t input_bytes = args->num_tokens * moe_row_bytes(config->dtype, config->hidden_size);
+    const uint64_t output_bytes = args->num_tokens * output_row_bytes(plan);
     MOE_TRY(check_array("input", args->input, ARRAY_ALIGNMENT, error));
     MOE_TRY(check_array("output", args->output, ARRAY_ALIGNMENT, error));
-    if (overlap(args->input, bytes, args->output, bytes))
+    if (overlap(args->input, input_bytes, args->output, output_bytes))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "the input and the output overlap; a layer cannot run in place");
+    MOE_TRY(check_scales(plan, args, input_bytes, output_bytes, error));
     if (!needed)
         return MOE_OK;
     if (args->workspace_bytes < needed)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "workspace_bytes is %" PRIu64 ", but %u tokens need %" PRIu64,
                         args->workspace_bytes, args->num_tokens, needed);
     MOE_TRY(check_array("workspace", args->workspace, ARRAY_ALIGNMENT, error));
-    if (overlap(args->workspace, needed, args->input, bytes) || overlap(args->workspace, needed, args->output, bytes))
+    if (overlap(args->workspace, needed, args->input, input_bytes) ||
+        overlap(args->workspace, needed, args->output, output_bytes))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "the workspace overlaps the input or the output");
     return MOE_OK;
 }
@@ -227,7 +260,7 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     const int gated = layer->steps[0].op->route.shared_gate != 0;
     const int latent = layer->plan->config.layer.latent != NULL;
     *args = MOE_INIT(moe_op_args, .num_tokens = run->num_tokens, .input = run->input, .output = run->output,
-                     .stream = run->stream, .workspace = workspace);
+                     .stream = run->stream, .workspace = workspace, .output_scales = run->output_scales);
 
     if (gated && (op->part.kind == MOE_PART_ROUTER || op->experts.num_shared))
         args->shared_weights = (float *)(workspace + layout->shared_weights);
@@ -269,7 +302,7 @@ moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_e
                         config->max_tokens);
     const workspace_layout layout = lay_out(layer, run.num_tokens);
     MOE_TRY(check_routing(config, &run, error));
-    MOE_TRY(check_buffers(config, &run, layout.end, error));
+    MOE_TRY(check_buffers(layer->plan, &run, layout.end, error));
 
     moe_error spare; /* plugins are promised one */
     spare.message[0] = '\0';

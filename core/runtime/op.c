@@ -1,7 +1,49 @@
-/* What follows from an op's fields. cut.c fills them in. */
+/* What follows from an op's fields. cut.c and single.c fill them in. */
 #include "runtime/op.h"
 
 #include "common/numeric.h"
+#include "quant/format.h"
+
+moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device, moe_part_kind part, moe_op_kind kind)
+{
+    moe_op op = {.part = MOE_INIT(moe_part, .kind = part),
+                 .adds_bias = 1,
+                 .may_quantize = (layer->flags & MOE_LAYER_QUANTIZE) != 0,
+                 .bound = part == MOE_PART_EXPERTS};
+    op.config =
+        MOE_INIT(moe_op_config, .kind = kind, .dtype = layer->dtype, .max_tokens = layer->max_tokens,
+                 .needs = layer->flags & MOE_LAYER_BATCH_INVARIANT ? MOE_NEEDS_BATCH_INVARIANCE : 0, .device = device);
+    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
+        op.config.flags = MOE_OP_ALLOW_INT8_INPUTS;
+    if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_KEEP_INPUTS)
+        op.config.flags = MOE_OP_KEEP_INPUTS;
+    return op;
+}
+
+void moe_op_finish(moe_op *op, const moe_layer_config *layer)
+{
+    if (layer->flags & MOE_LAYER_QUANTIZE_INPUTS && moe_op_declares_inputs(op))
+        op->config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
+    moe_op_link(op);
+}
+
+void moe_op_set_matrix(moe_op *op, const moe_format *format, uint32_t rows, uint32_t cols, int bias)
+{
+    op->stored.up = *format;
+    op->linear = MOE_INIT(moe_linear_config, .input_size = cols, .output_size = rows,
+                          .format = moe_format_settle(*format, cols));
+    if (bias)
+        op->config.needs |= MOE_NEEDS_BIAS;
+    if (op->linear.format.flags & MOE_FORMAT_GROUP_MAP)
+        op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
+}
+
+moe_role moe_op_linear_role(const moe_op *op)
+{
+    if (op->part.kind == MOE_PART_LINEAR)
+        return MOE_ROLE_LINEAR;
+    return op->part.kind == MOE_PART_LATENT_IN ? MOE_ROLE_LATENT_IN : MOE_ROLE_LATENT_OUT;
+}
 
 void moe_op_link(moe_op *op)
 {
@@ -9,6 +51,7 @@ void moe_op_link(moe_op *op)
     config->experts = config->kind == MOE_OP_EXPERTS ? &op->experts : NULL;
     config->route = config->kind == MOE_OP_ROUTE ? &op->route : NULL;
     config->linear = config->kind == MOE_OP_LINEAR ? &op->linear : NULL;
+    config->silu_quantize = config->kind == MOE_OP_SILU_QUANTIZE ? &op->silu_quantize : NULL;
     op->experts.expert_map = op->expert_map;
     op->route.router = op->router.struct_size ? &op->router : NULL;
 }
@@ -19,7 +62,9 @@ const char *moe_op_name(const moe_op *op)
                                         [MOE_PART_SHARED] = "the shared expert",
                                         [MOE_PART_ROUTER] = "the router",
                                         [MOE_PART_LATENT_IN] = "the latent input projection",
-                                        [MOE_PART_LATENT_OUT] = "the latent output projection"};
+                                        [MOE_PART_LATENT_OUT] = "the latent output projection",
+                                        [MOE_PART_LINEAR] = "the linear op",
+                                        [MOE_PART_SILU_QUANTIZE] = "SiLU-mul-quantize"};
     return names[op->part.kind];
 }
 
@@ -91,7 +136,7 @@ moe_need moe_op_need(const moe_op *op, moe_role role)
         return bank_need(op, role);
     if (op->config.kind == MOE_OP_ROUTE)
         return route_need(op, role);
-    if (role != (op->part.kind == MOE_PART_LATENT_IN ? MOE_ROLE_LATENT_IN : MOE_ROLE_LATENT_OUT))
+    if (op->config.kind != MOE_OP_LINEAR || role != moe_op_linear_role(op))
         return (moe_need){0};
     return whole(op, op->linear.output_size, op->linear.input_size, &op->stored.up,
                  (op->config.needs & MOE_NEEDS_BIAS) != 0);

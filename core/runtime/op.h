@@ -13,6 +13,7 @@ typedef struct moe_op {
     moe_experts_config experts;
     moe_route_config route;
     moe_linear_config linear;
+    moe_silu_quantize_config silu_quantize;
     moe_router router;
 
     moe_expert_format stored; /* as the layer config has it, before any cut; a linear op's is `up` */
@@ -23,6 +24,7 @@ typedef struct moe_op {
     moe_slice *pieces;   /* [num_shared]: parts of the shared width */
     int adds_bias;       /* whether this rank adds the biases that ranks must not repeat */
     int may_quantize;
+    int bound; /* only a forced backend may run it, if there is one */
 
     const moe_backend *backend; /* NULL if all refused */
     moe_verdict *verdicts;      /* owns the refusals */
@@ -38,6 +40,16 @@ typedef struct moe_ops {
 /* Cuts a rank's share of a layer into ops. Whether or not it succeeds, moe_ops_free is to follow. */
 moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error);
 void moe_ops_free(moe_ops *ops);
+
+/* An op is started with what a layer's flags and types imply, filled in, and finished where it is to stay. */
+moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device, moe_part_kind part, moe_op_kind kind);
+void moe_op_finish(moe_op *op, const moe_layer_config *layer);
+
+/* Fills in a linear op. */
+void moe_op_set_matrix(moe_op *op, const moe_format *format, uint32_t rows, uint32_t cols, int bias);
+
+/* The host's name for a linear op's matrix. */
+moe_role moe_op_linear_role(const moe_op *op);
 
 void moe_op_link(moe_op *op);
 
@@ -60,7 +72,7 @@ typedef struct moe_need {
 /* `role` is the host's. It stands for each routed expert of a bank alike. */
 moe_need moe_op_need(const moe_op *op, moe_role role);
 
-#define MOE_NUM_ROLES (MOE_ROLE_LATENT_OUT + 1)
+#define MOE_NUM_ROLES (MOE_ROLE_LINEAR + 1)
 
 /* This rank's share of the op's weights, packed tightly. */
 uint64_t moe_op_stored_bytes(const moe_op *op);

@@ -21,19 +21,19 @@ static void fill_info(moe_plan *plan)
     }
 }
 
-static moe_status fill_plan(moe_plan *plan, const moe_layer_config *config, const char *backend, moe_error *error)
+static moe_status fill_plan(moe_plan *plan, moe_describe *describe, const void *config, const char *backend,
+                            moe_error *error)
 {
     const moe_backend *forced = NULL;
-    MOE_TRY(moe_settle(&plan->config, config, error));
+    MOE_TRY(describe(plan, config, backend, error));
     MOE_TRY(moe_backend_find(plan->device->runtime, backend, &forced, error));
-    MOE_TRY(moe_ops_create(&plan->ops, &plan->config.layer, &plan->device->info, error));
     MOE_TRY(moe_select(&plan->ops, plan->device, forced, &plan->refusal, error));
     fill_info(plan);
     return MOE_OK;
 }
 
-moe_status moe_plan_create(moe_device *device, const moe_layer_config *config, const char *backend, moe_plan **plan,
-                           moe_error *error)
+moe_status moe_plan_make(moe_device *device, moe_describe *describe, const void *config, const char *backend,
+                         moe_plan **plan, moe_error *error)
 {
     if (plan)
         *plan = NULL;
@@ -45,12 +45,25 @@ moe_status moe_plan_create(moe_device *device, const moe_layer_config *config, c
     atomic_init(&made->references, 1);
     made->device = device;
 
-    const moe_status status = fill_plan(made, config, backend, error);
+    const moe_status status = fill_plan(made, describe, config, backend, error);
     if (status == MOE_OK)
         *plan = made;
     else
         moe_plan_free(made);
     return status;
+}
+
+static moe_status describe_layer(moe_plan *plan, const void *config, const char *backend, moe_error *error)
+{
+    (void)backend;
+    MOE_TRY(moe_settle(&plan->config, config, error));
+    return moe_ops_create(&plan->ops, &plan->config.layer, &plan->device->info, error);
+}
+
+moe_status moe_plan_create(moe_device *device, const moe_layer_config *config, const char *backend, moe_plan **plan,
+                           moe_error *error)
+{
+    return moe_plan_make(device, describe_layer, config, backend, plan, error);
 }
 
 moe_plan *moe_plan_retain(const moe_plan *plan)

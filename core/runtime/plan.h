@@ -17,6 +17,13 @@ struct moe_plan {
     moe_error refusal;
 };
 
+/* Checks a host's config, and fills in the plan's own and its ops. `backend` is the name that the host passed. */
+typedef moe_status moe_describe(moe_plan *plan, const void *config, const char *backend, moe_error *error);
+
+/* As moe_plan_create, for any kind of config. */
+moe_status moe_plan_make(moe_device *device, moe_describe *describe, const void *config, const char *backend,
+                         moe_plan **plan, moe_error *error);
+
 /* moe_plan_free undoes it. */
 moe_plan *moe_plan_retain(const moe_plan *plan);
 

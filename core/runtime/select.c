@@ -98,7 +98,7 @@ static moe_status add_verdict(moe_op *op, const moe_backend *backend, const char
 static moe_status select_op(moe_op *op, moe_device *device, const moe_backend *forced, moe_error *error)
 {
     const moe_runtime *runtime = device->runtime;
-    const int bound = forced && op->part.kind == MOE_PART_EXPERTS;
+    const int bound = forced && op->bound;
     op->verdicts = calloc(runtime->num_backends, sizeof *op->verdicts);
     if (!op->verdicts)
         return moe_out_of_memory(error, "a plan's verdicts");
@@ -132,7 +132,7 @@ static moe_status would_work(const moe_ops *ops, moe_device *device, const moe_b
     for (uint32_t i = 0; i < ops->count && *works; i++) {
         const moe_op *op = &ops->list[i];
         moe_error reason;
-        if (op->part.kind != MOE_PART_EXPERTS && op->backend)
+        if (!op->bound && op->backend)
             continue;
         MOE_TRY(judge(op, device, backend, 1, 1, &reason, error));
         *works = !reason.message[0];
@@ -158,7 +158,7 @@ static moe_status suggest(const moe_ops *ops, moe_device *device, moe_error *adv
 
 static void explain(const moe_op *op, const moe_backend *forced, moe_error *refusal)
 {
-    const int bound = forced && op->part.kind == MOE_PART_EXPERTS;
+    const int bound = forced && op->bound;
     const char *arch = op->config.device->arch;
     if (bound)
         moe_set_message(refusal, "%s was asked for, but cannot run %s on %s", forced->info.name, moe_op_name(op), arch);

@@ -37,7 +37,8 @@ static const char *name_matrix(const moe_fetched *matrix, char *text, size_t siz
                                                      "the router's matrix",
                                                      "the router's choice bias",
                                                      "the latent input projection",
-                                                     "the latent output projection"};
+                                                     "the latent output projection",
+                                                     "the linear op's matrix"};
     if (matrix->role > MOE_ROLE_DOWN)
         return names[matrix->role];
     (void)snprintf(text, size, "the %s projection of expert %u", names[matrix->role], matrix->expert);
@@ -154,7 +155,7 @@ static const moe_fetched *single_matrix(const moe_source *source, moe_role role)
 {
     const moe_op *op = source->op;
     if (op->config.kind == MOE_OP_LINEAR && role == MOE_ROLE_UP)
-        return matrix_at(source, op->part.kind == MOE_PART_LATENT_IN ? MOE_ROLE_LATENT_IN : MOE_ROLE_LATENT_OUT, 0);
+        return matrix_at(source, moe_op_linear_role(op), 0);
     if (op->config.kind != MOE_OP_ROUTE || (uint32_t)role >= MOE_NUM_ROLES || !moe_op_need(op, role).expected.rows)
         return NULL;
     return matrix_at(source, role, 0);

@@ -1,6 +1,6 @@
 /* One self-check: the same small op, weights and tokens on a backend and on the reference. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "common/silu_quantize.h"
 #include "quant/dtype.h"
 #include "runtime/check.h"
 #include "runtime/source.h"
@@ -23,6 +23,7 @@ enum {
     IDS,
     WEIGHTS,
     SHARED_WEIGHTS,
+    OUTPUT_SCALES,
     NUM_ARRAYS
 };
 
@@ -52,7 +53,8 @@ static void lay_out(trial *t)
 {
     /* The configs of the other kinds of op are zero. */
     const moe_op *op = t->op;
-    t->input_size = op->experts.hidden_size + op->route.hidden_size + op->linear.input_size;
+    t->input_size =
+        op->experts.hidden_size + op->route.hidden_size + op->linear.input_size + 2 * op->silu_quantize.width;
     t->output_size = op->experts.hidden_size + op->linear.output_size;
     t->top_k = op->route.router ? op->route.top_k : op->experts.top_k;
     t->token_bytes[INPUT] = moe_row_bytes(op->config.dtype, t->input_size);
@@ -60,6 +62,10 @@ static void lay_out(trial *t)
     t->token_bytes[IDS] = t->top_k * sizeof(int32_t);
     t->token_bytes[WEIGHTS] = t->top_k * sizeof(float);
     t->token_bytes[SHARED_WEIGHTS] = op->route.shared_gate || op->experts.num_shared ? sizeof(float) : 0;
+    if (op->config.silu_quantize) {
+        t->token_bytes[OUTPUT] = op->silu_quantize.width;
+        t->token_bytes[OUTPUT_SCALES] = moe_silu_scale_bytes(&op->silu_quantize, MOE_TRIAL_TOKENS) / MOE_TRIAL_TOKENS;
+    }
     for (int array = 0; array < NUM_ARRAYS; array++) {
         t->offsets[array] = t->bytes;
         t->bytes += moe_round_up(t->token_bytes[array] * MOE_TRIAL_TOKENS, MOE_MEMORY_ALIGNMENT);
@@ -144,6 +150,24 @@ static distance compare_array(const trial *t, int array, moe_dtype type, uint64_
     return d;
 }
 
+/* Scales and codes are compared apart, or a scale that was not rounded as asked would pass with codes to match. */
+static void compare_quantized(const trial *t, uint32_t token, uint32_t num_tokens, distance *scales, distance *codes)
+{
+    const moe_silu_quantize_config *config = &t->op->silu_quantize;
+    const uint32_t expected_tokens = MOE_MIN(DISTINCT_TOKENS, config->max_tokens);
+    const uint32_t expected_token = token % DISTINCT_TOKENS;
+    for (uint32_t group = 0; group < moe_silu_groups(config); group++) {
+        const uint64_t index = moe_silu_scale_index(config, num_tokens, token, group);
+        const uint64_t expected_index = moe_silu_scale_index(config, expected_tokens, expected_token, group);
+        compare(scales, moe_silu_load_scale(config, (char *)t->actual + t->offsets[OUTPUT_SCALES], index),
+                moe_silu_load_scale(config, (char *)t->expected + t->offsets[OUTPUT_SCALES], expected_index));
+    }
+    const uint8_t *actual = (uint8_t *)t->actual + t->offsets[OUTPUT] + (uint64_t)token * config->width;
+    const uint8_t *expected = (uint8_t *)t->expected + t->offsets[OUTPUT] + (uint64_t)expected_token * config->width;
+    for (uint32_t i = 0; i < config->width; i++)
+        compare(codes, moe_fp8_e4m3_decode(actual[i]), moe_fp8_e4m3_decode(expected[i]));
+}
+
 static moe_status require_close(const trial *t, distance d, const char *what, uint32_t num_tokens, moe_error *error)
 {
     double tolerance = t->quantizes_inputs ? FP8_TOLERANCE : TOLERANCE;
@@ -163,7 +187,11 @@ static moe_status require_agreement(const trial *t, uint32_t num_tokens, moe_err
     for (uint32_t token = 0; op->route.router && token < num_tokens; token++)
         compare_routing(t, token, &routing);
     const distance gate = compare_array(t, SHARED_WEIGHTS, MOE_F32, op->route.shared_gate, num_tokens);
-    const distance output = compare_array(t, OUTPUT, op->config.dtype, t->output_size, num_tokens);
+    distance output = compare_array(t, OUTPUT, op->config.dtype, t->output_size, num_tokens);
+    distance scales = {0, 0};
+    for (uint32_t token = 0; op->config.silu_quantize && token < num_tokens; token++)
+        compare_quantized(t, token, num_tokens, &scales, &output);
+    MOE_TRY(require_close(t, scales, "its scales differ", num_tokens, error));
     MOE_TRY(require_close(t, routing, "its routing differs", num_tokens, error));
     MOE_TRY(require_close(t, gate, "its shared gate differs", num_tokens, error));
     return require_close(t, output, "its output differs", num_tokens, error);
@@ -194,11 +222,11 @@ static moe_status run_tokens(trial *t, runner *r, uint32_t num_tokens, void *res
     memcpy(memset(staged, 0xff, bytes), t->before, t->bytes);
     MOE_TRY(moe_device_upload(device, block, staged, bytes, error));
 
-    const moe_op_args args =
-        MOE_INIT(moe_op_args, .num_tokens = num_tokens, .input = array_in(t, block, INPUT),
-                 .output = array_in(t, block, OUTPUT), .expert_ids = array_in(t, block, IDS),
-                 .expert_weights = array_in(t, block, WEIGHTS), .shared_weights = array_in(t, block, SHARED_WEIGHTS),
-                 .stream = moe_device_stream(device), .workspace = (char *)block + t->bytes);
+    const moe_op_args args = MOE_INIT(
+        moe_op_args, .num_tokens = num_tokens, .input = array_in(t, block, INPUT), .output = array_in(t, block, OUTPUT),
+        .expert_ids = array_in(t, block, IDS), .expert_weights = array_in(t, block, WEIGHTS),
+        .shared_weights = array_in(t, block, SHARED_WEIGHTS), .output_scales = array_in(t, block, OUTPUT_SCALES),
+        .stream = moe_device_stream(device), .workspace = (char *)block + t->bytes);
     const moe_status status = r->backend->plugin.run(r->prepared, &args, error);
     if (status == MOE_OK)
         return moe_device_download(device, result, block, t->bytes, error);

@@ -156,6 +156,17 @@ static inline uint8_t moe_e8m0_encode(float power_of_two)
     return (uint8_t)(moe_f32_bits(power_of_two) >> 23);
 }
 
+/* For MOE_F16 or MOE_BF16. */
+static inline float moe_half_decode(moe_dtype type, uint16_t code)
+{
+    return type == MOE_F16 ? moe_f16_decode(code) : moe_bf16_decode(code);
+}
+
+static inline uint16_t moe_half_encode(moe_dtype type, float value)
+{
+    return type == MOE_F16 ? moe_f16_encode(value) : moe_bf16_encode(value);
+}
+
 /* Element `index` of an array of MOE_F32, MOE_F16 or MOE_BF16, at any alignment. */
 static inline float moe_load_float(moe_dtype type, const void *array, uint64_t index)
 {
@@ -166,7 +177,7 @@ static inline float moe_load_float(moe_dtype type, const void *array, uint64_t i
     }
     uint16_t code = 0;
     memcpy(&code, (const char *)array + index * sizeof code, sizeof code);
-    return type == MOE_F16 ? moe_f16_decode(code) : moe_bf16_decode(code);
+    return moe_half_decode(type, code);
 }
 
 static inline void moe_store_float(moe_dtype type, void *array, uint64_t index, float value)
@@ -175,7 +186,7 @@ static inline void moe_store_float(moe_dtype type, void *array, uint64_t index, 
         memcpy((char *)array + index * sizeof value, &value, sizeof value);
         return;
     }
-    const uint16_t code = type == MOE_F16 ? moe_f16_encode(value) : moe_bf16_encode(value);
+    const uint16_t code = moe_half_encode(type, value);
     memcpy((char *)array + index * sizeof code, &code, sizeof code);
 }
 

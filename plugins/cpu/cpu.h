@@ -21,6 +21,7 @@ typedef struct cpu_op {
     cpu_projection down;
     float *choice_bias;
     float *shared_weight;
+    const uint16_t *silu_table; /* by the bits of a gate */
 } cpu_op;
 
 static inline bool cpu_rounds_inputs(const moe_op_config *config, const moe_format *format)
@@ -35,7 +36,7 @@ typedef struct cpu_op_table {
     void (*run)(const cpu_op *op, const moe_op_args *args);
 } cpu_op_table;
 
-extern const cpu_op_table cpu_experts_op, cpu_route_op, cpu_linear_op;
+extern const cpu_op_table cpu_experts_op, cpu_route_op, cpu_linear_op, cpu_silu_quantize_op;
 extern const moe_device_table cpu_device_table;
 
 /* output = op->up * input + its bias, in `output_type`: the linear op, which is also the first half of routing. */

@@ -1,5 +1,6 @@
 /* The `cpu` backend: its entry point, and what it accepts. docs/cpu.md has the design. */
 #include "common/fp8_inputs.h"
+#include "common/silu_quantize.h"
 #include "cpu.h"
 
 const moe_host *cpu_host;
@@ -13,6 +14,8 @@ static const cpu_op_table *table_of(moe_op_kind kind)
         return &cpu_route_op;
     case MOE_OP_LINEAR:
         return &cpu_linear_op;
+    case MOE_OP_SILU_QUANTIZE:
+        return &cpu_silu_quantize_op;
     }
     return NULL;
 }
@@ -56,6 +59,8 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
         return probe_experts(config, reason);
     if (config->kind == MOE_OP_LINEAR)
         return probe_format(config, &config->linear->format, reason);
+    if (config->kind == MOE_OP_SILU_QUANTIZE)
+        return moe_silu_probe(cpu_host, config->silu_quantize, reason);
     const moe_router *router = config->route->router;
     if (router && (uint32_t)router->scoring > MOE_SCORE_SPARSEMIXER)
         return cpu_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);

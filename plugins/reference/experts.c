@@ -68,16 +68,26 @@ static moe_status load_one(void *context, uint64_t index, uint32_t worker, moe_e
     return matrix_load(&job->op->matrices[index], job->source, role, (uint32_t)(index / ROLES), error);
 }
 
+/* Gate and up have one input, so they quantize it once, with the scale that clips less. */
+static void share_input_scales(matrix *gate, matrix *up)
+{
+    if (gate->format && gate->format->flags & up->format->flags & MOE_FORMAT_STATIC_INPUT)
+        gate->input_scale = up->input_scale = fmaxf(gate->input_scale, up->input_scale);
+}
+
 static moe_status prepare_experts(reference_op *op, moe_source *source, moe_error *error)
 {
     const uint64_t count = (uint64_t)(op->config->experts->num_experts + op->config->experts->num_shared) * ROLES;
     void *memory = NULL;
-    const moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, count * sizeof(matrix), &memory, error);
+    moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, count * sizeof(matrix), &memory, error);
     if (status != MOE_OK)
         return status;
     op->matrices = memory;
     loading job = {op, source};
-    return reference_host->parallel_for(source, count, load_one, &job, error);
+    status = reference_host->parallel_for(source, count, load_one, &job, error);
+    for (uint64_t first = 0; status == MOE_OK && first < count; first += ROLES)
+        share_input_scales(&op->matrices[first + MOE_ROLE_GATE], &op->matrices[first + MOE_ROLE_UP]);
+    return status;
 }
 
 static double apply_function(const moe_activation *activation, double v)

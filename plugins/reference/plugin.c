@@ -1,10 +1,13 @@
 /* The entry point, which hands each op to its kind. */
+#include "common/silu_quantize.h"
 #include "reference.h"
 
 const moe_host *reference_host;
 
-static const op_kind *const kinds[] = {
-    [MOE_OP_EXPERTS] = &experts_kind, [MOE_OP_ROUTE] = &route_kind, [MOE_OP_LINEAR] = &linear_kind};
+static const op_kind *const kinds[] = {[MOE_OP_EXPERTS] = &experts_kind,
+                                       [MOE_OP_ROUTE] = &route_kind,
+                                       [MOE_OP_LINEAR] = &linear_kind,
+                                       [MOE_OP_SILU_QUANTIZE] = &silu_quantize_kind};
 
 static const char *probe_format(const moe_op_config *config, const moe_format *format, moe_error *reason)
 {
@@ -26,6 +29,8 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
         return reference_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
     if (router && router->scoring > MOE_SCORE_SPARSEMIXER)
         return reference_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
+    if (config->kind == MOE_OP_SILU_QUANTIZE)
+        return moe_silu_probe(reference_host, config->silu_quantize, reason);
     if (!bank)
         return config->linear ? probe_format(config, &config->linear->format, reason) : NULL;
     const char *refusal = probe_format(config, &bank->format.gate, reason);
@@ -38,7 +43,8 @@ static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_siz
 {
     (void)num_tokens;
     sizes->quantizes_inputs = (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) != 0;
-    kinds[config->kind]->measure(config, sizes);
+    if (kinds[config->kind]->measure)
+        kinds[config->kind]->measure(config, sizes);
 }
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *error)
@@ -48,7 +54,7 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
         return status;
     reference_op *prepared = *op;
     prepared->config = config;
-    return kinds[config->kind]->prepare(prepared, source, error);
+    return kinds[config->kind]->prepare ? kinds[config->kind]->prepare(prepared, source, error) : MOE_OK;
 }
 
 static moe_status run(const void *op, const moe_op_args *args, moe_error *error)

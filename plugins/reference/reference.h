@@ -52,7 +52,7 @@ void quantize_inputs(const moe_op_config *config, const matrix *m, lanes *inputs
 /* Refuses a format whose inputs the op needs quantized in a way that is not defined. */
 const char *probe_inputs(const moe_op_config *config, const moe_format *format, moe_error *reason);
 
-/* What each kind of op implements. */
+/* What each kind of op implements. One without weights or a workspace has only `run`. */
 typedef struct op_kind {
     void (*measure)(const moe_op_config *config, moe_op_sizes *sizes);
     moe_status (*prepare)(reference_op *op, moe_source *source, moe_error *error);
@@ -62,5 +62,6 @@ typedef struct op_kind {
 extern const op_kind experts_kind;
 extern const op_kind route_kind;
 extern const op_kind linear_kind;
+extern const op_kind silu_quantize_kind;
 
 #endif

@@ -3,6 +3,7 @@
 #define MOE_HARNESS_BATCH_H
 
 #include "basics.h"
+#include "moe/ops.h"
 
 typedef enum routing {
     /* The batch has ids and weights. */
@@ -32,7 +33,15 @@ typedef struct batch {
     int32_t *ids;
     float *weights;
     float *logits;
+    /* For the single ops. The fused op's output is read as rows of decoded codes, each followed by its scales. */
+    uint32_t output_size; /* 0 means hidden_size */
+    const moe_silu_quantize_config *fused;
 } batch;
+
+static inline uint32_t batch_output_size(const batch *tokens)
+{
+    return tokens->output_size ? tokens->output_size : tokens->hidden_size;
+}
 
 /* A batch for a layer, with no arrays yet. */
 batch batch_for(const moe_layer_config *config, uint32_t tokens);

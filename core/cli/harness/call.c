@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "common/silu_quantize.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +15,11 @@ enum {
 static size_t row_bytes(const call *self)
 {
     return (size_t)self->hidden_size * moe_dtype_bits(self->dtype) / 8;
+}
+
+static size_t output_row_bytes(const call *self)
+{
+    return self->fused ? self->fused->width : (size_t)self->output_size * moe_dtype_bits(self->dtype) / 8;
 }
 
 static moe_status fill(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error)
@@ -58,11 +65,18 @@ static moe_status check_guards(moe_device *device, const char *name, const char 
 
 moe_status call_open(call *self, moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error)
 {
-    *self = (call){.device = device, .layer = layer, .dtype = tokens->dtype, .hidden_size = tokens->hidden_size};
+    *self = (call){.device = device,
+                   .layer = layer,
+                   .dtype = tokens->dtype,
+                   .hidden_size = tokens->hidden_size,
+                   .output_size = batch_output_size(tokens),
+                   .fused = tokens->fused};
     uint64_t count = tokens->tokens;
     uint64_t workspace_bytes = moe_layer_workspace_bytes(layer, tokens->tokens);
     TRY(array_new(device, count * row_bytes(self), false, &self->input, error));
-    TRY(array_new(device, count * row_bytes(self), true, &self->output, error));
+    TRY(array_new(device, count * output_row_bytes(self), true, &self->output, error));
+    if (self->fused)
+        TRY(array_new(device, moe_silu_scale_bytes(self->fused, tokens->tokens), true, &self->scales, error));
     TRY(array_new(device, workspace_bytes, true, &self->workspace, error));
     if (tokens->ids) {
         TRY(array_new(device, count * tokens->top_k * sizeof(int32_t), false, &self->ids, error));
@@ -70,16 +84,17 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
     }
     if (tokens->logits)
         TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
-    self->args = MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
-                          .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
-                          .logits = (const float *)self->logits, .stream = moe_device_stream(device),
-                          .workspace = self->workspace, .workspace_bytes = workspace_bytes);
+    self->args =
+        MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
+                 .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
+                 .logits = (const float *)self->logits, .stream = moe_device_stream(device),
+                 .workspace = self->workspace, .workspace_bytes = workspace_bytes, .output_scales = self->scales);
     return call_load(self, 0, tokens, error);
 }
 
 void call_close(call *self)
 {
-    char *arrays[] = {self->input, self->output, self->ids, self->weights, self->logits, self->workspace};
+    char *arrays[] = {self->input, self->output, self->ids, self->weights, self->logits, self->workspace, self->scales};
     for (size_t i = 0; i < MOE_COUNT_OF(arrays); i++) {
         if (arrays[i])
             moe_device_free(self->device, arrays[i] - GUARD_BYTES);
@@ -113,7 +128,9 @@ moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error 
 
 moe_status call_poison(call *self, uint8_t byte, moe_error *error)
 {
-    TRY(fill(self->device, self->output, byte, self->args.num_tokens * row_bytes(self), error));
+    TRY(fill(self->device, self->output, byte, self->args.num_tokens * output_row_bytes(self), error));
+    if (self->fused)
+        TRY(fill(self->device, self->scales, byte, moe_silu_scale_bytes(self->fused, self->args.num_tokens), error));
     return fill(self->device, self->workspace, byte, self->args.workspace_bytes, error);
 }
 
@@ -123,18 +140,56 @@ moe_status call_enqueue(void *context, moe_error *error)
     return moe_layer_run(self->layer, &self->args, error);
 }
 
+static moe_status check_padding(const moe_silu_quantize_config *config, uint32_t tokens, const void *scales,
+                                moe_error *error)
+{
+    uint32_t groups = moe_silu_groups(config);
+    for (uint32_t token = 0; token < moe_scale_tokens(config->scale_layout, tokens); token++) {
+        for (uint32_t group = token < tokens ? groups : 0; group < moe_scale_groups(config->scale_layout, groups);
+             group++) {
+            if (moe_f32_bits(moe_silu_load_scale(config, scales, moe_silu_scale_index(config, tokens, token, group))))
+                return report(error, MOE_ERROR_DEVICE, "the scales' padding is not 0 at token %u, group %u", token,
+                              group);
+        }
+    }
+    return MOE_OK;
+}
+
+static moe_status read_quantized(call *self, uint32_t first, uint32_t count, const uint8_t *codes, float *output,
+                                 moe_error *error)
+{
+    const moe_silu_quantize_config *config = self->fused;
+    uint32_t tokens = self->args.num_tokens;
+    uint64_t bytes = moe_silu_scale_bytes(config, tokens);
+    TRY(check_guards(self->device, "scales", self->scales, bytes, error));
+    void *scales = allocate(bytes, 1);
+    moe_status status = moe_device_download(self->device, scales, self->scales, bytes, error);
+    if (status == MOE_OK)
+        status = check_padding(config, tokens, scales, error);
+    for (uint32_t token = first; token < first + count; token++) {
+        for (uint32_t i = 0; i < config->width; i++)
+            *output++ = moe_fp8_e4m3_decode(*codes++);
+        for (uint32_t group = 0; group < moe_silu_groups(config); group++)
+            *output++ = moe_silu_load_scale(config, scales, moe_silu_scale_index(config, tokens, token, group));
+    }
+    free(scales);
+    return status;
+}
+
 moe_status call_read(call *self, uint32_t first, uint32_t count, float *output, moe_error *error)
 {
     TRY(moe_device_wait(self->device, error));
-    TRY(check_guards(self->device, "output", self->output, self->args.num_tokens * row_bytes(self), error));
+    TRY(check_guards(self->device, "output", self->output, self->args.num_tokens * output_row_bytes(self), error));
     TRY(check_guards(self->device, "workspace", self->workspace, self->args.workspace_bytes, error));
     if (count == 0)
         return MOE_OK;
-    void *rows = allocate(count, row_bytes(self));
-    moe_status status =
-        moe_device_download(self->device, rows, self->output + first * row_bytes(self), count * row_bytes(self), error);
-    if (status == MOE_OK)
-        status = moe_convert(MOE_F32, output, self->dtype, rows, (uint64_t)count * self->hidden_size, error);
+    size_t bytes = output_row_bytes(self);
+    void *rows = allocate(count, bytes);
+    moe_status status = moe_device_download(self->device, rows, self->output + first * bytes, count * bytes, error);
+    if (status == MOE_OK && self->fused)
+        status = read_quantized(self, first, count, rows, output, error);
+    else if (status == MOE_OK)
+        status = moe_convert(MOE_F32, output, self->dtype, rows, (uint64_t)count * self->output_size, error);
     free(rows);
     return status;
 }

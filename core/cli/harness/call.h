@@ -15,8 +15,10 @@ typedef struct call {
     moe_run_args args;
     moe_dtype dtype;
     uint32_t hidden_size;
+    uint32_t output_size;
+    const moe_silu_quantize_config *fused;
     /* The addresses in `args`, but writable. */
-    char *input, *output, *ids, *weights, *logits, *workspace;
+    char *input, *output, *ids, *weights, *logits, *workspace, *scales;
 } call;
 
 /* Allocates for a batch, and loads it. Close the call even if this fails. */

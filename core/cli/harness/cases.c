@@ -405,6 +405,74 @@ static void add_fp8_inputs(case_list *list, const char *format)
 #undef ADD_FP8
 }
 
+static void add_linear(case_list *list)
+{
+    static const uint32_t widths[] = {1, 8, 48, 64, 96, 127, 128, 129};
+    for (size_t i = 0; i < 4 * MOE_COUNT_OF(widths); i++) {
+        bool bias = i & 1;
+        bool graph = i & 2;
+        test_case entry = {.flags = CASE_LINEAR | (graph ? CASE_REPLAY : 0),
+                           .layer_flags = bias ? MOE_LAYER_BIAS : 0,
+                           .hidden = widths[i / 4] == 64 ? 2048 : 256,
+                           .intermediate = widths[i / 4],
+                           .tokens = {4, 17, 70}};
+        add(list, "mxfp8", entry, "linear/n%u%s%s", entry.intermediate, bias ? "-bias" : "", graph ? "-graph" : "");
+    }
+#define ADD_LINEAR(what, ...) ADD("linear/" what, .flags = CASE_LINEAR, __VA_ARGS__)
+    for (size_t i = 0; i < MOE_COUNT_OF(kernel_formats); i++) {
+        const char *format = kernel_formats[i];
+        ADD_LINEAR("odd-sizes", .hidden = 203, .intermediate = 141, .dtype = MOE_F16, .layer_flags = MOE_LAYER_BIAS);
+    }
+    const char *format = "mxfp8";
+    ADD_LINEAR("rows", .intermediate = 48, .tokens = {1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65, 255, 256, 257, 600});
+    ADD_LINEAR("f32", .dtype = MOE_F32, .hidden = 72, .intermediate = 33);
+    ADD_LINEAR("at-load", .hidden = 2048, .layer_flags = MOE_LAYER_QUANTIZE, .weights.flags = SYNTHETIC_UNQUANTIZED);
+    ADD_LINEAR("invariance", .hidden = 512, .tokens = {1, 9, 140}, .layer_flags = MOE_LAYER_BATCH_INVARIANT);
+    format = "w8a8-mx";
+    ADD_LINEAR("inputs-declared", .intermediate = 48);
+    ADD_LINEAR("inputs-required", .intermediate = 48, .layer_flags = MOE_LAYER_QUANTIZE_INPUTS);
+    format = "int4-g32-ordered";
+    ADD_LINEAR("activation-order", .intermediate = 48);
+#undef ADD_LINEAR
+}
+
+/* Fills in what follows from the op's config. */
+static void add_fused(case_list *list, const char *what, test_case entry)
+{
+    entry.fused.struct_size = sizeof entry.fused;
+    entry.fused.scale_type = or_else(entry.fused.scale_type, MOE_F32);
+    entry.fused.width = or_else(entry.fused.width, 640);
+    entry.hidden = 2 * entry.fused.width;
+    for (uint32_t i = 0; i < 4; i++) {
+        entry.dtype = entry.fused.dtype = i & 1 ? MOE_F16 : MOE_BF16;
+        entry.fused.group_size = i & 2 ? 128 : 64;
+        add(list, moe_dtype_name(entry.dtype), entry, "silu-quantize/%s-g%u", what, entry.fused.group_size);
+    }
+}
+
+static void add_silu_quantize(case_list *list)
+{
+#define ADD_FUSED(what, ...) add_fused(list, what, (test_case){__VA_ARGS__})
+#define PACKED .scale_type = MOE_E8M0, .scale_layout = MOE_SCALES_PACKED
+    ADD_FUSED("by-row", .tokens = {1, 2, 3, 4, 5, 16, 43}, .flags = CASE_NO_TOKENS);
+    ADD_FUSED("by-row-e8m0", .fused.scale_type = MOE_E8M0);
+    ADD_FUSED("transposed", .fused.scale_layout = MOE_SCALES_TRANSPOSED);
+    ADD_FUSED("transposed-e8m0", .fused = {.scale_type = MOE_E8M0, .scale_layout = MOE_SCALES_TRANSPOSED});
+    ADD_FUSED("padded-powers-of-two", .tokens = {1, 4, 6, 43},
+              .fused = {.flags = MOE_SILU_POWER_OF_TWO_SCALES, .scale_layout = MOE_SCALES_TRANSPOSED_PADDED});
+    ADD_FUSED("packed", .fused = {PACKED}, .tokens = {1, 4, 6, 43});
+    ADD_FUSED("bound", .fused.max_scale = 0.01F);
+    ADD_FUSED("bound-packed", .fused = {PACKED, .max_scale = 0.01F});
+    ADD_FUSED("short-group", .fused.width = 200);
+    ADD_FUSED("odd-width", .fused = {PACKED, .width = 203});
+    ADD_FUSED("wide", .fused.width = 14336, .tokens = {3});
+    ADD_FUSED("graph", .fused = {PACKED}, .tokens = {1, 18}, .flags = CASE_REPLAY);
+    ADD_FUSED("nan-inputs", .tokens = {4, 43}, .flags = CASE_NAN_ROWS);
+    ADD_FUSED("every-gate", .fused.width = 1, .tokens = {UINT16_MAX + 1}, .flags = CASE_EVERY_GATE | CASE_LARGE);
+#undef PACKED
+#undef ADD_FUSED
+}
+
 static void add_all(case_list *list)
 {
     add_formats(list);
@@ -426,6 +494,8 @@ static void add_all(case_list *list)
             add_fp8_inputs(list, formats[i].name);
     }
     add_hazards(list);
+    add_linear(list);
+    add_silu_quantize(list);
 }
 
 case_list conformance_cases(const char *const *globs, size_t num_globs, bool only_small)

@@ -6,11 +6,13 @@
 #include "synthetic.h"
 
 enum {
-    CASE_LARGE = 1 << 0,     /* slow under a sanitizer or an emulator */
-    CASE_REPLAY = 1 << 1,    /* run as a graph, and again with other tokens and routing */
-    CASE_FUSED = 1 << 2,     /* the shared expert is meant to fuse; without this flag it must not */
-    CASE_NAN_ROWS = 1 << 3,  /* some tokens' logits, or else inputs, are NaN, and the others must not notice */
-    CASE_NO_TOKENS = 1 << 4, /* also run 0 tokens with NULL pointers */
+    CASE_LARGE = 1 << 0,      /* slow under a sanitizer or an emulator */
+    CASE_REPLAY = 1 << 1,     /* run as a graph, and again with other tokens and routing */
+    CASE_FUSED = 1 << 2,      /* the shared expert is meant to fuse; without this flag it must not */
+    CASE_NAN_ROWS = 1 << 3,   /* some tokens' logits, or else inputs, are NaN, and the others must not notice */
+    CASE_NO_TOKENS = 1 << 4,  /* also run 0 tokens with NULL pointers */
+    CASE_LINEAR = 1 << 5,     /* the linear op instead of a layer, from `hidden` to `intermediate` */
+    CASE_EVERY_GATE = 1 << 6, /* for the fused op: a token's first gate has its number for bits */
     CASE_MAX_RUNS = 48
 };
 
@@ -30,6 +32,7 @@ typedef struct test_case {
     moe_router router; /* these three count if their struct_size is set */
     moe_shared_expert shared;
     moe_latent latent;
+    moe_silu_quantize_config fused; /* if its struct_size is set, this op runs instead of a layer */
     synthetic_options weights;
 } test_case;
 

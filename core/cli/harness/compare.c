@@ -238,7 +238,7 @@ static distance measure_distance(const float *actual, const float *expected, uin
 moe_status judge_output(const float *actual, const float *expected, const batch *tokens, double tolerance,
                         double *largest, moe_error *error)
 {
-    distance found = measure_distance(actual, expected, tokens->tokens, tokens->hidden_size);
+    distance found = measure_distance(actual, expected, tokens->tokens, batch_output_size(tokens));
     if (!(found.error <= *largest))
         *largest = found.error;
     if (found.error <= tolerance && found.row_error <= row_allowance * tolerance)

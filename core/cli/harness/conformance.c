@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "compare.h"
+#include "single.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -26,6 +27,7 @@ typedef struct trial {
     uint32_t num_runs;
     /* Tokens are independent, so every run takes a window of one batch and of one expected output. */
     batch tokens;
+    float *outputs; /* holds the five below */
     float *expected, *actual, *first_try, *second_try, *earlier;
 } trial;
 
@@ -86,11 +88,14 @@ static moe_status plan_ranks(trial *self, const char *backend, moe_error *error)
 {
     for (uint32_t rank = 0; rank < self->num_ranks; rank++) {
         moe_layer_config config = rank_config(&self->config, self->entry->tp, self->entry->ep, rank);
-        TRY(moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
+        TRY(is_single_op(self->entry) ? single_plan(self->entry, self->device, backend, &self->plans[rank], error)
+                                      : moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
         TRY(check_plan(self, self->plans[rank], backend, error));
         self->quantizing |= quantizing_parts(self->plans[rank]);
     }
-    self->result->tolerance = tolerance_for(&self->config, self->quantizing, self->device);
+    /* Every rounding of the fused op is specified. */
+    self->result->tolerance =
+        self->entry->fused.struct_size ? 0 : tolerance_for(&self->config, self->quantizing, self->device);
     return MOE_OK;
 }
 
@@ -98,7 +103,7 @@ static moe_status plan_ranks(trial *self, const char *backend, moe_error *error)
 
 static size_t values_in(const trial *self, uint32_t tokens)
 {
-    return (size_t)tokens * self->config.hidden_size;
+    return (size_t)tokens * batch_output_size(&self->tokens);
 }
 
 static void spoil_rows(batch *tokens)
@@ -196,15 +201,33 @@ static moe_status run_count(trial *self, uint32_t count, uint32_t earlier_count,
     return MOE_OK;
 }
 
+static moe_status draw_and_expect(trial *self, moe_device *cpu, moe_error *error)
+{
+    const test_case *entry = self->entry;
+    if (is_single_op(entry)) {
+        single_draw_input(entry, &self->tokens);
+    } else {
+        batch_draw_input(&self->tokens, entry->weights.seed);
+        batch_draw_routing(&self->tokens, entry->routing, entry->weights.seed);
+    }
+    size_t count = values_in(self, self->tokens.tokens);
+    float **outputs[] = {&self->expected, &self->actual, &self->first_try, &self->second_try, &self->earlier};
+    self->outputs = allocate(MOE_COUNT_OF(outputs) * count, sizeof(float));
+    for (size_t i = 0; i < MOE_COUNT_OF(outputs); i++)
+        *outputs[i] = self->outputs + i * count;
+    if (is_single_op(entry))
+        return single_reference_output(entry, cpu, self->quantizing, &self->weights, &self->tokens, self->expected,
+                                       error);
+    return reference_output(cpu, &self->config, self->quantizing, &self->weights, &self->tokens, NULL, self->expected,
+                            error);
+}
+
 static moe_status run_all(trial *self, moe_device *cpu, moe_error *error)
 {
     const test_case *entry = self->entry;
     for (uint32_t rank = 0; rank < self->num_ranks; rank++)
         TRY(moe_layer_prepare(self->plans[rank], &self->weights, NULL, &self->layers[rank], error));
-    batch_draw_input(&self->tokens, entry->weights.seed);
-    batch_draw_routing(&self->tokens, entry->routing, entry->weights.seed);
-    TRY(reference_output(cpu, &self->config, self->quantizing, &self->weights, &self->tokens, NULL, self->expected,
-                         error));
+    TRY(draw_and_expect(self, cpu, error));
     if (entry->flags & CASE_NAN_ROWS)
         spoil_rows(&self->tokens);
     if (entry->flags & CASE_NO_TOKENS)
@@ -229,9 +252,6 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
     self.config = config_of(entry, formats);
     self.weights = synthetic_open(&self.config, entry->weights);
     self.tokens = batch_for(&self.config, most_tokens);
-    float **outputs[] = {&self.expected, &self.actual, &self.first_try, &self.second_try, &self.earlier};
-    for (size_t i = 0; i < MOE_COUNT_OF(outputs); i++)
-        *outputs[i] = allocate(values_in(&self, most_tokens), sizeof(float));
     *result = (case_result){.outcome = OUTCOME_PASSED};
 
     moe_error error;
@@ -247,8 +267,7 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
         moe_layer_free(self.layers[rank]);
         moe_plan_free(self.plans[rank]);
     }
-    for (size_t i = 0; i < MOE_COUNT_OF(outputs); i++)
-        free(*outputs[i]);
+    free(self.outputs);
     batch_free(&self.tokens);
     synthetic_close(&self.weights);
     free(formats);

@@ -258,6 +258,7 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
 {
     (void)error;
     synthetic *layer = context;
+    role = role == MOE_ROLE_LINEAR ? MOE_ROLE_UP : role;
     outline shape = outline_of(layer, role, expert);
     stock *source = stock_for(layer, &shape);
     moe_dtype element = shape.format.element;
@@ -280,7 +281,7 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
     matrix->global_scale = source->global_scale * global_scale_factor(role, expert);
     matrix->input_scale = role == MOE_ROLE_DOWN || role == MOE_ROLE_SHARED_DOWN ? 0.043F : 0.011F;
     if (layer->options.flags & SYNTHETIC_OWN_INPUT_SCALES)
-        matrix->input_scale *= global_scale_factor(MOE_ROLE_DOWN, expert);
+        matrix->input_scale *= global_scale_factor(role, expert);
     return MOE_OK;
 }
 

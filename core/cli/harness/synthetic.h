@@ -13,7 +13,7 @@ enum {
     SYNTHETIC_TINY_SCALES = 1 << 2,     /* near 1e-23, in every third expert */
     SYNTHETIC_SUBNORMAL = 1 << 3,       /* FP8 codes and FP8 scales lie around the smallest normal number */
     SYNTHETIC_UNQUANTIZED = 1 << 4,     /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
-    SYNTHETIC_OWN_INPUT_SCALES = 1 << 5 /* static ones differ between experts, though not between gate and up */
+    SYNTHETIC_OWN_INPUT_SCALES = 1 << 5 /* static ones differ from matrix to matrix */
 };
 
 typedef struct synthetic_options {
@@ -23,7 +23,8 @@ typedef struct synthetic_options {
     float down_gain;  /* the same for down */
 } synthetic_options;
 
-/* The config must be valid by the time that a matrix is asked for, and must outlive the weights. */
+/* The config must be valid by the time that a matrix is asked for, and must outlive the weights.
+ * MOE_ROLE_LINEAR gives the up matrix of the first expert. */
 moe_weights synthetic_open(const moe_layer_config *config, synthetic_options options);
 void synthetic_close(moe_weights *weights);
 

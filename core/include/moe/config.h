@@ -111,9 +111,10 @@ enum {
      * away, and exclude each other. The router's input is never quantized.
      *
      * FP8 inputs are made in f32. A group's scale is max(its largest magnitude, 1e-10) / 448, rounded up to a power of
-     * two if the scales are MOE_E8M0, or else the matrix's stored input_scale. A code is value * (1 / scale), to the
-     * nearest, ties to even, saturating. A group never spans tokens, ranks or the pieces of a fused shared expert.
-     * The activation is quantized without first being rounded to 16 bits, and routing weights multiply afterwards. */
+     * two if the scales are MOE_E8M0, or else the stored input_scale: for an expert's gate and up, the larger of
+     * theirs. A code is value * (1 / scale), to the nearest, ties to even, saturating. A group never spans tokens,
+     * ranks or the pieces of a fused shared expert. The activation is quantized without first being rounded to 16
+     * bits, and routing weights multiply afterwards. */
     MOE_LAYER_QUANTIZE_INPUTS = 1 << 6, /* exactly as declared */
     MOE_LAYER_KEEP_INPUTS = 1 << 7      /* in 16 bits or more, whatever is declared */
 };
@@ -161,7 +162,8 @@ typedef enum moe_role {
     MOE_ROLE_ROUTER = 7,        /* experts x H */
     MOE_ROLE_CHOICE_BIAS = 8,   /* 1 x experts, in f32, f16 or bf16 */
     MOE_ROLE_LATENT_IN = 9,     /* W x H */
-    MOE_ROLE_LATENT_OUT = 10    /* H x W */
+    MOE_ROLE_LATENT_OUT = 10,   /* H x W */
+    MOE_ROLE_LINEAR = 11        /* outputs x inputs: the one matrix of the linear op in moe/ops.h */
 } moe_role;
 
 MOE_END_DECLS

@@ -3,6 +3,7 @@
  *     moe_runtime_open -> moe_device_open -> moe_plan_create -> moe_layer_prepare -> moe_layer_run, many times
  *
  * moe/base.h has the conventions, and moe/checkpoint.h gives configs and weights from Hugging Face folders.
+ * moe/ops.h plans single ops instead of a layer.
  * Threads may share a runtime, a device, a plan and a layer; each run needs a workspace of its own. */
 #ifndef MOE_MOE_H
 #define MOE_MOE_H
@@ -61,7 +62,9 @@ typedef enum moe_part_kind {
     MOE_PART_SHARED = 1,  /* the shared expert as a bank of its own */
     MOE_PART_ROUTER = 2,
     MOE_PART_LATENT_IN = 3,
-    MOE_PART_LATENT_OUT = 4
+    MOE_PART_LATENT_OUT = 4,
+    MOE_PART_LINEAR = 5, /* these two are the only part of a plan from moe/ops.h */
+    MOE_PART_SILU_QUANTIZE = 6
 } moe_part_kind;
 
 typedef struct moe_part {
@@ -101,8 +104,8 @@ MOE_API moe_status moe_plan_create(moe_device *device, const moe_layer_config *c
 /* Accepts NULL. Layers do not need their plan. */
 MOE_API void moe_plan_free(moe_plan *plan);
 
-/* These results live as long as the plan, and are NULL past the last index. Part 0 is a bank of routed experts.
- * Verdicts come in priority order. */
+/* These results live as long as the plan, and are NULL past the last index. Part 0 of an MoE layer is a bank of
+ * routed experts. Verdicts come in priority order. */
 MOE_API const moe_plan_info *moe_plan_get_info(const moe_plan *plan);
 MOE_API const moe_part *moe_plan_part(const moe_plan *plan, uint32_t part);
 MOE_API const moe_verdict *moe_plan_verdict(const moe_plan *plan, uint32_t part, uint32_t index);
@@ -134,7 +137,7 @@ typedef struct moe_prepare_options {
 } moe_prepare_options;
 
 /* Repacks the weights onto the plan's device, and blocks until they are there. The layer keeps no pointer into them
- * and never changes afterwards. `options` may be NULL. */
+ * and never changes afterwards. `options` may be NULL, and so may `weights` for an op that has none. */
 MOE_API moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights,
                                      const moe_prepare_options *options, moe_layer **layer, moe_error *error);
 
@@ -158,6 +161,7 @@ typedef struct moe_run_args {
     void *stream;                /* a cudaStream_t, a hipStream_t or an immediate Level Zero command list */
     void *workspace;             /* any contents; the layer's until the queued work is complete */
     uint64_t workspace_bytes;
+    void *output_scales; /* only for the fused op of moe/ops.h; aligned and apart like the output */
 } moe_run_args;
 
 /* On a GPU this only queues work: it does not allocate, wait or read back, so it can be captured in a graph. The same

@@ -9,6 +9,7 @@
 
 #include "moe/config.h"
 #include "moe/device.h"
+#include "moe/ops.h"
 
 MOE_BEGIN_DECLS
 
@@ -17,7 +18,8 @@ MOE_BEGIN_DECLS
 typedef enum moe_op_kind {
     MOE_OP_EXPERTS = 0,
     MOE_OP_ROUTE = 1,
-    MOE_OP_LINEAR = 2
+    MOE_OP_LINEAR = 2,
+    MOE_OP_SILU_QUANTIZE = 3
 } moe_op_kind;
 
 /* What an op needs beyond the basics. A plugin lists the bits that it implements and the core refuses the rest on its
@@ -90,6 +92,7 @@ typedef struct moe_op_config {
     const moe_experts_config *experts; /* only the one that `kind` names is set */
     const moe_route_config *route;
     const moe_linear_config *linear;
+    const moe_silu_quantize_config *silu_quantize; /* max_scale is never 0, and already rounded; flags are explicit */
 } moe_op_config;
 
 /* Arrays are dense and in device memory. The input, the output and the workspace are aligned to 16 bytes. */
@@ -105,7 +108,8 @@ typedef struct moe_op_args {
     float *shared_weights;
     const float *logits; /* route op: [tokens][num_experts], in place of the router matrix and its bias; or NULL */
     void *stream;
-    void *workspace; /* any contents; at least as large as `measure` asked for this many tokens */
+    void *workspace;     /* any contents; at least as large as `measure` asked for this many tokens */
+    void *output_scales; /* MOE_OP_SILU_QUANTIZE only; aligned to 16 bytes */
 } moe_op_args;
 
 typedef struct moe_op_sizes {
