@@ -289,6 +289,19 @@ static void measure_experts(const moe_op_config *config, uint32_t num_tokens, mo
     sizes->workspace_bytes = arena.used;
 }
 
+/* Gate and up quantize their one input alike. */
+static void share_input_scales(const cpu_op *op)
+{
+    const moe_experts_config *bank = op->config->experts;
+    if (!op->gate.matrices || !(bank->format.gate.flags & bank->format.up.flags & MOE_FORMAT_STATIC_INPUT))
+        return;
+    for (uint32_t i = 0; i < bank->num_experts + bank->num_shared; i++) {
+        cpu_matrix *gate = &op->gate.matrices[i];
+        cpu_matrix *up = &op->up.matrices[i];
+        gate->input_scale = up->input_scale = fmaxf(gate->input_scale, up->input_scale);
+    }
+}
+
 static moe_status prepare_experts(cpu_op *op, moe_source *source, moe_error *error)
 {
     cpu_projection *const projections[3] = {&op->up, &op->down, &op->gate};
@@ -296,6 +309,8 @@ static moe_status prepare_experts(cpu_op *op, moe_source *source, moe_error *err
     moe_status status = MOE_OK;
     for (uint32_t i = 0, count = list_matrices(op->config, specs); i < count && status == MOE_OK; i++)
         status = cpu_pack(op, &specs[i], source, projections[i], error);
+    if (status == MOE_OK)
+        share_input_scales(op);
     return status;
 }
 
