@@ -18,6 +18,7 @@ typedef struct panel_rows {
 
 typedef struct packer {
     const cpu_pack_spec *spec;
+    const cpu_kernels *kernels;
     const cpu_projection *projection;
     moe_source *source;
     panel_rows *bands; /* one for each worker */
@@ -110,15 +111,39 @@ static inline void transpose(const panel_rows *band, size_t unit_bytes, size_t r
     }
 }
 
+typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
+
 /* Exchanges the bits of `mask` with those `distance` above them, in each word. */
-static void swap_bits(uint8_t *codes, size_t bytes, uint32_t mask, uint32_t distance)
+static inline words swap_bits(words values, uint32_t mask, uint32_t distance)
 {
-    for (size_t i = 0; i < bytes; i += sizeof(uint32_t)) {
-        uint32_t word = 0;
-        memcpy(&word, codes + i, sizeof word);
-        const uint32_t differing = (word ^ word >> distance) & mask;
-        word ^= differing | differing << distance;
-        memcpy(codes + i, &word, sizeof word);
+    const words differing = (values ^ values >> distance) & mask;
+    return values ^ differing ^ differing << distance;
+}
+
+static inline words interleave(words a, words b, size_t half)
+{
+    return (words){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
+/* As `transpose` for units of 4 bytes, 4 x 4 of them at a time. One swap gives bytes 0 2 1 3, and two give nibbles
+ * 04 15 26 37. */
+static inline void transpose_words(const panel_rows *band, size_t row_bytes, int swaps, words *restrict panel)
+{
+    const size_t stride = band->stride;
+    const size_t column_words = CPU_PANEL_ROWS / 4;
+    for (size_t offset = 0; offset < row_bytes; offset += sizeof(words), panel += 4 * column_words) {
+        const uint8_t *from = band->codes + offset;
+        for (size_t quad = 0; quad < column_words; quad++, from += 4 * stride) {
+            const words *const rows[4] = {(const words *)from, (const words *)(from + stride),
+                                          (const words *)(from + 2 * stride), (const words *)(from + 3 * stride)};
+#pragma GCC unroll 4
+            for (size_t i = 0; i < 4; i++) {
+                words column =
+                    interleave(interleave(*rows[0], *rows[2], i / 2), interleave(*rows[1], *rows[3], i / 2), i % 2);
+                column = swaps > 0 ? swap_bits(column, 0x0000ff00, 8) : column;
+                panel[i * column_words + quad] = swaps > 1 ? swap_bits(column, 0x00f000f0, 4) : column;
+            }
+        }
     }
 }
 
@@ -129,14 +154,10 @@ static void pack_codes(const cpu_layout *layout, const panel_rows *band, uint8_t
         transpose(band, 1, row_bytes, codes);
     else if (layout->element == MOE_F16)
         transpose(band, 2, row_bytes, codes);
+    else if (layout->element == MOE_INT4 || layout->element == MOE_FP4_E2M1)
+        transpose_words(band, row_bytes, 2, (words *)codes);
     else
-        transpose(band, 4, row_bytes, codes);
-
-    const bool nibbles = layout->element == MOE_INT4 || layout->element == MOE_FP4_E2M1;
-    if (nibbles || layout->input.type == CPU_INPUT_INT16)
-        swap_bits(codes, layout->codes_bytes, 0x0000ff00, 8); /* nibbles 01 45 23 67, or bytes 0 2 1 3 */
-    if (nibbles)
-        swap_bits(codes, layout->codes_bytes, 0x00f000f0, 4); /* 04 15 26 37 */
+        transpose_words(band, row_bytes, layout->input.type == CPU_INPUT_INT16, (words *)codes);
 }
 
 /* The kernels would read FP8's NaN as 480, so its group's scale becomes NaN in its place. */
@@ -153,7 +174,8 @@ static void spoil_scales_of_nans(const cpu_layout *layout, const panel_rows *ban
 }
 
 /* The scale type holds each value exactly. */
-static void store_scales(moe_dtype type, const float scales[CPU_PANEL_ROWS], uint8_t *restrict to)
+static void store_scales(const cpu_kernels *kernels, moe_dtype type, const float scales[CPU_PANEL_ROWS],
+                         uint8_t *restrict to)
 {
     if (type == MOE_E8M0) {
         for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
@@ -162,21 +184,21 @@ static void store_scales(moe_dtype type, const float scales[CPU_PANEL_ROWS], uin
         for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
             to[row] = moe_fp8_e4m3_encode(scales[row]);
     } else {
-        for (size_t row = 0; row < CPU_PANEL_ROWS; row++)
-            moe_store_float(type, to, row, scales[row]);
+        kernels->narrow(type, scales, to, CPU_PANEL_ROWS);
     }
 }
 
 /* Padding, of rows or of groups, has scale 0. */
-static void pack_groups(const cpu_layout *layout, const panel_rows *band, uint8_t *scales, uint8_t *zeros)
+static void pack_groups(const packer *job, const panel_rows *band, uint8_t *scales, uint8_t *zeros)
 {
+    const cpu_layout *layout = &job->projection->layout;
     const size_t group_bytes = layout->scales_bytes / layout->groups;
     for (size_t group = 0; group < layout->groups; group++) {
         const size_t rows = group < band->groups ? band->rows : 0;
         float column[CPU_PANEL_ROWS] = {0};
         for (size_t row = 0; row < rows; row++)
             column[row] = band->scales[row * band->groups + group];
-        store_scales(layout->scale_type, column, scales + group * group_bytes);
+        store_scales(job->kernels, layout->scale_type, column, scales + group * group_bytes);
         for (size_t row = 0; zeros && row < CPU_PANEL_ROWS; row++)
             zeros[group * CPU_PANEL_ROWS + row] = row < rows ? band->zeros[row * band->groups + group] : 0;
     }
@@ -240,7 +262,7 @@ static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel,
     if (layout->element == MOE_FP8_E4M3)
         spoil_scales_of_nans(layout, &band);
     if (layout->groups)
-        pack_groups(layout, &band, matrix->scales + panel * layout->scales_bytes,
+        pack_groups(job, &band, matrix->scales + panel * layout->scales_bytes,
                     matrix->zeros ? matrix->zeros + panel * layout->zeros_bytes : NULL);
     return MOE_OK;
 }
@@ -314,6 +336,7 @@ moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *sou
 
     const uint32_t workers = cpu_host->num_workers(source);
     packer job = {.spec = spec,
+                  .kernels = op->kernels,
                   .projection = projection,
                   .source = source,
                   .bands = allocate_bands(spec, &projection->layout, workers),
