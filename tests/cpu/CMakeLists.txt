@@ -27,9 +27,16 @@ function(moe_test_cpu_set name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
+# All the cases would take minutes for each set under an emulator or a sanitizer. These reach every kernel.
+set(cases "format/odd-sizes/*" "format/f16/f16" "format/f32/nvfp4" "activation/*-f32/mxfp4" "range/subnormal*"
+  "int8-inputs/*")
+if(CMAKE_C_FLAGS MATCHES "-fsanitize")
+  set(native_cases ${cases} "rows/1-to-9/*")
+endif()
+
 get_target_property(sets moe_cpu MOE_INSTRUCTION_SETS)
 foreach(isa IN LISTS sets)
-  moe_test_cpu_set(cpu_${isa} ${isa} native $<TARGET_FILE:isa_checks>)
+  moe_test_cpu_set(cpu_${isa} ${isa} native $<TARGET_FILE:isa_checks> ${native_cases})
 endforeach()
 
 if(NOT "avx2" IN_LIST sets)
@@ -55,9 +62,6 @@ add_test(NAME cpu_aarch64_build COMMAND ${CMAKE_CTEST_COMMAND}
   --build-options -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=${AARCH64_GCC}
   -DCMAKE_C_FLAGS=-O1 -DMOE_WERROR=${MOE_WERROR})
 set(aarch64 ${QEMU_AARCH64} -L /usr/aarch64-linux-gnu)
-# All the cases would take minutes here. These reach every instruction that is particular to NEON.
-set(cases "format/odd-sizes/*" "format/f16/f16" "format/f32/nvfp4" "activation/*-f32/mxfp4" "range/subnormal*"
-  "int8-inputs/*")
 moe_test_cpu_set(cpu_neon neon emulated ${aarch64} -cpu cortex-a53 ${cross}/bin/isa_checks ${cases})
 moe_test_cpu_set(cpu_neon_dot neon_dot emulated ${aarch64} -cpu neoverse-n1 ${cross}/bin/isa_checks ${cases})
 set_tests_properties(cpu_aarch64_build PROPERTIES FIXTURES_SETUP aarch64)

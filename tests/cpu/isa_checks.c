@@ -103,6 +103,7 @@ int main(int argc, char **argv)
     cpu_session session;
     moe_error error;
     tally total = {0};
+    setlinebuf(stdout); /* so that a run that is killed still tells what it found */
     /* Three threads share most sizes unevenly. */
     if (cpu_session_open(&session, 3, &error) != MOE_OK) {
         printf("%s\n", error.message);
