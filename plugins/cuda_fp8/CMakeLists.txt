@@ -10,5 +10,5 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.3)
 endif()
 include(../common/cuda/cuda.cmake)
 
-moe_plugin(cuda_fp8 plugin.c silu.c silu_kernel.cu)
+moe_plugin(cuda_fp8 experts.c pack.c plugin.c silu.c gemm.cu quantize.cu silu_kernel.cu)
 target_link_libraries(moe_cuda_fp8 PRIVATE moe_cuda)

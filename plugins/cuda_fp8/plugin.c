@@ -1,10 +1,12 @@
 /* cuda_fp8: what has FP8 activations on NVIDIA GPUs. */
+#include "cuda_fp8/experts.h"
 #include "cuda_fp8/silu.h"
 
 typedef struct fp8_op {
     moe_op_kind kind;
     union {
         silu_op silu;
+        fp8_experts experts;
     } as;
 } fp8_op;
 
@@ -14,9 +16,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     case MOE_OP_SILU_QUANTIZE:
         return silu_probe(config, reason);
     case MOE_OP_EXPERTS:
-        if (cuda_arch(config->device) != 90)
-            return cuda_host->refuse(reason, "the device is %s; its experts need sm_90 (Hopper)", config->device->arch);
-        return "it has no kernels for experts";
+        return fp8_experts_probe(config, reason);
     case MOE_OP_ROUTE:
         return "it has no router; cuda_marlin has";
     case MOE_OP_LINEAR:
@@ -26,12 +26,10 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     }
 }
 
-/* The fused op has no weights and no workspace. */
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
-    (void)config;
-    (void)num_tokens;
-    (void)sizes;
+    if (config->kind == MOE_OP_EXPERTS) /* the fused op has no weights and no workspace */
+        fp8_experts_measure(config, num_tokens, sizes);
 }
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **prepared, moe_error *error)
@@ -41,13 +39,15 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
         return status;
     fp8_op *op = *prepared;
     op->kind = config->kind;
-    return silu_prepare(config, &op->as.silu, error);
+    return op->kind == MOE_OP_EXPERTS ? fp8_experts_prepare(config, source, &op->as.experts, error)
+                                      : silu_prepare(config, &op->as.silu, error);
 }
 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
 {
     const fp8_op *op = prepared;
-    return silu_run(&op->as.silu, args, error);
+    return op->kind == MOE_OP_EXPERTS ? fp8_experts_run(&op->as.experts, args, error)
+                                      : silu_run(&op->as.silu, args, error);
 }
 
 const moe_plugin *moe_plugin_v1(const moe_host *host)
@@ -56,6 +56,9 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .struct_size = sizeof(moe_plugin),
         .platform = MOE_PLATFORM_CUDA,
         .name = "cuda_fp8",
+        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
+                      MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
+                      MOE_NEEDS_QUANTIZED_INPUTS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -1,5 +1,6 @@
 #include "common/cuda/launch.h"
 
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,13 +39,28 @@ void *cuda_take(uintptr_t *next, uint64_t bytes)
     return (void *)start; /* NOLINT(performance-no-int-to-ptr) */
 }
 
+/* The runtime says that a thread without a context is on device 0. Going "back" there would make a context on a GPU
+ * that the host may not be using at all. */
+static bool thread_has_context(void)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), *context = NULL;
+    if (!driver)
+        return false;
+    int (*get_current)(void **) = (int (*)(void **))dlsym(driver, "cuCtxGetCurrent");
+    const bool has_one = get_current && get_current(&context) == 0 && context;
+    (void)dlclose(driver);
+    return has_one;
+}
+
 cuda_queue cuda_begin(int device, void *stream, bool chained)
 {
     cuda_queue queue = {.stream = stream, .chained = chained, .caller_device = -1};
     int current = device;
     CUDA_TRY(&queue, cudaGetDevice(&current));
-    if (current != device && CUDA_TRY(&queue, cudaSetDevice(device)) == cudaSuccess)
-        queue.caller_device = current;
+    if (current != device) {
+        queue.caller_device = thread_has_context() ? current : -1;
+        CUDA_TRY(&queue, cudaSetDevice(device));
+    }
     return queue;
 }
 

@@ -34,7 +34,7 @@ typedef struct cuda_queue {
     cudaStream_t stream;
     bool chained; /* each kernel may start before the last has ended: see ptx.cuh */
     cudaError_t result;
-    int caller_device; /* to restore; -1 if the device was current already */
+    int caller_device; /* to restore; -1 if there is nothing to restore */
 } cuda_queue;
 
 /* Makes the device current on this thread, until cuda_end. */

@@ -26,8 +26,8 @@ MOE_DEVICE void mma(float *d, const uint32_t *a, const uint32_t *b)
 
 #if MOE_HOPPER
 
-// B is rows of 128 bytes, aligned to 1024, whose 16-byte piece p of row r lies at piece p ^ (r % 8). A step is 16 of
-// its 64 columns.
+// B is rows of 128 bytes, aligned to 1024, whose 16-byte piece p of row r lies at piece p ^ (r % 8). A step is 32
+// bytes along the rows.
 MOE_DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t step)
 {
     constexpr uint64_t swizzle_128 = 1ULL << 62, eight_rows_apart = (1024ULL / 16) << 32;
@@ -77,6 +77,17 @@ MOE_DEVICE void wgmma(float *d, const uint32_t *a, uint64_t b)
     MOE_WGMMA(96, "{%48,%49,%50,%51}, %52")
     MOE_WGMMA(112, "{%56,%57,%58,%59}, %60")
     MOE_WGMMA(128, "{%64,%65,%66,%67}, %68")
+}
+
+// Starts d[64 x 128] = a[64 x 32] * b[32 x 128] + (add ? d : 0) in FP8, with A in shared memory like B.
+MOE_DEVICE void wgmma_fp8(float *d, uint64_t a, uint64_t b, bool add)
+{
+    if (add)
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_SUMS_128 "}, %64, %65, 1, 1, 1;"
+                     : MOE_BIND_128 : "l"(a), "l"(b));
+    else
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_SUMS_128 "}, %64, %65, 0, 1, 1;"
+                     : MOE_BIND_128 : "l"(a), "l"(b));
 }
 // clang-format on
 

@@ -6,6 +6,8 @@
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define MOE_HOPPER 1
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#error "Build for sm_90a, or from compute_80: the host code takes compute_90 to mean the Hopper kernels."
 #else
 #define MOE_HOPPER 0
 #endif

@@ -1,0 +1,245 @@
+#include "cuda_fp8/experts.h"
+
+#include "common/fp8_inputs.h"
+
+/* ---- Probe ---- */
+
+static bool has_stored_scale(const moe_format *format)
+{
+    return (format->flags & MOE_FORMAT_STATIC_INPUT) != 0;
+}
+
+static const char *probe_format(const char *name, const moe_format *format, uint32_t cols, moe_error *reason)
+{
+    char text[128];
+    cuda_host->format_describe(format, text, sizeof text);
+    if (format->element != MOE_FP8_E4M3 || !moe_declares_fp8_inputs(format))
+        return cuda_host->refuse(reason, "%s is %s; it takes FP8 weights that declare FP8 inputs", name, text);
+    const uint32_t group = moe_input_group(format);
+    if ((format->block_cols % 64 != 0 && format->block_cols < cols) ||
+        (group != 64 && group != 128 && group != MOE_WHOLE))
+        return cuda_host->refuse(
+            reason,
+            "%s is %s; Hopper has no block-scaled product, so a weight scale must span a multiple of "
+            "64 columns, and an input scale 64, 128 or a token",
+            name, text);
+    return NULL;
+}
+
+const char *fp8_experts_probe(const moe_op_config *config, moe_error *reason)
+{
+    const moe_experts_config *e = config->experts;
+    const moe_format *gate = &e->format.gate, *up = &e->format.up;
+    const bool gated = !(e->activation.flags & MOE_ACTIVATION_UNGATED);
+    if (cuda_arch(config->device) != 90)
+        return cuda_host->refuse(reason, "the device is %s; its experts need sm_90 (Hopper)", config->device->arch);
+    const char *refusal = probe_format("up", up, e->hidden_size, reason);
+    if (!refusal)
+        refusal = probe_format("gate", gate, e->hidden_size, reason);
+    if (!refusal)
+        refusal = probe_format("down", &e->format.down, e->intermediate_size, reason);
+    if (refusal)
+        return refusal;
+    if (config->dtype != MOE_BF16 && config->dtype != MOE_F16)
+        return cuda_host->refuse(reason, "the activations are %s; it takes bf16 or f16",
+                                 cuda_host->dtype_name(config->dtype));
+    if (moe_input_group(gate) != moe_input_group(up) || gate->input_scale_type != up->input_scale_type ||
+        has_stored_scale(gate) != has_stored_scale(up))
+        return "gate and up declare different input scales; it quantizes their input once";
+    if (!has_glu_form(e->activation.function) && (gated || e->activation.function != MOE_RELU2))
+        return cuda_host->refuse(reason,
+                                 "activation function %d is not in its epilogue, which has SiLU, the tanh GELU "
+                                 "and the ungated squared ReLU",
+                                 (int)e->activation.function);
+    return routing_probe(e, reason);
+}
+
+/* ---- Sizes ---- */
+
+static uint32_t chunk_groups(const moe_format *format, uint32_t cols)
+{
+    const bool fine_weights = format->block_cols % FP8_CHUNK_COLS != 0 && format->block_cols < cols;
+    return fine_weights || moe_input_group(format) < FP8_CHUNK_COLS ? 2 : 1;
+}
+
+static fp8_matrix describe_matrix(moe_role first, const moe_format *of_first, moe_role second,
+                                  const moe_format *of_second, uint32_t rows, uint32_t cols)
+{
+    return (fp8_matrix){.roles = {first, second},
+                        .formats = {of_first, of_second},
+                        .rows = rows,
+                        .cols = cols,
+                        .tiles = (uint32_t)moe_ceil_div(rows, first == second ? PIPELINE_TILE_ROWS : FP8_HALF_ROWS),
+                        .chunks = (uint32_t)moe_ceil_div(cols, FP8_CHUNK_COLS),
+                        .groups = MOE_MAX(chunk_groups(of_first, cols), chunk_groups(of_second, cols)),
+                        .scales_by_row = true};
+}
+
+typedef struct buffers {
+    fp8_rows input, activated;
+    float *unrounded; /* the activations, if each token's scale depends on all of them; else NULL */
+    uint16_t *products;
+} buffers;
+
+static fp8_rows take_rows(const fp8_matrix *m, uint64_t count, uintptr_t *next)
+{
+    const moe_format *format = m->formats[0];
+    const uint32_t group = moe_input_group(format);
+    fp8_rows rows = {.stored_scale = m->input_scales,
+                     .stride = m->chunks * FP8_CHUNK_COLS,
+                     .group_shift = group == MOE_WHOLE ? 31 : (uint32_t)__builtin_ctz(group),
+                     .power_of_two = format->input_scale_type == MOE_E8M0};
+    rows.groups = (uint32_t)moe_ceil_div(rows.stride, group);
+    rows.codes = cuda_take(next, count * rows.stride);
+    rows.scales = cuda_take(next, 4 * count * rows.groups);
+    return rows;
+}
+
+/* Lays the buffers out from `next`, and returns where they end. With stored scales, each expert has its own codes. */
+static uintptr_t carve(const fp8_experts *e, uint32_t tokens, uintptr_t next, buffers *at)
+{
+    const uint64_t rows = (uint64_t)tokens * routing_slots(&e->routing);
+    const moe_format *down = e->down.formats[0];
+    at->input = take_rows(&e->first, has_stored_scale(e->first.formats[0]) ? rows : tokens, &next);
+    at->activated = take_rows(&e->down, rows, &next);
+    at->unrounded = NULL;
+    if (moe_input_group(down) == MOE_WHOLE && !has_stored_scale(down))
+        at->unrounded = cuda_take(&next, 4 * rows * at->activated.stride);
+    at->products = cuda_take(&next, 2 * rows * e->down.tiles * PIPELINE_TILE_ROWS);
+    return next;
+}
+
+static fp8_experts describe_experts(const moe_op_config *config)
+{
+    const moe_experts_config *c = config->experts;
+    const moe_expert_format *f = &c->format;
+    const moe_role first = c->activation.flags & MOE_ACTIVATION_UNGATED ? MOE_ROLE_UP : MOE_ROLE_GATE;
+    fp8_experts e = {
+        .config = config,
+        .routing = routing_describe(config),
+        .first = describe_matrix(first, &f->gate, MOE_ROLE_UP, &f->up, c->intermediate_size, c->hidden_size),
+        .down =
+            describe_matrix(MOE_ROLE_DOWN, &f->down, MOE_ROLE_DOWN, &f->down, c->hidden_size, c->intermediate_size)};
+    buffers unused;
+    e.batch_limit = batch_limit(config, carve(&e, 1, 0, &unused));
+    return e;
+}
+
+/* An upper bound: it counts a scale for every row. */
+static uint64_t expert_bytes(const fp8_matrix *m, bool biased)
+{
+    return m->tiles * ((uint64_t)m->chunks * fp8_chunk_bytes(m) + (biased ? sizeof(float) * PIPELINE_TILE_ROWS : 0)) +
+           sizeof(float);
+}
+
+void fp8_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    const fp8_experts e = describe_experts(config);
+    const bool biased = (config->needs & MOE_NEEDS_BIAS) != 0;
+    const uint32_t tokens = MOE_MIN(num_tokens, e.batch_limit);
+    buffers unused;
+    sizes->quantizes_inputs = 1;
+    sizes->resident_bytes =
+        routing_experts(&e.routing) * (expert_bytes(&e.first, biased) + expert_bytes(&e.down, biased)) +
+        routing_bytes(config);
+    sizes->workspace_bytes = batch_workspace_bytes(config, tokens) + carve(&e, tokens, 0, &unused);
+}
+
+/* ---- Prepare ---- */
+
+static moe_status load_kernels(const fp8_experts *e, moe_error *error)
+{
+    const uint32_t shared_bytes = FP8_STAGES * FP8_STAGE_BYTES;
+    cuda_queue queue = cuda_begin(e->config->device->index, NULL, false);
+    cuda_load(&queue, fp8_quantize_kernel(e->config->dtype), 0);
+    cuda_load(&queue, fp8_quantize_kernel(MOE_F32), 0);
+    cuda_load(&queue, fp8_gemm_kernel(e->first.groups, e->first.scales_by_row), shared_bytes);
+    const bool hopper = cuda_load(&queue, fp8_gemm_kernel(e->down.groups, e->down.scales_by_row), shared_bytes);
+    const moe_status status = cuda_end(&queue, "loading the kernels of cuda_fp8", error);
+    if (status == MOE_OK && !hopper)
+        return cuda_host->fail(error, MOE_ERROR_DEVICE, "the driver did not load the sm_90a kernels of cuda_fp8");
+    return status;
+}
+
+moe_status fp8_experts_prepare(const moe_op_config *config, moe_source *source, fp8_experts *e, moe_error *error)
+{
+    *e = describe_experts(config);
+    const bool biased = (config->needs & MOE_NEEDS_BIAS) != 0;
+    moe_status status = fp8_pack(&e->first, routing_experts(&e->routing), biased, source, error);
+    if (status == MOE_OK)
+        status = fp8_pack(&e->down, routing_experts(&e->routing), biased, source, error);
+    if (status == MOE_OK)
+        status = routing_prepare(config, source, &e->routing, error);
+    return status == MOE_OK ? load_kernels(e, error) : status;
+}
+
+/* ---- Run ---- */
+
+static void quantize(batch *b, moe_dtype type, const fp8_quantize_args *args)
+{
+    const cuda_shape shape = {{args->totals ? b->rows : b->routing.tokens}, FP8_QUANTIZE_THREADS, 0};
+    cuda_launch(&b->queue, fp8_quantize_kernel(type), shape, args);
+    b->follows_sort = false;
+}
+
+static void multiply(batch *b, const fp8_matrix *m, fp8_gemm_args *args)
+{
+    args->pipeline.input = (input_rows){args->input.codes, args->input.stride, args->input.stride};
+    args->pipeline.weight_tiles = m->tiles;
+    args->pipeline.chunks = m->chunks;
+    args->pipeline.stages = FP8_STAGES;
+    args->pipeline.stage_bytes = FP8_STAGE_BYTES;
+    args->weights = m->weights;
+    args->biases = m->biases;
+    args->chunk_bytes = fp8_chunk_bytes(m);
+    batch_multiply(b, fp8_gemm_kernel(m->groups, m->scales_by_row), &args->pipeline);
+}
+
+static void run_first(const fp8_experts *e, batch *b, const buffers *at)
+{
+    const moe_activation *activation = &e->config->experts->activation;
+    const bool by_expert = at->input.stored_scale != NULL;
+    const fp8_quantize_args input = {.input = b->input,
+                                     .totals = by_expert ? b->sorted.totals : NULL,
+                                     .input_row = by_expert ? b->sorted.token : NULL,
+                                     .expert = b->sorted.expert,
+                                     .output = at->input,
+                                     .cols = e->first.cols};
+    quantize(b, e->config->dtype, &input);
+
+    const fp8_epilogue ungated = activation->function == MOE_RELU2 ? FP8_RELU2 : FP8_UNGATED;
+    fp8_gemm_args args = {.pipeline.input_row = by_expert ? NULL : b->sorted.token,
+                          .input = at->input,
+                          .activated = at->activated,
+                          .output = at->unrounded,
+                          .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
+                          .epilogue = activation->flags & MOE_ACTIVATION_UNGATED ? ungated : FP8_GATED,
+                          .glu = glu_of(activation)};
+    multiply(b, &e->first, &args);
+    if (at->unrounded) {
+        const fp8_quantize_args activated = {
+            .input = at->unrounded, .totals = b->sorted.totals, .output = at->activated, .cols = at->activated.stride};
+        quantize(b, MOE_F32, &activated);
+    }
+}
+
+moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)
+{
+    batch b = batch_begin(e->config, &e->routing, args, true);
+    b.tiling = (tiling){e->config->device->compute_units, PIPELINE_MAX_TOKENS, FP8_WARPGROUP_TOKENS};
+    uintptr_t workspace = 0;
+    while (batch_next(&b, args, e->batch_limit, &workspace)) {
+        buffers at;
+        carve(e, b.routing.tokens, workspace, &at);
+        batch_sort(&b);
+        run_first(e, &b, &at);
+        fp8_gemm_args down = {.input = at.activated,
+                              .output = at.products,
+                              .row_weight = b.sorted.output_weight,
+                              .output_stride = e->down.tiles * PIPELINE_TILE_ROWS,
+                              .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
+        multiply(&b, &e->down, &down);
+        batch_combine(&b, at.products, down.output_stride, true);
+    }
+    return cuda_end(&b.queue, "launching the kernels of cuda_fp8", error);
+}

@@ -1,0 +1,83 @@
+/* What the host code and the kernels of the FP8 experts agree on.
+ *
+ * A tile of weights is two halves of 128 rows: gate and up of the same channels, or else 256 rows in a run. It is
+ * stored chunk by chunk, each ready to be copied into a stage:
+ *
+ *     codes     [256 rows][128 columns], swizzled as wgmma_descriptor says; fp8_source_row orders the rows
+ *     scales    [groups][256] floats in the rows' own order, or [groups][2] if the rows of each half all agree */
+#ifndef MOE_FP8_KERNELS_H
+#define MOE_FP8_KERNELS_H
+
+#include "common/cuda/glu.h"
+#include "common/cuda/pipeline.h"
+
+MOE_BEGIN_DECLS
+
+enum {
+    FP8_HALF_ROWS = PIPELINE_TILE_ROWS / 2,
+    FP8_CHUNK_COLS = PIPELINE_TOKEN_BYTES,
+    FP8_CODE_BYTES = PIPELINE_TILE_ROWS * FP8_CHUNK_COLS,
+    FP8_MAX_SCALE_BYTES = 2 * PIPELINE_TILE_ROWS * 4,
+    FP8_STAGE_BYTES = PIPELINE_MAX_TOKENS * PIPELINE_TOKEN_BYTES + FP8_CODE_BYTES + FP8_MAX_SCALE_BYTES + 1024,
+    FP8_STAGES = 4,
+    FP8_WARPGROUP_TOKENS = 64,
+    FP8_QUANTIZE_THREADS = 256
+};
+
+/* The row that wgmma sees as its column n. It gives each thread runs of 8 neighbouring outputs. */
+static inline uint32_t fp8_source_row(uint32_t n)
+{
+    return n / 32 * 32 + n % 8 / 2 * 8 + n % 32 / 8 * 2 + n % 2;
+}
+
+/* Rows of FP8 codes with their scales, and the rule that makes them. */
+typedef struct fp8_rows {
+    uint8_t *codes;
+    float *scales;             /* [rows][groups] */
+    const float *stored_scale; /* for each expert; NULL if the scales come from the values */
+    uint32_t stride;           /* whole chunks, padded with zeros */
+    uint32_t groups;
+    uint32_t group_shift; /* column >> this is its group: 6, 7, or 31 for one group */
+    uint32_t power_of_two;
+} fp8_rows;
+
+typedef enum fp8_epilogue {
+    FP8_GATED,   /* activate and quantize */
+    FP8_UNGATED, /* the same, by the formula of glu.h without its `up` */
+    FP8_RELU2,   /* the same */
+    FP8_TO_BF16, /* weigh and round */
+    FP8_TO_FP16
+} fp8_epilogue;
+
+typedef struct fp8_gemm_args {
+    pipeline_args pipeline;
+    const uint8_t *weights; /* [experts][tiles][chunks] */
+    const float *biases;    /* [experts][tiles][256]; or NULL */
+    fp8_rows input;
+    fp8_rows activated;
+    /* 16-bit products; or f32 activations, in place of `activated`, if a scale spans more than a tile has. */
+    void *output;
+    const float *row_weight; /* before an activation's bias, or after a product's; NULL means 1 */
+    uint32_t output_stride;
+    uint32_t chunk_bytes;
+    fp8_epilogue epilogue;
+    glu_args glu;
+} fp8_gemm_args;
+
+/* Launch with a block for each row. */
+typedef struct fp8_quantize_args {
+    const void *input;
+    const row_totals *totals;  /* NULL if the rows are tokens rather than sorted rows */
+    const uint32_t *input_row; /* NULL if the input has the same rows */
+    const uint32_t *expert;
+    fp8_rows output;
+    uint32_t cols;
+} fp8_quantize_args;
+
+/* `groups` is the number of scales along a chunk: 1 or 2. */
+const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row);
+const void *fp8_quantize_kernel(moe_dtype input_type);
+
+MOE_END_DECLS
+
+#endif
