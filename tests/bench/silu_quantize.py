@@ -99,7 +99,7 @@ def formula(x: torch.Tensor, group: int, fp8_max: float | torch.Tensor = 448.0) 
     return codes.view(x.shape[0], -1), scales.squeeze(-1)
 
 
-def check(fused: Fused, x: torch.Tensor) -> None:
+def agrees(fused: Fused, x: torch.Tensor) -> bool:
     codes, scales = fused(x)
     # PyTorch divides by a tensor, but multiplies by the inverse of a plain number.
     expected_codes, expected_scales = formula(x, fused.cell.group, torch.tensor(448.0, device="cuda"))
@@ -111,16 +111,17 @@ def check(fused: Fused, x: torch.Tensor) -> None:
     unequal = int((scales != expected_scales).sum())
     steps = int((rank(codes) - rank(expected_codes)).abs().max())
     if unequal or steps > 1:
-        raise RuntimeError(f"{fused.cell}: {unequal} scales differ from PyTorch's, and codes by up to {steps} steps")
+        print(f"{fused.cell}: {unequal} scales differ from PyTorch's, and codes by up to {steps} steps", flush=True)
+    return unequal == 0 and steps <= 1
 
 
-def check_every_gate(library: str, dtype: str) -> None:
+def agrees_on_every_gate(library: str, dtype: str) -> bool:
     gates = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16, device="cuda").view(DTYPES[dtype])
     gates = gates[gates.isfinite()]
     x = gates.new_ones((len(gates), 128))
     x[:, :64] = gates[:, None]
     with gpu_turn:
-        check(Fused(library, Cell(len(gates), 64, dtype, 64)), x)
+        return agrees(Fused(library, Cell(len(gates), 64, dtype, 64)), x)
 
 
 def microseconds(function: Callable[[torch.Tensor], Quantized], inputs: list[torch.Tensor]) -> float:
@@ -155,7 +156,7 @@ def inductor_in_turn(graph: Any, examples: list[torch.Tensor]) -> Callable[..., 
     return run
 
 
-def time_cell(library: str, cell: Cell) -> tuple[float, float]:
+def time_cell(library: str, cell: Cell) -> tuple[tuple[float, float], bool]:
     shape, dtype = (cell.tokens, 2 * cell.width), DTYPES[cell.dtype]
     torch._dynamo.reset()
     compiled = torch.compile(formula, backend=inductor_in_turn, dynamic=False, fullgraph=True)
@@ -167,12 +168,17 @@ def time_cell(library: str, cell: Cell) -> tuple[float, float]:
         calls = min(GRAPH_BYTES // cell.bytes_moved() + 1, MOST_CALLS)
         inputs = [torch.randn_like(example) for _ in range(calls)]
         fused = Fused(library, cell)
-        check(fused, example)
+        right = agrees(fused, example)
         times = microseconds(fused, inputs), microseconds(lambda x: compiled(x, cell.group), inputs)
         del inputs
         torch.cuda.empty_cache()
     print(f"{cell}: {times[0]:.2f} us, and torch.compile {times[1]:.2f} us", file=sys.stderr, flush=True)
-    return times
+    return times, right
+
+
+def device_name() -> str:
+    """For a worker to call: a process that has opened the GPU cannot fork."""
+    return str(torch.cuda.get_device_name())
 
 
 def report(times: dict[Cell, tuple[float, float]]) -> None:
@@ -197,10 +203,12 @@ def main() -> None:
     cells = [Cell(*cell) for cell in itertools.product(options.tokens, options.widths, DTYPES, (64, 128))]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with multiprocessing.get_context("fork").Pool(options.workers) as pool:
-        times = pool.starmap(time_cell, [(options.library, cell) for cell in cells], chunksize=1)
-        report(dict(zip(cells, times, strict=True)))
-        pool.starmap(check_every_gate, [(options.library, dtype) for dtype in DTYPES])
-        print(f"{pool.apply(torch.cuda.get_device_name)}, PyTorch {torch.__version__}; every result agrees.")
+        results = pool.starmap(time_cell, [(options.library, cell) for cell in cells], chunksize=1)
+        report({cell: times for cell, (times, _) in zip(cells, results, strict=True)})
+        checks = [right for _, right in results]
+        checks += pool.starmap(agrees_on_every_gate, [(options.library, dtype) for dtype in DTYPES])
+        print(f"{pool.apply(device_name)}, PyTorch {torch.__version__}: {sum(checks)} of {len(checks)} checks agree.")
+    sys.exit(not all(checks))
 
 
 if __name__ == "__main__":
