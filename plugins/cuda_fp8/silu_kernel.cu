@@ -1,6 +1,5 @@
 // silu_quantize: codes and scales from gates and ups, in one pass and in the rounding order of moe/ops.h.
-// Threads:  4 or 8 neighbouring lanes share a group. Each takes 8 values from either half of it, so that every access
-//           of those lanes covers whole sectors, and has all its 64 bytes in flight before it computes.
+// Threads:  each takes a run of 8 values, and 8 or 16 neighbouring lanes share a group.
 // Edges:    values past the width read as zeros, and groups in the scales' padding write zero bits.
 #include <cuda_fp8.h>
 
@@ -11,9 +10,12 @@
 namespace
 {
 
-constexpr uint32_t run_values = 8;
+constexpr uint32_t run_values = SILU_THREAD_VALUES;
 constexpr uint32_t run_pairs = run_values / 2;
-constexpr uint32_t runs = SILU_THREAD_VALUES / run_values;
+
+// A full multiprocessor. Given no such target, ptxas saves registers by moving the load of the ups down to their first
+// use, and a thread waits for memory twice.
+constexpr int resident_blocks = (MOE_HOPPER ? 2048 : 1536) / SILU_THREADS;
 
 struct run {
     uint32_t pairs[run_pairs];
@@ -76,10 +78,9 @@ MOE_DEVICE uint32_t encode_four(const typename T::pair *values, float inverse)
 }
 
 template <typename T, uint32_t Group, bool Aligned>
-__global__ __launch_bounds__(SILU_THREADS) void silu_quantize(const __grid_constant__ silu_args args)
+__global__ __launch_bounds__(SILU_THREADS, resident_blocks) void silu_quantize(const __grid_constant__ silu_args args)
 {
-    constexpr uint32_t lanes = Group / SILU_THREAD_VALUES;
-    constexpr int run_step = lanes * run_values;
+    constexpr uint32_t lanes = Group / run_values;
     const moe_silu_quantize_config &config = args.config;
     const uint32_t groups = (config.width + Group - 1) / Group;
     const uint32_t padded_groups = moe_scale_groups(config.scale_layout, groups);
@@ -91,19 +92,14 @@ __global__ __launch_bounds__(SILU_THREADS) void silu_quantize(const __grid_const
     const uint64_t row = static_cast<uint64_t>(token) * config.width;
     join_chain();
 
-    run gates[runs], ups[runs];
-#pragma unroll
-    for (int r = 0; r < runs; r++) {
-        const uint16_t *from = args.input + 2 * row + col + r * run_step;
-        gates[r] = load_run<Aligned>(from, count - r * run_step);
-        ups[r] = load_run<Aligned>(from + config.width, count - r * run_step);
-    }
+    const run gates = load_run<Aligned>(args.input + 2 * row + col, count);
+    const run ups = load_run<Aligned>(args.input + 2 * row + col + config.width, count);
 
-    typename T::pair values[runs * run_pairs];
+    typename T::pair values[run_pairs];
     typename T::pair largest = bit_cast<typename T::pair>(0U);
 #pragma unroll
-    for (int i = 0; i < runs * run_pairs; i++) {
-        values[i] = activate<T>(gates[i / run_pairs].pairs[i % run_pairs], ups[i / run_pairs].pairs[i % run_pairs]);
+    for (int i = 0; i < run_pairs; i++) {
+        values[i] = activate<T>(gates.pairs[i], ups.pairs[i]);
         largest = __hmax2(largest, __habs2(values[i]));
     }
 #pragma unroll
@@ -113,11 +109,8 @@ __global__ __launch_bounds__(SILU_THREADS) void silu_quantize(const __grid_const
     const float scale = moe_silu_scale(&config, fmaxf(both.x, both.y));
 
     const float inverse = 1 / scale;
-#pragma unroll
-    for (int r = 0; r < runs; r++)
-        store_run<Aligned>(
-            args.codes + row + col + r * run_step, count - r * run_step,
-            {encode_four<T>(values + r * run_pairs, inverse), encode_four<T>(values + r * run_pairs + 2, inverse)});
+    store_run<Aligned>(args.codes + row + col, count,
+                       {encode_four<T>(values, inverse), encode_four<T>(values + 2, inverse)});
     if (threadIdx.x % lanes == 0 && token < moe_scale_tokens(config.scale_layout, args.tokens))
         moe_silu_store_scale(&config, args.scales,
                              moe_scale_index(config.scale_layout, args.tokens, groups, token, group),

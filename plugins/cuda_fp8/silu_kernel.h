@@ -8,7 +8,7 @@ MOE_BEGIN_DECLS
 
 enum {
     SILU_THREADS = 128,
-    SILU_THREAD_VALUES = 16
+    SILU_THREAD_VALUES = 8
 };
 
 typedef struct silu_args {
