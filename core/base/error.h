@@ -4,19 +4,12 @@
 #ifndef MOE_BASE_ERROR_H
 #define MOE_BASE_ERROR_H
 
+#include "common/try.h"
 #include "moe/base.h"
 
 #include <stdarg.h>
 
 #define MOE_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
-
-/* Returns from the calling function if `call` fails. For use where there is nothing to clean up. */
-#define MOE_TRY(call)                                                                                                  \
-    do {                                                                                                               \
-        const moe_status tried = (call);                                                                               \
-        if (tried != MOE_OK)                                                                                           \
-            return tried;                                                                                              \
-    } while (0)
 
 /* Replaces the message. */
 void moe_set_message(moe_error *error, const char *format, ...) MOE_PRINTF(2);

@@ -30,7 +30,7 @@ static moe_status start_table(bench *self, const choice *chosen, moe_error *erro
     self->device = chosen->device;
     self->rates = (moe_device_rates){.struct_size = sizeof self->rates};
     say_choice(self->session, chosen);
-    TRY(moe_device_measure(chosen->device, &self->rates, error));
+    MOE_TRY(moe_device_measure(chosen->device, &self->rates, error));
     if (self->rates.read_bytes_per_second > 0)
         say("Ceilings: %.4g GB/s from memory, %.4g TFLOP/s", self->rates.read_bytes_per_second / 1e9,
             self->rates.operations_per_second / 1e12);
@@ -83,10 +83,10 @@ static moe_status time_rows(bench *self, workload *load, const heading *names, m
     size_t count = parsed->num_tokens;
     if (count == 0)
         count = load->device == load->cpu ? default_count_on_cpu : MOE_COUNT_OF(default_tokens);
-    TRY(workload_open(load, error));
+    MOE_TRY(workload_open(load, error));
     for (size_t i = 0; i < count; i++) {
         cell result;
-        TRY(time_cell(load, tokens[i], &result, error));
+        MOE_TRY(time_cell(load, tokens[i], &result, error));
         report_cell(self, names, tokens[i], &result);
     }
     return MOE_OK;
@@ -189,10 +189,10 @@ static moe_status time_shape(bench *self, const shape *sizes, moe_error *error)
                  .intermediate_size = sizes->intermediate, .num_experts = sizes->experts, .top_k = sizes->top_k,
                  .router = &router, .shared = given(self->session, WITH(SHARED)) ? &shared : NULL);
     named_format fallback = {.name = "int4-g128"};
-    TRY(moe_format_from_name(fallback.name, &fallback.format, error));
+    MOE_TRY(moe_format_from_name(fallback.name, &fallback.format, error));
     for (size_t i = 0; i < MOE_MAX(parsed->num_formats, 1); i++)
-        TRY(time_random_weights(self, &block, sizes->name, parsed->num_formats ? &parsed->formats[i] : &fallback,
-                                error));
+        MOE_TRY(time_random_weights(self, &block, sizes->name, parsed->num_formats ? &parsed->formats[i] : &fallback,
+                                    error));
     return MOE_OK;
 }
 
@@ -200,9 +200,9 @@ static moe_status time_shapes(bench *self, moe_error *error)
 {
     const options *parsed = self->session->options;
     shape fallback;
-    TRY(parse_shape("qwen3-30b", &fallback, error));
+    MOE_TRY(parse_shape("qwen3-30b", &fallback, error));
     for (size_t i = 0; i < MOE_MAX(parsed->num_shapes, 1); i++)
-        TRY(time_shape(self, parsed->num_shapes ? &parsed->shapes[i] : &fallback, error));
+        MOE_TRY(time_shape(self, parsed->num_shapes ? &parsed->shapes[i] : &fallback, error));
     return MOE_OK;
 }
 
@@ -216,7 +216,7 @@ static moe_status time_model_layer(bench *self, const model_layer *layer, moe_er
     snprintf(name, sizeof name, "%ux%ux%ux%u", config.num_experts, config.top_k, config.hidden_size,
              config.intermediate_size);
     for (size_t i = 0; i < parsed->num_formats; i++)
-        TRY(time_random_weights(self, &layer->config, name, &parsed->formats[i], error));
+        MOE_TRY(time_random_weights(self, &layer->config, name, &parsed->formats[i], error));
     if (parsed->num_formats > 0)
         return MOE_OK;
     long_text format = routed_format_text(&config);

@@ -104,7 +104,7 @@ moe_status model_load(session *self, model_layer *layer, moe_error *error)
 {
     const moe_checkpoint_info *info = moe_checkpoint_get_info(self->checkpoint);
     *layer = empty_layer(given(self, WITH(LAYER)) ? self->options->layer : info->moe_layers[0]);
-    TRY(moe_checkpoint_load(self->checkpoint, layer->index, &layer->config, &layer->weights, error));
+    MOE_TRY(moe_checkpoint_load(self->checkpoint, layer->index, &layer->config, &layer->weights, error));
     bool quantized = false;
     apply_options(self, layer, &quantized);
     return check_quantized(self, &layer->config, quantized, error);
@@ -249,7 +249,7 @@ moe_status plan_every_rank(session *self, moe_device *device, const moe_layer_co
     for (uint32_t rank = 0; rank < parsed->tp * parsed->ep; rank++) {
         moe_layer_config shard = rank_config(config, parsed->tp, parsed->ep, rank);
         moe_plan *plan = NULL;
-        TRY(plan_or_fail(device, &shard, forced_name(self), &plan, error));
+        MOE_TRY(plan_or_fail(device, &shard, forced_name(self), &plan, error));
         const moe_plan_info *info = moe_plan_get_info(plan);
         largest->shared_expert_fused |= info->shared_expert_fused;
         largest->stored_bytes = MOE_MAX(largest->stored_bytes, info->stored_bytes);

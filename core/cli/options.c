@@ -105,7 +105,7 @@ moe_status parse_shape(const char *text, shape *parsed, moe_error *error)
         for (size_t i = 0; i < MOE_COUNT_OF(known_shapes); i++)
             names[i] = known_shapes[i].name;
         uint32_t index = 0;
-        TRY(parse_word(text, names, &index, error));
+        MOE_TRY(parse_word(text, names, &index, error));
         *parsed = known_shapes[index];
         return MOE_OK;
     }
@@ -115,9 +115,9 @@ moe_status parse_shape(const char *text, shape *parsed, moe_error *error)
     if (length == 0 || text[length])
         return report(error, MOE_ERROR_ARGUMENT, "\"%s\" is not EXPERTSxTOPKxHIDDENxINTERMEDIATE", text);
     snprintf(parsed->name, sizeof parsed->name, "%s", text);
-    TRY(parse_number(sizes[0], 1, MOE_MAX_EXPERTS, &parsed->experts, error));
-    TRY(parse_number(sizes[1], 1, MOE_MIN(parsed->experts, MOE_MAX_TOP_K), &parsed->top_k, error));
-    TRY(parse_number(sizes[2], 1, MOE_MAX_WIDTH, &parsed->hidden, error));
+    MOE_TRY(parse_number(sizes[0], 1, MOE_MAX_EXPERTS, &parsed->experts, error));
+    MOE_TRY(parse_number(sizes[1], 1, MOE_MIN(parsed->experts, MOE_MAX_TOP_K), &parsed->top_k, error));
+    MOE_TRY(parse_number(sizes[2], 1, MOE_MAX_WIDTH, &parsed->hidden, error));
     return parse_number(sizes[3], 1, MOE_MAX_WIDTH, &parsed->intermediate, error);
 }
 
@@ -155,16 +155,16 @@ static moe_status parse_choice(option_id id, const char *text, options *parsed, 
 {
     uint32_t index = 0;
     if (id == OPTION_PLATFORM) {
-        TRY(parse_word(text, (const char *[]){"cpu", "cuda", "rocm", "xpu", NULL}, &index, error));
+        MOE_TRY(parse_word(text, (const char *[]){"cpu", "cuda", "rocm", "xpu", NULL}, &index, error));
         parsed->platform = (moe_platform)index;
     } else if (id == OPTION_DTYPE) {
-        TRY(parse_word(text, (const char *[]){"f32", "f16", "bf16", NULL}, &index, error));
+        MOE_TRY(parse_word(text, (const char *[]){"f32", "f16", "bf16", NULL}, &index, error));
         parsed->dtype = (moe_dtype)(MOE_F32 + index);
     } else if (id == OPTION_ROUTING) {
-        TRY(parse_word(text, (const char *[]){"uniform", "skewed", NULL}, &index, error));
+        MOE_TRY(parse_word(text, (const char *[]){"uniform", "skewed", NULL}, &index, error));
         parsed->routing = index ? ROUTING_SKEWED : ROUTING_UNIFORM;
     } else {
-        TRY(parse_word(text, (const char *[]){"fused", "apart", NULL}, &index, error));
+        MOE_TRY(parse_word(text, (const char *[]){"fused", "apart", NULL}, &index, error));
         parsed->shared_apart = index;
     }
     return MOE_OK;
@@ -184,7 +184,7 @@ static moe_status parse_value(option_id id, char *text, options *parsed, moe_err
     case OPTION_TOKENS:
     case OPTION_CASE:
         while (text)
-            TRY(parse_item(id, strsep(&text, ","), parsed, error));
+            MOE_TRY(parse_item(id, strsep(&text, ","), parsed, error));
         return MOE_OK;
     case OPTION_PLATFORM:
     case OPTION_DTYPE:
@@ -275,7 +275,7 @@ moe_status parse_options(const command *which, int argc, char **argv, options *p
         if (found == ':')
             return report(error, MOE_ERROR_ARGUMENT, "%s needs a value", argv[word]);
         if (found == 1) {
-            TRY(take_model(which, optarg, parsed, error));
+            MOE_TRY(take_model(which, optarg, parsed, error));
             continue;
         }
         option_id id = found == 'h' ? OPTION_HELP : (option_id)(found - FIRST_OPTION_VALUE);
@@ -286,6 +286,6 @@ moe_status parse_options(const command *which, int argc, char **argv, options *p
             return report(error, MOE_ERROR_ARGUMENT, "--%s: %s", table[id].name, error->message);
     }
     for (; optind < argc; optind++)
-        TRY(take_model(which, argv[optind], parsed, error));
+        MOE_TRY(take_model(which, argv[optind], parsed, error));
     return check_combination(which, parsed, error);
 }

@@ -10,7 +10,7 @@ static moe_status take_input(const char *path, const moe_tensor_file *file, moe_
                              moe_error *error)
 {
     moe_tensor tensor = {.struct_size = sizeof tensor};
-    TRY(moe_tensor_file_get(file, tensor_name, &tensor, error));
+    MOE_TRY(moe_tensor_file_get(file, tensor_name, &tensor, error));
     if (tensor.cols != config->hidden_size)
         return report(error, MOE_ERROR_FORMAT, "%s: %s has %" PRIu64 " columns, but the model's hidden size is %u",
                       path, tensor_name, tensor.cols, config->hidden_size);
@@ -28,7 +28,7 @@ static moe_status take_input(const char *path, const moe_tensor_file *file, moe_
 static moe_status read_input(const char *path, moe_layer_config *config, batch *tokens, moe_error *error)
 {
     moe_tensor_file *file = NULL;
-    TRY(moe_tensor_file_open(path, &file, error));
+    MOE_TRY(moe_tensor_file_open(path, &file, error));
     moe_status status = take_input(path, file, config, tokens, error);
     moe_tensor_file_close(file);
     return status;

@@ -5,7 +5,7 @@ static const moe_platform preference[] = {MOE_PLATFORM_CUDA, MOE_PLATFORM_ROCM, 
 static moe_status find_forced(session *self, moe_error *error)
 {
     const options *parsed = self->options;
-    TRY(moe_runtime_find_backend(self->runtime, parsed->backend, &self->forced, error));
+    MOE_TRY(moe_runtime_find_backend(self->runtime, parsed->backend, &self->forced, error));
     const moe_backend_info *forced = self->forced;
     if (forced && forced->platform < 0)
         return report(error, MOE_ERROR_UNSUPPORTED, "backend %s cannot be used: %s", forced->name, forced->refusal);
@@ -21,7 +21,7 @@ static moe_status open_target(session *self, moe_error *error)
 {
     const options *parsed = self->options;
     moe_device *target = NULL;
-    TRY(moe_device_open_target(self->runtime, parsed->target, &target, error));
+    MOE_TRY(moe_device_open_target(self->runtime, parsed->target, &target, error));
     moe_platform platform = moe_device_get_info(target)->platform;
     self->platforms[platform].device = target;
     for (size_t i = 0; i < NUM_PLATFORMS; i++) {
@@ -40,11 +40,11 @@ moe_status session_open(session *self, const command *which, const options *pars
     *self = (session){.options = parsed, .json = json_object_new_object()};
     moe_runtime_options wanted =
         MOE_INIT(moe_runtime_options, .flags = which->runtime_flags, .num_threads = parsed->threads);
-    TRY(moe_runtime_open(&wanted, &self->runtime, error));
+    MOE_TRY(moe_runtime_open(&wanted, &self->runtime, error));
     if (parsed->backend || !which->ignores_backend_variable)
-        TRY(find_forced(self, error));
+        MOE_TRY(find_forced(self, error));
     if (parsed->target)
-        TRY(open_target(self, error));
+        MOE_TRY(open_target(self, error));
     return parsed->model ? moe_checkpoint_open(parsed->model, &self->checkpoint, error) : MOE_OK;
 }
 
@@ -129,7 +129,7 @@ static moe_status try_device(session *self, moe_device *device, const moe_layer_
                              moe_error *error)
 {
     moe_plan *plan = NULL;
-    TRY(moe_plan_create(device, config, forced_name(self), &plan, error));
+    MOE_TRY(moe_plan_create(device, config, forced_name(self), &plan, error));
     const char *refusal = moe_plan_get_info(plan)->refusal;
     const moe_verdict *verdict = NULL;
     for (uint32_t i = 0; (verdict = moe_plan_verdict(plan, 0, i)); i++) {
@@ -159,7 +159,7 @@ moe_status choose_backend(session *self, const moe_layer_config *config, choice 
             continue;
         moe_device *device = session_device(self, platform);
         if (device) {
-            TRY(try_device(self, device, config, chosen, error));
+            MOE_TRY(try_device(self, device, config, chosen, error));
             planned = true;
             continue;
         }

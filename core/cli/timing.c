@@ -158,7 +158,7 @@ static void draw_routes(graph *self)
 
 static moe_status upload_new(moe_device *device, const void *data, size_t bytes, void **memory, moe_error *error)
 {
-    TRY(moe_device_allocate(device, bytes, memory, error));
+    MOE_TRY(moe_device_allocate(device, bytes, memory, error));
     return moe_device_upload(device, *memory, data, bytes, error);
 }
 
@@ -167,23 +167,23 @@ static moe_status load_graph(graph *self, moe_error *error)
     const workload *load = self->load;
     uint32_t last_input = (self->num_calls - 1) * self->row_step;
     batch sizes = batch_for(load->config, last_input + self->tokens);
-    TRY(call_open(&self->memory, load->device, load->copies[0], &sizes, error));
-    TRY(call_poison(&self->memory, POISON_NAN, error));
+    MOE_TRY(call_open(&self->memory, load->device, load->copies[0], &sizes, error));
+    MOE_TRY(call_poison(&self->memory, POISON_NAN, error));
     for (uint32_t first = 0; first < sizes.tokens; first += TILE_ROWS) {
         batch tile = batch_window(&load->input, 0, MOE_MIN(sizes.tokens - first, TILE_ROWS));
         tile.input += first / TILE_ROWS % TILE_ROWS; /* a shift by one value makes new rows at no cost */
-        TRY(call_load(&self->memory, first, &tile, error));
+        MOE_TRY(call_load(&self->memory, first, &tile, error));
     }
     for (uint32_t i = 0; i < num_checked(self); i++) {
         batch token = batch_window(&load->checked, i, 1);
         token.ids = NULL;
         token.weights = NULL;
-        TRY(call_load(&self->memory, last_input + checked_row(self, i), &token, error));
+        MOE_TRY(call_load(&self->memory, last_input + checked_row(self, i), &token, error));
     }
     if (!self->routes.ids)
         return MOE_OK;
     size_t slots = (size_t)self->routes.tokens * self->routes.top_k;
-    TRY(upload_new(load->device, self->routes.ids, slots * sizeof(int32_t), &self->ids, error));
+    MOE_TRY(upload_new(load->device, self->routes.ids, slots * sizeof(int32_t), &self->ids, error));
     return upload_new(load->device, self->routes.weights, slots * sizeof(float), &self->weights, error);
 }
 
@@ -201,7 +201,7 @@ static moe_status enqueue_calls(void *context, moe_error *error)
             args.expert_ids = (const int32_t *)self->ids + i * slots;
             args.expert_weights = (const float *)self->weights + i * slots;
         }
-        TRY(moe_layer_run(self->load->copies[i % self->num_copies], &args, error));
+        MOE_TRY(moe_layer_run(self->load->copies[i % self->num_copies], &args, error));
     }
     return MOE_OK;
 }
@@ -229,7 +229,7 @@ static int compare_reals(const void *one, const void *other)
 static moe_status replay_for_median(graph *self, moe_recording *recording, cell *result, moe_error *error)
 {
     double warm_up = 0;
-    TRY(moe_recording_replay(recording, &warm_up, error));
+    MOE_TRY(moe_recording_replay(recording, &warm_up, error));
     uint32_t count = self->load->replays;
     if (count == 0)
         count = (uint32_t)fmin(fmax(budget_microseconds / warm_up, LEAST_REPLAYS), MOST_REPLAYS) | 1;

@@ -22,13 +22,13 @@ static moe_status describe(moe_device_info *info, moe_error *error)
     int l2_bytes = 0;
     int lds_bytes = 0;
     size_t memory_bytes = 0;
-    ROCM_TRY(ROCM_CALL(error, hipDeviceGetAttribute, &units, hipDeviceAttributeMultiprocessorCount, info->index));
-    ROCM_TRY(ROCM_CALL(error, hipDeviceGetAttribute, &l2_bytes, hipDeviceAttributeL2CacheSize, info->index));
-    ROCM_TRY(
+    MOE_TRY(ROCM_CALL(error, hipDeviceGetAttribute, &units, hipDeviceAttributeMultiprocessorCount, info->index));
+    MOE_TRY(ROCM_CALL(error, hipDeviceGetAttribute, &l2_bytes, hipDeviceAttributeL2CacheSize, info->index));
+    MOE_TRY(
         ROCM_CALL(error, hipDeviceGetAttribute, &lds_bytes, hipDeviceAttributeMaxSharedMemoryPerBlock, info->index));
-    ROCM_TRY(ROCM_CALL(error, hipDeviceTotalMem, &memory_bytes, info->index));
-    ROCM_TRY(ROCM_CALL(error, hipDeviceGetName, info->name, sizeof info->name - 1, info->index));
-    ROCM_TRY(rocm_read_arch(info->index, info->arch, sizeof info->arch, error));
+    MOE_TRY(ROCM_CALL(error, hipDeviceTotalMem, &memory_bytes, info->index));
+    MOE_TRY(ROCM_CALL(error, hipDeviceGetName, info->name, sizeof info->name - 1, info->index));
+    MOE_TRY(rocm_read_arch(info->index, info->arch, sizeof info->arch, error));
 
     const rocm_arch *arch = rocm_find_arch(info->arch);
     info->compute_units = units;
@@ -40,8 +40,8 @@ static moe_status describe(moe_device_info *info, moe_error *error)
 
 static moe_status create_handles(device *self, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipStreamCreateWithFlags, &self->stream, hipStreamNonBlocking));
-    ROCM_TRY(ROCM_CALL(error, hipEventCreate, &self->start));
+    MOE_TRY(ROCM_CALL(error, hipStreamCreateWithFlags, &self->stream, hipStreamNonBlocking));
+    MOE_TRY(ROCM_CALL(error, hipEventCreate, &self->start));
     return ROCM_CALL(error, hipEventCreate, &self->stop);
 }
 
@@ -59,19 +59,19 @@ static void device_close(void *handle)
 
 static moe_status device_open(moe_device_info *info, void **handle, moe_error *error)
 {
-    ROCM_TRY(rocm_runtime_open(error));
+    MOE_TRY(rocm_runtime_open(error));
     int count = 0;
     const hipError_t counted = rocm.hipGetDeviceCount(&count);
     if (counted == hipErrorNoDevice || (counted == hipSuccess && count == 0))
         return rocm_host->fail(error, MOE_ERROR_DEVICE, "the HIP runtime finds no AMD GPU");
-    ROCM_TRY(rocm_check(counted, "hipGetDeviceCount", error));
+    MOE_TRY(rocm_check(counted, "hipGetDeviceCount", error));
     if (info->index < 0 || info->index >= count)
         return rocm_host->fail(error, MOE_ERROR_DEVICE, "there is no ROCm device %d: the HIP runtime finds %d",
                                info->index, count);
-    ROCM_TRY(describe(info, error));
+    MOE_TRY(describe(info, error));
 
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(info->index, &visit, error));
+    MOE_TRY(rocm_enter(info->index, &visit, error));
     device *self = malloc(sizeof *self);
     if (!self)
         return rocm_leave(&visit, rocm_host->fail(error, MOE_ERROR_MEMORY, "no host memory for a ROCm device"));
@@ -90,7 +90,7 @@ static moe_status device_allocate(void *handle, uint64_t bytes, void **memory, m
 {
     const device *self = handle;
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(self->index, &visit, error));
+    MOE_TRY(rocm_enter(self->index, &visit, error));
     const moe_status status = rocm_leave(&visit, ROCM_CALL(error, hipMalloc, memory, MOE_MAX(bytes, 1)));
     if (status == MOE_ERROR_MEMORY)
         return rocm_host->fail(error, status, "ROCm device %d has no room for %llu more bytes", self->index,
@@ -116,13 +116,13 @@ static moe_status device_wait(void *handle, moe_error *error)
 
 static moe_status device_upload(void *handle, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipMemcpyAsync, to, from, bytes, hipMemcpyHostToDevice, device_stream(handle)));
+    MOE_TRY(ROCM_CALL(error, hipMemcpyAsync, to, from, bytes, hipMemcpyHostToDevice, device_stream(handle)));
     return device_wait(handle, error);
 }
 
 static moe_status device_download(void *handle, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipMemcpyAsync, to, from, bytes, hipMemcpyDeviceToHost, device_stream(handle)));
+    MOE_TRY(ROCM_CALL(error, hipMemcpyAsync, to, from, bytes, hipMemcpyDeviceToHost, device_stream(handle)));
     return device_wait(handle, error);
 }
 
@@ -130,7 +130,7 @@ static moe_status device_download(void *handle, void *to, const void *from, uint
 
 static moe_status capture(device *self, moe_work *work, void *context, void **executable, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipStreamBeginCapture, self->stream, hipStreamCaptureModeThreadLocal));
+    MOE_TRY(ROCM_CALL(error, hipStreamBeginCapture, self->stream, hipStreamCaptureModeThreadLocal));
     moe_status status = work(context, error);
     hipGraph_t graph = NULL;
     const hipError_t ended = rocm.hipStreamEndCapture(self->stream, &graph); /* also after a failure */
@@ -149,7 +149,7 @@ static moe_status device_record(void *handle, moe_work *work, void *context, voi
 {
     device *self = handle;
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(self->index, &visit, error));
+    MOE_TRY(rocm_enter(self->index, &visit, error));
     return rocm_leave(&visit, capture(self, work, context, graph, error));
 }
 
@@ -157,17 +157,17 @@ static moe_status device_record(void *handle, moe_work *work, void *context, voi
 static moe_status stop_clock(device *self, double *seconds, moe_error *error)
 {
     float milliseconds = 0;
-    ROCM_TRY(ROCM_CALL(error, hipEventRecord, self->stop, self->stream));
-    ROCM_TRY(device_wait(self, error));
-    ROCM_TRY(ROCM_CALL(error, hipEventElapsedTime, &milliseconds, self->start, self->stop));
+    MOE_TRY(ROCM_CALL(error, hipEventRecord, self->stop, self->stream));
+    MOE_TRY(device_wait(self, error));
+    MOE_TRY(ROCM_CALL(error, hipEventElapsedTime, &milliseconds, self->start, self->stop));
     *seconds = milliseconds * 1e-3;
     return MOE_OK;
 }
 
 static moe_status time_graph(device *self, hipGraphExec_t graph, double *seconds, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipEventRecord, self->start, self->stream));
-    ROCM_TRY(ROCM_CALL(error, hipGraphLaunch, graph, self->stream));
+    MOE_TRY(ROCM_CALL(error, hipEventRecord, self->start, self->stream));
+    MOE_TRY(ROCM_CALL(error, hipGraphLaunch, graph, self->stream));
     return stop_clock(self, seconds, error);
 }
 
@@ -176,8 +176,8 @@ static moe_status device_replay(void *handle, void *graph, double *microseconds,
     device *self = handle;
     rocm_visit visit;
     double seconds = 0;
-    ROCM_TRY(rocm_enter(self->index, &visit, error));
-    ROCM_TRY(rocm_leave(&visit, time_graph(self, graph, &seconds, error)));
+    MOE_TRY(rocm_enter(self->index, &visit, error));
+    MOE_TRY(rocm_leave(&visit, time_graph(self, graph, &seconds, error)));
     if (microseconds)
         *microseconds = seconds * 1e6;
     return MOE_OK;
@@ -204,10 +204,10 @@ static moe_status time_kernel(device *self, const rocm_queue *queue, rocm_kernel
     *best = INFINITY;
     for (int i = 0; i < 3; i++) {
         double seconds = 0;
-        ROCM_TRY(ROCM_CALL(error, hipEventRecord, self->start, self->stream));
-        ROCM_TRY(
+        MOE_TRY(ROCM_CALL(error, hipEventRecord, self->start, self->stream));
+        MOE_TRY(
             rocm_launch(queue, kernel, (rocm_grid){self->compute_units * RATE_GROUPS_PER_UNIT, 1, 0}, params, error));
-        ROCM_TRY(stop_clock(self, &seconds, error));
+        MOE_TRY(stop_clock(self, &seconds, error));
         *best = MOE_MIN(*best, seconds);
     }
     return MOE_OK;
@@ -219,7 +219,7 @@ static moe_status time_rates(device *self, const rocm_module *module, moe_device
     const uint64_t waves = (uint64_t)self->compute_units * RATE_GROUPS_PER_UNIT * ROCM_WAVES;
     const uint64_t bytes = waves * ROCM_LANES * READ_ROUNDS * ROCM_RATE_UNROLL * 16;
     void *memory = NULL;
-    ROCM_TRY(device_allocate(self, bytes, &memory, error));
+    MOE_TRY(device_allocate(self, bytes, &memory, error));
 
     double seconds = 0;
     rocm_rate_params params = {.memory = memory, .sink = memory, .rounds = READ_ROUNDS};
@@ -243,7 +243,7 @@ static moe_status device_measure(void *handle, moe_device_rates *rates, moe_erro
     if (!self->arch)
         return MOE_OK;
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(self->index, &visit, error));
+    MOE_TRY(rocm_enter(self->index, &visit, error));
     rocm_module *module = NULL;
     moe_status status = rocm_module_acquire(self->index, self->arch, &module, error);
     if (status == MOE_OK) {

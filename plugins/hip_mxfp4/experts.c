@@ -102,14 +102,14 @@ static moe_status load_experts(rocm_op *op, const rocm_arch *arch, moe_source *s
 {
     if (map_bytes(op)) {
         void *map = NULL;
-        ROCM_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes(op), &map, error));
-        ROCM_TRY(rocm_host->upload(source, map, op->config->experts->expert_map, map_bytes(op), error));
+        MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes(op), &map, error));
+        MOE_TRY(rocm_host->upload(source, map, op->config->experts->expert_map, map_bytes(op), error));
         op->picks.map = map;
     }
     const rocm_weights expand = {.source = source,
                                  .roles = {op->expand.gated ? MOE_ROLE_GATE : MOE_ROLE_UP, MOE_ROLE_UP}};
     const rocm_weights project = {.source = source, .roles = {MOE_ROLE_DOWN, MOE_ROLE_DOWN}};
-    ROCM_TRY(rocm_pack(&op->expand, arch, &expand, error));
+    MOE_TRY(rocm_pack(&op->expand, arch, &expand, error));
     return rocm_pack(&op->project, arch, &project, error);
 }
 
@@ -157,7 +157,7 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         schedule.tiles = (rocm_tile *)(workspace + at.tiles);
         schedule.num_tiles = (uint32_t *)(workspace + at.num_tiles);
         const rocm_grid grid = {1, 1, (op->expand.experts + 2) * sizeof(uint32_t)};
-        ROCM_TRY(rocm_launch(&queue, rocm_sort_pairs, grid, &schedule, error));
+        MOE_TRY(rocm_launch(&queue, rocm_sort_pairs, grid, &schedule, error));
     }
 
     rocm_rows rows = rocm_rows_from(args->input, dtype, expands(op) ? op->expand.cols : op->project.cols, first);
@@ -171,7 +171,7 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
             .pairs_per_row = op->picks.slots};
         if (expand.activation.limit == 0)
             expand.activation.limit = INFINITY;
-        ROCM_TRY(rocm_gemm_run(&queue, &op->expand, expand, workspace + at.staging, error));
+        MOE_TRY(rocm_gemm_run(&queue, &op->expand, expand, workspace + at.staging, error));
         rows = expand.output;
     }
 
@@ -180,7 +180,7 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         .input = rows,
         .output = {workspace + at.partials, NULL, rocm_gemm_output_cols(&op->project), partial_type(op)},
         .pairs_per_row = 1};
-    ROCM_TRY(rocm_gemm_run(&queue, &op->project, project, workspace + at.staging, error));
+    MOE_TRY(rocm_gemm_run(&queue, &op->project, project, workspace + at.staging, error));
 
     const rocm_sum_params sum = {.picks = schedule.picks,
                                  .partials = project.output,

@@ -166,7 +166,7 @@ static moe_status stage_input(const rocm_queue *queue, const rocm_gemm *gemm, ro
 moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_gemm_params params, void *staging,
                          moe_error *error)
 {
-    ROCM_TRY(stage_input(queue, gemm, &params, staging, error));
+    MOE_TRY(stage_input(queue, gemm, &params, staging, error));
     params.matrix = gemm->matrix;
     params.steps = gemm->matrix.steps * input_terms(gemm);
     params.step_ratio = moe_ceil_div(65536, input_terms(gemm));

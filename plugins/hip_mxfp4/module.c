@@ -55,7 +55,7 @@ const rocm_arch *rocm_find_arch(const char *name)
 
 static moe_status load(rocm_module *module, const rocm_arch *arch, moe_error *error)
 {
-    ROCM_TRY(ROCM_CALL(error, hipModuleLoadData, &module->handle, arch->code_object));
+    MOE_TRY(ROCM_CALL(error, hipModuleLoadData, &module->handle, arch->code_object));
     moe_status status = MOE_OK;
     for (size_t i = 0; i < ROCM_NUM_KERNELS && status == MOE_OK; i++) {
         if (arch->cdna4 || !kernels[i].cdna4)
@@ -73,7 +73,7 @@ static moe_status find_or_load(int device, const rocm_arch *arch, rocm_module **
             return MOE_OK;
     }
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(device, &visit, error));
+    MOE_TRY(rocm_enter(device, &visit, error));
     rocm_module *module = calloc(1, sizeof *module);
     if (!module)
         return rocm_leave(&visit, rocm_host->fail(error, MOE_ERROR_MEMORY, "no host memory for a HIP module"));
@@ -90,7 +90,7 @@ static moe_status find_or_load(int device, const rocm_arch *arch, rocm_module **
 
 moe_status rocm_module_acquire(int device, const rocm_arch *arch, rocm_module **module, moe_error *error)
 {
-    ROCM_TRY(rocm_runtime_open(error));
+    MOE_TRY(rocm_runtime_open(error));
     pthread_mutex_lock(&modules_lock);
     const moe_status status = find_or_load(device, arch, module, error);
     if (*module)

@@ -182,7 +182,7 @@ static moe_status pack_mxfp4_fragment(const job *self, fragment_rows rows, const
     const uint64_t groups = moe_ceil_div(self->gemm->cols, self->gemm->block_cols[rows.fragment]);
     moe_band band = MOE_INIT(moe_band, .first_row = rows.first, .rows = rows.count, .codes = room->codes,
                              .codes_stride_bytes = code_row_bytes(self->gemm), .scales = room->scales);
-    ROCM_TRY(
+    MOE_TRY(
         rocm_host->read_band(self->weights->source, self->weights->roles[rows.fragment], rows.expert, &band, error));
     for (uint32_t row = 0; row < rows.count; row++)
         panel->factors[rows.fragment * ROCM_FRAGMENT_ROWS + row] = pack_mxfp4_row(
@@ -196,8 +196,8 @@ static moe_status pack_dense_fragment(const job *self, fragment_rows rows, const
     const rocm_weights *weights = self->weights;
     const uint64_t cols = self->gemm->cols;
     if (!weights->values)
-        ROCM_TRY(rocm_host->read_values(weights->source, weights->roles[rows.fragment], rows.expert, rows.first,
-                                        rows.count, room->values, error));
+        MOE_TRY(rocm_host->read_values(weights->source, weights->roles[rows.fragment], rows.expert, rows.first,
+                                       rows.count, room->values, error));
     const float *values = weights->values ? weights->values + rows.first * cols : room->values;
     for (uint32_t row = 0; row < rows.count; row++)
         panel->factors[rows.fragment * ROCM_FRAGMENT_ROWS + row] =
@@ -216,7 +216,7 @@ static moe_status pack_panel(const job *self, uint32_t expert, uint32_t index, c
         if (first >= gemm->rows)
             break;
         const fragment_rows rows = {expert, fragment, first, MOE_MIN(gemm->rows - first, ROCM_FRAGMENT_ROWS)};
-        ROCM_TRY((gemm->mxfp4 ? pack_mxfp4_fragment : pack_dense_fragment)(self, rows, room, panel, error));
+        MOE_TRY((gemm->mxfp4 ? pack_mxfp4_fragment : pack_dense_fragment)(self, rows, room, panel, error));
         const float *bias = self->weights->values ? self->weights->bias : room->bias[fragment];
         if (gemm->has_bias)
             memcpy(panel->bias + fragment * ROCM_FRAGMENT_ROWS, bias + first, rows.count * sizeof *bias);
@@ -235,20 +235,20 @@ static moe_status pack_run(const job *self, uint64_t task, const scratch *room, 
     const uint32_t count = MOE_MIN(gemm->matrix.panels - first, self->task_panels);
 
     for (int i = 0; i < 2 && gemm->has_bias && !weights->values; i++)
-        ROCM_TRY(rocm_host->read_bias(weights->source, weights->roles[i], expert, room->bias[i], error));
+        MOE_TRY(rocm_host->read_bias(weights->source, weights->roles[i], expert, room->bias[i], error));
     for (uint32_t i = 0; i < count; i++) {
         void *parts[NUM_ARRAYS];
         for (int array = 0; array < NUM_ARRAYS; array++)
             parts[array] = packed + array_offset(gemm, array, count) + i * panel_bytes(gemm, array);
         const panel_view panel = {parts[CODES], parts[SCALES], parts[FACTORS], parts[BIAS]};
-        ROCM_TRY(pack_panel(self, expert, first + i, room, &panel, error));
+        MOE_TRY(pack_panel(self, expert, first + i, room, &panel, error));
     }
     for (int array = 0; array < NUM_ARRAYS; array++) {
         const uint64_t bytes = panel_bytes(gemm, array);
         if (bytes)
-            ROCM_TRY(rocm_host->upload(weights->source,
-                                       self->arrays[array] + ((uint64_t)expert * gemm->matrix.panels + first) * bytes,
-                                       packed + array_offset(gemm, array, count), count * bytes, error));
+            MOE_TRY(rocm_host->upload(weights->source,
+                                      self->arrays[array] + ((uint64_t)expert * gemm->matrix.panels + first) * bytes,
+                                      packed + array_offset(gemm, array, count), count * bytes, error));
     }
     return MOE_OK;
 }
@@ -280,7 +280,7 @@ moe_status rocm_pack(rocm_gemm *gemm, const rocm_arch *arch, const rocm_weights 
 {
     rocm_matrix *matrix = &gemm->matrix;
     void *memory = NULL;
-    ROCM_TRY(rocm_host->allocate(weights->source, MOE_MEMORY_DEVICE, rocm_packed_bytes(gemm), &memory, error));
+    MOE_TRY(rocm_host->allocate(weights->source, MOE_MEMORY_DEVICE, rocm_packed_bytes(gemm), &memory, error));
 
     job self = {.gemm = gemm, .weights = weights, .cdna4 = arch->cdna4};
     self.task_panels = MOE_MIN(moe_ceil_div(TASK_BYTES, panel_bytes(gemm, CODES)), matrix->panels);

@@ -32,10 +32,10 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
 {
     const rocm_arch *arch = rocm_find_arch(config->device->arch);
     void *memory = NULL;
-    ROCM_TRY(rocm_host->allocate(source, MOE_MEMORY_HOST, sizeof(rocm_op), &memory, error));
+    MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_HOST, sizeof(rocm_op), &memory, error));
     rocm_op *op = memory;
     *op = describe(config);
-    ROCM_TRY(rocm_module_acquire(config->device->index, arch, &op->module, error));
+    MOE_TRY(rocm_module_acquire(config->device->index, arch, &op->module, error));
     const moe_status status = op->kind->load(op, arch, source, error);
     if (status == MOE_OK)
         *prepared = op;
@@ -48,7 +48,7 @@ static moe_status run(const void *prepared, const moe_op_args *args, moe_error *
 {
     const rocm_op *op = prepared;
     rocm_visit visit;
-    ROCM_TRY(rocm_enter(op->config->device->index, &visit, error));
+    MOE_TRY(rocm_enter(op->config->device->index, &visit, error));
     moe_status status = MOE_OK;
     for (uint32_t first = 0; first < args->num_tokens && status == MOE_OK;) {
         const uint32_t tokens = pass_tokens(op, args->num_tokens - first);

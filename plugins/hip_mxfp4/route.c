@@ -63,7 +63,7 @@ static moe_status read_terms(moe_source *source, moe_role role, uint32_t rows, u
                              float *values, moe_error *error)
 {
     const uint64_t count = (uint64_t)rows * cols;
-    ROCM_TRY(rocm_host->read_values(source, role, 0, 0, rows, values, error));
+    MOE_TRY(rocm_host->read_values(source, role, 0, 0, rows, values, error));
     for (uint64_t i = 0; i < (terms - 1) * count; i++) {
         const float leading = moe_f32_from_bits(moe_f32_bits(values[i]) & 0xffff0000);
         values[i + count] = isfinite(values[i]) ? values[i] - leading : 0;
@@ -79,20 +79,20 @@ static moe_status load_through(rocm_op *op, const rocm_arch *arch, moe_source *s
     const moe_route_config *route = config->route;
     float *bias = values + (uint64_t)op->project.rows * route->hidden_size;
     if (route->router)
-        ROCM_TRY(read_terms(source, MOE_ROLE_ROUTER, route->num_experts, route->hidden_size, router_terms(config),
-                            values, error));
+        MOE_TRY(read_terms(source, MOE_ROLE_ROUTER, route->num_experts, route->hidden_size, router_terms(config),
+                           values, error));
     if (route->shared_gate)
-        ROCM_TRY(read_terms(source, MOE_ROLE_SHARED_WEIGHT, 1, route->hidden_size, ROCM_F32_TERMS,
-                            values + (uint64_t)router_rows(config) * route->hidden_size, error));
+        MOE_TRY(read_terms(source, MOE_ROLE_SHARED_WEIGHT, 1, route->hidden_size, ROCM_F32_TERMS,
+                           values + (uint64_t)router_rows(config) * route->hidden_size, error));
     if (op->project.has_bias)
-        ROCM_TRY(rocm_host->read_bias(source, MOE_ROLE_ROUTER, 0, bias, error));
-    ROCM_TRY(rocm_pack(&op->project, arch, &(rocm_weights){.source = source, .values = values, .bias = bias}, error));
+        MOE_TRY(rocm_host->read_bias(source, MOE_ROLE_ROUTER, 0, bias, error));
+    MOE_TRY(rocm_pack(&op->project, arch, &(rocm_weights){.source = source, .values = values, .bias = bias}, error));
 
     if (!choice_bias_bytes(config))
         return MOE_OK;
     void *memory = NULL;
-    ROCM_TRY(rocm_host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, values, error));
-    ROCM_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, choice_bias_bytes(config), &memory, error));
+    MOE_TRY(rocm_host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, values, error));
+    MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, choice_bias_bytes(config), &memory, error));
     op->choice_bias = memory;
     return rocm_host->upload(source, memory, values, choice_bias_bytes(config), error);
 }
@@ -131,7 +131,7 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
     if (!chooses && !route->shared_gate)
         return MOE_OK;
     if (route->shared_gate || !args->logits)
-        ROCM_TRY(compute_logits(op, &queue, args, first, tokens, error));
+        MOE_TRY(compute_logits(op, &queue, args, first, tokens, error));
 
     const float *computed = args->workspace;
     const uint32_t stride = rocm_gemm_output_cols(&op->project);

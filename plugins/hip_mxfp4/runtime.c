@@ -92,7 +92,7 @@ moe_status rocm_check(hipError_t result, const char *name, moe_error *error)
 moe_status rocm_read_arch(int device, char *arch, size_t size, moe_error *error)
 {
     _Alignas(16) char properties[PROPERTIES_ROOM_BYTES] = {0};
-    ROCM_TRY(rocm_check(get_properties(properties, device), "hipGetDeviceProperties", error));
+    MOE_TRY(rocm_check(get_properties(properties, device), "hipGetDeviceProperties", error));
     const char *name = properties + arch_offset;
     snprintf(arch, size, "%.*s", (int)strcspn(name, ":"), name);
     return MOE_OK;
@@ -101,7 +101,7 @@ moe_status rocm_read_arch(int device, char *arch, size_t size, moe_error *error)
 moe_status rocm_enter(int device, rocm_visit *visit, moe_error *error)
 {
     visit->device = device;
-    ROCM_TRY(ROCM_CALL(error, hipGetDevice, &visit->previous));
+    MOE_TRY(ROCM_CALL(error, hipGetDevice, &visit->previous));
     return visit->previous == device ? MOE_OK : ROCM_CALL(error, hipSetDevice, device);
 }
 

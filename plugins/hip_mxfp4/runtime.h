@@ -2,6 +2,7 @@
 #ifndef MOE_HIP_RUNTIME_H
 #define MOE_HIP_RUNTIME_H
 
+#include "common/try.h"
 #include "moe/plugin.h"
 
 #include <hip/hip_runtime_api.h>
@@ -55,13 +56,6 @@ moe_status rocm_runtime_open(moe_error *error);
 moe_status rocm_check(hipError_t result, const char *name, moe_error *error);
 
 #define ROCM_CALL(error, name, ...) rocm_check(rocm.name(__VA_ARGS__), #name, error)
-
-#define ROCM_TRY(expression)                                                                                           \
-    do {                                                                                                               \
-        const moe_status tried = (expression);                                                                         \
-        if (tried != MOE_OK)                                                                                           \
-            return tried;                                                                                              \
-    } while (0)
 
 /* Writes the device's architecture without its feature suffixes: "gfx942" for "gfx942:sramecc+:xnack-". */
 moe_status rocm_read_arch(int device, char *arch, size_t size, moe_error *error);

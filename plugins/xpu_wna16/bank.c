@@ -184,28 +184,28 @@ static moe_status load_kernels(xpu_bank *bank, xpu_library *library, moe_error *
         const xpu_matrix *matrix = &projection->matrix;
         char name[64];
         snprintf(name, sizeof name, "gemv_w%u_l%u", matrix->bits, matrix->lanes);
-        XPU_TRY(xpu_library_kernel(library, name, XPU_GEMV_SUB_GROUPS * matrix->lanes, &projection->gemv, error));
+        MOE_TRY(xpu_library_kernel(library, name, XPU_GEMV_SUB_GROUPS * matrix->lanes, &projection->gemv, error));
         if (largest_tile >= XPU_SHORT_TILE_ROWS)
-            XPU_TRY(load_gemm(library, matrix, XPU_SHORT_TILE_ROWS, &projection->short_gemm, error));
+            MOE_TRY(load_gemm(library, matrix, XPU_SHORT_TILE_ROWS, &projection->short_gemm, error));
         if (largest_tile >= XPU_TALL_TILE_ROWS)
-            XPU_TRY(load_gemm(library, matrix, XPU_TALL_TILE_ROWS, &projection->tall_gemm, error));
+            MOE_TRY(load_gemm(library, matrix, XPU_TALL_TILE_ROWS, &projection->tall_gemm, error));
     }
     if (largest_tile) {
-        XPU_TRY(xpu_library_kernel(library, "sort", XPU_SORT_GROUP_SIZE, &bank->sort, error));
-        XPU_TRY(xpu_library_kernel(library, "stage", XPU_GROUP_SIZE, &bank->stage, error));
+        MOE_TRY(xpu_library_kernel(library, "sort", XPU_SORT_GROUP_SIZE, &bank->sort, error));
+        MOE_TRY(xpu_library_kernel(library, "stage", XPU_GROUP_SIZE, &bank->stage, error));
     }
     return xpu_library_kernel(library, "combine", XPU_GROUP_SIZE, &bank->combine, error);
 }
 
 moe_status xpu_bank_prepare(xpu_bank *bank, xpu_library *library, moe_source *source, moe_error *error)
 {
-    XPU_TRY(load_kernels(bank, library, error));
+    MOE_TRY(load_kernels(bank, library, error));
     for (uint32_t i = 0; i < bank->num_projections; i++)
-        XPU_TRY(xpu_matrix_upload(&bank->projections[i].matrix, source, error));
+        MOE_TRY(xpu_matrix_upload(&bank->projections[i].matrix, source, error));
     const uint64_t map_bytes = expert_map_bytes(bank);
     if (!map_bytes)
         return MOE_OK;
-    XPU_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes, (void **)&bank->expert_map, error));
+    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes, (void **)&bank->expert_map, error));
     return xpu_host->upload(source, bank->expert_map, bank->config->experts->expert_map, map_bytes, error);
 }
 

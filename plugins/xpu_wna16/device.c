@@ -50,14 +50,14 @@ static moe_status list_gpus(gpu_list *gpus, moe_error *error)
 {
     ze_driver_handle_t drivers[MAX_LISTED];
     uint32_t num_drivers = MAX_LISTED;
-    XPU_TRY(XPU_ZE(error, DriverGet, &num_drivers, drivers));
+    MOE_TRY(XPU_ZE(error, DriverGet, &num_drivers, drivers));
     for (uint32_t i = 0; i < num_drivers; i++) {
         ze_device_handle_t devices[MAX_LISTED];
         uint32_t num_devices = MAX_LISTED;
-        XPU_TRY(XPU_ZE(error, DeviceGet, drivers[i], &num_devices, devices));
+        MOE_TRY(XPU_ZE(error, DeviceGet, drivers[i], &num_devices, devices));
         for (uint32_t j = 0; j < num_devices && gpus->count < MAX_LISTED; j++) {
             ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
-            XPU_TRY(XPU_ZE(error, DeviceGetProperties, devices[j], &properties));
+            MOE_TRY(XPU_ZE(error, DeviceGetProperties, devices[j], &properties));
             if (is_intel_gpu(&properties)) {
                 gpus->drivers[gpus->count] = drivers[i];
                 gpus->devices[gpus->count++] = devices[j];
@@ -71,7 +71,7 @@ static moe_status list_gpus(gpu_list *gpus, moe_error *error)
 static moe_status attach(device *self, moe_device_info *info, moe_error *error)
 {
     gpu_list gpus = {0};
-    XPU_TRY(list_gpus(&gpus, error));
+    MOE_TRY(list_gpus(&gpus, error));
     if (info->native_context) {
         self->context = info->native_context;
         self->handle = info->native_device;
@@ -85,7 +85,7 @@ static moe_status attach(device *self, moe_device_info *info, moe_error *error)
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "there is no Intel GPU %d: Level Zero lists %u", info->index,
                               gpus.count);
     const ze_context_desc_t plain = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
-    XPU_TRY(XPU_ZE(error, ContextCreate, gpus.drivers[info->index], &plain, &self->context));
+    MOE_TRY(XPU_ZE(error, ContextCreate, gpus.drivers[info->index], &plain, &self->context));
     self->owns_context = true;
     info->native_context = self->context;
     info->native_device = self->handle = gpus.devices[info->index];
@@ -101,16 +101,16 @@ static moe_status describe_memory(const device *self, moe_device_info *info, moe
         caches[i] = (ze_device_cache_properties_t){.stype = ZE_STRUCTURE_TYPE_DEVICE_CACHE_PROPERTIES};
     }
     uint32_t count = MAX_LISTED;
-    XPU_TRY(XPU_ZE(error, DeviceGetMemoryProperties, self->handle, &count, memories));
+    MOE_TRY(XPU_ZE(error, DeviceGetMemoryProperties, self->handle, &count, memories));
     for (uint32_t i = 0; i < count; i++)
         info->memory_bytes += memories[i].totalSize;
     count = MAX_LISTED;
-    XPU_TRY(XPU_ZE(error, DeviceGetCacheProperties, self->handle, &count, caches));
+    MOE_TRY(XPU_ZE(error, DeviceGetCacheProperties, self->handle, &count, caches));
     for (uint32_t i = 0; i < count; i++)
         info->cache_bytes = MOE_MAX(info->cache_bytes, caches[i].cacheSize);
 
     ze_device_compute_properties_t compute = {.stype = ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES};
-    XPU_TRY(XPU_ZE(error, DeviceGetComputeProperties, self->handle, &compute));
+    MOE_TRY(XPU_ZE(error, DeviceGetComputeProperties, self->handle, &compute));
     info->shared_memory_bytes = compute.maxSharedLocalMemory;
     return MOE_OK;
 }
@@ -119,7 +119,7 @@ static moe_status describe(device *self, moe_device_info *info, moe_error *error
 {
     ip_version_query ip = {.stype = IP_VERSION_STYPE};
     ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, .pNext = &ip};
-    XPU_TRY(XPU_ZE(error, DeviceGetProperties, self->handle, &properties));
+    MOE_TRY(XPU_ZE(error, DeviceGetProperties, self->handle, &properties));
     snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, properties.name);
     if (!is_intel_gpu(&properties))
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "the Level Zero device \"%s\" is not an Intel GPU", info->name);
@@ -135,29 +135,29 @@ static moe_status create_stream(device *self, moe_error *error)
     uint32_t count = MAX_LISTED;
     for (uint32_t i = 0; i < count; i++)
         groups[i] = (ze_command_queue_group_properties_t){.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES};
-    XPU_TRY(XPU_ZE(error, DeviceGetCommandQueueGroupProperties, self->handle, &count, groups));
+    MOE_TRY(XPU_ZE(error, DeviceGetCommandQueueGroupProperties, self->handle, &count, groups));
     ze_command_queue_desc_t queue = {.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
                                      .mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS};
     while (queue.ordinal < count && !(groups[queue.ordinal].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE))
         queue.ordinal++;
     if (queue.ordinal == count)
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU has no compute engine");
-    XPU_TRY(XPU_ZE(error, CommandListCreateImmediate, self->context, self->handle, &queue, &self->stream.list));
+    MOE_TRY(XPU_ZE(error, CommandListCreateImmediate, self->context, self->handle, &queue, &self->stream.list));
     xpu_own_list_add(&self->stream);
 
     const ze_event_pool_desc_t pool = {
         .stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE, .count = 1};
     const ze_event_desc_t event = {
         .stype = ZE_STRUCTURE_TYPE_EVENT_DESC, .signal = ZE_EVENT_SCOPE_FLAG_HOST, .wait = ZE_EVENT_SCOPE_FLAG_HOST};
-    XPU_TRY(XPU_ZE(error, EventPoolCreate, self->context, &pool, 1, &self->handle, &self->events));
+    MOE_TRY(XPU_ZE(error, EventPoolCreate, self->context, &pool, 1, &self->handle, &self->events));
     return XPU_ZE(error, EventCreate, self->events, &event, &self->finished);
 }
 
 /* An event, because zeCommandListHostSynchronize is newer than the loaders of stable distributions. */
 static moe_status drain(device *self, moe_error *error)
 {
-    XPU_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, self->finished, 0, NULL));
-    XPU_TRY(XPU_ZE(error, EventHostSynchronize, self->finished, UINT64_MAX));
+    MOE_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, self->finished, 0, NULL));
+    MOE_TRY(XPU_ZE(error, EventHostSynchronize, self->finished, UINT64_MAX));
     return XPU_ZE(error, EventHostReset, self->finished);
 }
 
@@ -183,15 +183,15 @@ static void close_device(void *opened)
 
 static moe_status set_up(device *self, moe_device_info *info, moe_error *error)
 {
-    XPU_TRY(attach(self, info, error));
-    XPU_TRY(describe(self, info, error));
-    XPU_TRY(create_stream(self, error));
+    MOE_TRY(attach(self, info, error));
+    MOE_TRY(describe(self, info, error));
+    MOE_TRY(create_stream(self, error));
     return xpu_library_acquire(info, &self->library, error);
 }
 
 static moe_status open_device(moe_device_info *info, void **opened, moe_error *error)
 {
-    XPU_TRY(xpu_load_level_zero(error));
+    MOE_TRY(xpu_load_level_zero(error));
     device *self = calloc(1, sizeof *self);
     if (!self)
         return xpu_out_of_memory(error, sizeof *self);
@@ -235,8 +235,8 @@ static void *own_stream(void *opened)
 static moe_status copy_and_drain(device *self, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
     if (bytes) {
-        XPU_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, NULL, 0, NULL));
-        XPU_TRY(XPU_ZE(error, CommandListAppendMemoryCopy, self->stream.list, to, from, bytes, NULL, 0, NULL));
+        MOE_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, NULL, 0, NULL));
+        MOE_TRY(XPU_ZE(error, CommandListAppendMemoryCopy, self->stream.list, to, from, bytes, NULL, 0, NULL));
     }
     return drain(self, error);
 }

@@ -3,16 +3,10 @@
 #define XPU_HOST_H
 
 #include "common/numeric.h"
+#include "common/try.h"
 #include "moe/plugin.h"
 
 extern const moe_host *xpu_host;
-
-#define XPU_TRY(call)                                                                                                  \
-    do {                                                                                                               \
-        const moe_status tried = (call);                                                                               \
-        if (tried != MOE_OK)                                                                                           \
-            return tried;                                                                                              \
-    } while (0)
 
 static inline moe_status xpu_out_of_memory(moe_error *error, uint64_t bytes)
 {

@@ -41,7 +41,7 @@ static moe_status find_or_add(const moe_device_info *device, xpu_library **found
 
 moe_status xpu_library_acquire(const moe_device_info *device, xpu_library **library, moe_error *error)
 {
-    XPU_TRY(xpu_load_level_zero(error));
+    MOE_TRY(xpu_load_level_zero(error));
     pthread_mutex_lock(&libraries_lock);
     const moe_status status = find_or_add(device, library, error);
     pthread_mutex_unlock(&libraries_lock);
@@ -93,11 +93,11 @@ static moe_status build(const xpu_library *library, const xpu_module *module, ui
     if (result == ZE_RESULT_ERROR_MODULE_BUILD_FAILURE)
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU's driver could not compile the kernel %s",
                               module->name);
-    XPU_TRY(xpu_ze_check(result, "zeModuleCreate", error));
+    MOE_TRY(xpu_ze_check(result, "zeModuleCreate", error));
     kernel->module = built;
 
     const ze_kernel_desc_t entry = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = module->entry};
-    XPU_TRY(XPU_ZE(error, KernelCreate, kernel->module, &entry, &kernel->handle));
+    MOE_TRY(XPU_ZE(error, KernelCreate, kernel->module, &entry, &kernel->handle));
     return XPU_ZE(error, KernelSetGroupSize, kernel->handle, group_size, 1, 1);
 }
 

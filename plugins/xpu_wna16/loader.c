@@ -25,7 +25,7 @@ static moe_status load(moe_error *error)
     void *library = dlopen(LOADER, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "Level Zero is not installed (%s)", dlerror());
-#define FIND(name) XPU_TRY(find(library, "ze" #name, &xpu_ze.name, error));
+#define FIND(name) MOE_TRY(find(library, "ze" #name, &xpu_ze.name, error));
     XPU_ZE_FUNCTIONS(FIND)
 #undef FIND
     const ze_result_t result = xpu_ze.Init(ZE_INIT_FLAG_GPU_ONLY);

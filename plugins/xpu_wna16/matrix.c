@@ -177,7 +177,7 @@ static moe_status pack_side(const packing *job, const buffers *scratch, uint32_t
     moe_band band = MOE_INIT(moe_band, .first_row = first, .rows = MOE_MIN(matrix->lanes, matrix->rows - first),
                              .codes = scratch->rows, .codes_stride_bytes = matrix->cols, .scales = scratch->scales,
                              .zeros = scratch->zeros);
-    XPU_TRY(integer ? xpu_host->read_band(job->source, role, expert, &band, error)
+    MOE_TRY(integer ? xpu_host->read_band(job->source, role, expert, &band, error)
                     : xpu_host->read_values(job->source, role, expert, first, band.rows, scratch->rows, error));
 
     for (size_t lane = 0; lane < band.rows; lane++) {
@@ -206,10 +206,10 @@ static moe_status pack_panels(const packing *job, const buffers *scratch, uint64
     const size_t count = MOE_MIN(job->task_panels, layout->panels - first);
     for (uint32_t side = 0; side < 2; side++) {
         if (matrix->has_bias)
-            XPU_TRY(xpu_host->read_bias(job->source, side_role(matrix, side), expert,
+            MOE_TRY(xpu_host->read_bias(job->source, side_role(matrix, side), expert,
                                         scratch->bias + side * matrix->rows, error));
         for (size_t i = 0; i < count; i++)
-            XPU_TRY(pack_side(job, scratch, expert, first + i, side, scratch->panels + i * layout->panel_words, error));
+            MOE_TRY(pack_side(job, scratch, expert, first + i, side, scratch->panels + i * layout->panel_words, error));
     }
     uint32_t *to = matrix->words + ((size_t)expert * layout->panels + first) * layout->panel_words;
     return xpu_host->upload(job->source, to, scratch->panels, count * layout->panel_words * sizeof *to, error);
@@ -248,16 +248,16 @@ static moe_status upload_columns(const packing *job, int32_t *table, moe_error *
             const int32_t col = job->source_cols[packed];
             table[packed] = order && col >= 0 ? order[col] : col;
         }
-        XPU_TRY(xpu_host->upload(job->source, matrix->columns + expert * count, table, count * sizeof *table, error));
+        MOE_TRY(xpu_host->upload(job->source, matrix->columns + expert * count, table, count * sizeof *table, error));
     }
     return MOE_OK;
 }
 
 moe_status xpu_matrix_upload(xpu_matrix *matrix, moe_source *source, moe_error *error)
 {
-    XPU_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, words_bytes(matrix), (void **)&matrix->words, error));
+    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, words_bytes(matrix), (void **)&matrix->words, error));
     if (matrix->has_columns)
-        XPU_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, columns_bytes(matrix), (void **)&matrix->columns, error));
+        MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, columns_bytes(matrix), (void **)&matrix->columns, error));
 
     const size_t count = packed_cols(matrix);
     packing job = {.matrix = matrix, .source = source, .source_cols = calloc(2 * count, sizeof(int32_t))};

@@ -98,7 +98,7 @@ static void release(void *prepared)
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **prepared, moe_error *error)
 {
-    XPU_TRY(xpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(xpu_op), prepared, error));
+    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(xpu_op), prepared, error));
     xpu_op *op = *prepared;
     op->config = config;
     moe_status status = xpu_library_acquire(config->device, &op->library, error);

@@ -22,7 +22,7 @@ uint64_t xpu_route_resident_bytes(const moe_route_config *config)
 static moe_status upload_vector(moe_source *source, moe_role role, uint32_t count, float **vector, moe_error *error)
 {
     const uint64_t bytes = vector_bytes(count);
-    XPU_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, (void **)vector, error));
+    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, (void **)vector, error));
     float *values = calloc(1, bytes);
     if (!values)
         return xpu_out_of_memory(error, bytes);
@@ -53,9 +53,9 @@ moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_
                                     .jitter = router->jitter};
     }
     if (has_choice_bias(wanted))
-        XPU_TRY(upload_vector(source, MOE_ROLE_CHOICE_BIAS, wanted->num_experts, &route->choice_bias, error));
+        MOE_TRY(upload_vector(source, MOE_ROLE_CHOICE_BIAS, wanted->num_experts, &route->choice_bias, error));
     if (wanted->shared_gate)
-        XPU_TRY(upload_vector(source, MOE_ROLE_SHARED_WEIGHT, wanted->hidden_size, &route->shared_gate, error));
+        MOE_TRY(upload_vector(source, MOE_ROLE_SHARED_WEIGHT, wanted->hidden_size, &route->shared_gate, error));
     return xpu_library_kernel(library, "route", XPU_LANES, &route->kernel, error);
 }
 

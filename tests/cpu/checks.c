@@ -30,7 +30,7 @@ moe_status cpu_session_open(cpu_session *session, uint32_t threads, moe_error *e
     const moe_runtime_options options =
         MOE_INIT(moe_runtime_options, .flags = MOE_RUNTIME_NO_SELF_CHECK, .num_threads = threads);
     *session = (cpu_session){0};
-    TRY(moe_runtime_open(&options, &session->runtime, error));
+    MOE_TRY(moe_runtime_open(&options, &session->runtime, error));
     return moe_device_open(session->runtime, MOE_PLATFORM_CPU, 0, &session->device, error);
 }
 
@@ -74,7 +74,7 @@ static void sample_close(sample *s)
 static moe_status run_on_cpu(moe_device *device, const sample *s, const batch *tokens, float *output, moe_error *error)
 {
     moe_layer *layer = NULL;
-    TRY(prepare_on(device, &s->config, "cpu", &s->weights, NULL, &layer, error));
+    MOE_TRY(prepare_on(device, &s->config, "cpu", &s->weights, NULL, &layer, error));
     const moe_status status = call_once(device, layer, tokens, POISON_NAN, output, error);
     moe_layer_free(layer);
     return status;
@@ -85,8 +85,8 @@ static moe_status measure_error(moe_device *device, const sample *s, double tole
                                 moe_error *error)
 {
     *distance = 0;
-    TRY(run_on_cpu(device, s, &s->tokens, s->output, error));
-    TRY(reference_output(device, &s->config, 0, &s->weights, &s->tokens, NULL, s->other, error));
+    MOE_TRY(run_on_cpu(device, s, &s->tokens, s->output, error));
+    MOE_TRY(reference_output(device, &s->config, 0, &s->weights, &s->tokens, NULL, s->other, error));
     return judge_output(s->output, s->other, &s->tokens, tolerance, distance, error);
 }
 
@@ -136,16 +136,16 @@ static moe_status rounding_is_that_of_the_set(moe_device *device, moe_error *err
 {
     const char *isa = isa_of(device);
     bool same = false;
-    TRY(matches_portable(device, "f32", &same, error));
+    MOE_TRY(matches_portable(device, "f32", &same, error));
     EXPECT(same == (strcmp(isa, "portable") == 0), "only portable rounds the product before it adds");
 
     double distance = 0;
-    TRY(error_of(device, "int8-channel", MOE_F32, MOE_LAYER_ALLOW_INT8_INPUTS, &distance, error));
+    MOE_TRY(error_of(device, "int8-channel", MOE_F32, MOE_LAYER_ALLOW_INT8_INPUTS, &distance, error));
     const bool has_byte_dot = strstr(isa, "vnni") || strstr(isa, "bf16") || strstr(isa, "neon");
     EXPECT((distance > 1e-3) == has_byte_dot, "int8 weights take int8 inputs just with a byte dot: error %g", distance);
 
     /* The output's own rounding gives 1.7e-3, and that of down's inputs as much again. */
-    TRY(error_of(device, "bf16", MOE_BF16, 0, &distance, error));
+    MOE_TRY(error_of(device, "bf16", MOE_BF16, 0, &distance, error));
     EXPECT((distance > 2e-3) == (strstr(isa, "bf16") != NULL), "only vdpbf16ps rounds to bf16: error %g", distance);
     return MOE_OK;
 }
@@ -155,9 +155,9 @@ static moe_status inputs_are_int8_only_on_request(moe_device *device, moe_error 
     static const char *const formats[] = {"int4-g32", "mxfp4", "nvfp4"};
     for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
         double distance = 0;
-        TRY(error_of(device, formats[i], MOE_F32, 0, &distance, error));
+        MOE_TRY(error_of(device, formats[i], MOE_F32, 0, &distance, error));
         EXPECT(distance < 1e-4, "%s has error %g by default", formats[i], distance);
-        TRY(error_of(device, formats[i], MOE_F32, MOE_LAYER_ALLOW_INT8_INPUTS, &distance, error));
+        MOE_TRY(error_of(device, formats[i], MOE_F32, MOE_LAYER_ALLOW_INT8_INPUTS, &distance, error));
         EXPECT(distance > 1e-3, "%s has error %g with int8 inputs, so it did not use them", formats[i], distance);
     }
     return MOE_OK;
@@ -182,7 +182,7 @@ static moe_status compare_thread_counts(const sample *s, moe_error *error)
         if (status == MOE_OK)
             status = run_on_cpu(session.device, s, &s->tokens, i ? s->other : s->output, error);
         cpu_session_close(&session);
-        TRY(status);
+        MOE_TRY(status);
         EXPECT(threads_alive() >= counts[i], "no team of %u threads was started", counts[i]);
         EXPECT(i == 0 || same_bits(s), "%u threads give other bits than one", counts[i]);
     }
@@ -219,7 +219,7 @@ static moe_status get_uniform(void *context, moe_role role, uint32_t expert, moe
     static const float one = 1;
     const uniform_weights *weights = context;
     const moe_weights *random = &weights->layer->random_weights;
-    TRY(random->get(random->context, role, expert, matrix, error));
+    MOE_TRY(random->get(random->context, role, expert, matrix, error));
     const moe_dtype element = matrix->format.element;
     matrix->codes = (moe_array){.data = &weights->code_byte,
                                 .type = element,
@@ -276,7 +276,7 @@ static moe_status nans_are_not_hidden(moe_device *device, moe_error *error)
     moe_status status = run_on_cpu(device, &s, &s.tokens, s.output, error);
     const bool inputs_show = count_finite(s.output, 2 * row) == 0 && count_finite(s.output + 2 * row, row) == row;
     sample_close(&s);
-    TRY(status);
+    MOE_TRY(status);
     EXPECT(inputs_show, "an input that is not finite must spoil its own token, and no other");
 
     sample_open(&s, "fp8-block", 1, small_layer);
@@ -285,7 +285,7 @@ static moe_status nans_are_not_hidden(moe_device *device, moe_error *error)
     status = run_on_cpu(device, &s, &s.tokens, s.output, error);
     const size_t finite = count_finite(s.output, row);
     sample_close(&s);
-    TRY(status);
+    MOE_TRY(status);
     EXPECT(finite == 0, "FP8 weights that are NaN gave %zu finite outputs", finite);
     return MOE_OK;
 }
@@ -299,7 +299,7 @@ static moe_status compare_passes(moe_device *device, sample *s, moe_error *error
     for (size_t i = 0; i < (size_t)s->tokens.tokens * top_k; i++)
         s->tokens.ids[i] = i % 331 == 0 ? s->tokens.ids[i] : -1;
     moe_layer *layer = NULL;
-    TRY(prepare_on(device, &s->config, "cpu", &s->weights, NULL, &layer, error));
+    MOE_TRY(prepare_on(device, &s->config, "cpu", &s->weights, NULL, &layer, error));
     const bool is_bounded =
         moe_layer_workspace_bytes(layer, s->tokens.tokens - 1) == moe_layer_workspace_bytes(layer, MOE_MAX_TOKENS);
     moe_layer_free(layer);
@@ -324,14 +324,14 @@ static moe_status weights_keep_their_size(moe_device *device, moe_error *error)
                                         "mxfp4",     "nvfp4",    "bf16",         "f16",          "f32"};
     for (size_t i = 0; i < MOE_COUNT_OF(names); i++) {
         moe_format format;
-        TRY(moe_format_from_name(names[i], &format, error));
+        MOE_TRY(moe_format_from_name(names[i], &format, error));
         format.flags |= moe_is_integer(format.element) ? MOE_FORMAT_ZERO_POINTS : 0;
         const moe_expert_format formats = {format, format, format};
         const moe_layer_config config =
             MOE_INIT(moe_layer_config, .dtype = MOE_BF16, .hidden_size = 2048, .intermediate_size = 768,
                      .num_experts = 128, .top_k = 8, .num_formats = 1, .formats = &formats);
         moe_plan *plan = NULL;
-        TRY(plan_or_fail(device, &config, "cpu", &plan, error));
+        MOE_TRY(plan_or_fail(device, &config, "cpu", &plan, error));
         const double ratio =
             (double)moe_plan_get_info(plan)->peak_bytes / (double)moe_plan_get_info(plan)->stored_bytes;
         moe_plan_free(plan);

@@ -124,7 +124,7 @@ static moe_status add_rank(fixture *self, const moe_layer_config *config, float 
 {
     moe_plan *plan;
     moe_layer *layer;
-    TRY(plan_or_fail(device, config, backend->name, &plan, &error));
+    MOE_TRY(plan_or_fail(device, config, backend->name, &plan, &error));
     assert_string_equal(moe_plan_part(plan, 0)->backend, backend->name);
     assert_int_equal(moe_plan_get_info(plan)->shared_expert_fused, json_object_get_boolean(field(self, "fused")));
     expect_ok(moe_layer_prepare(plan, &self->weights, NULL, &layer, &error));

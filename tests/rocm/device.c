@@ -109,7 +109,7 @@ static moe_status open_prepare_and_replay(const moe_layer_config *config, const 
     moe_device *device = NULL;
     moe_layer *layer = NULL;
     moe_recording *recording = NULL;
-    TRY(moe_device_open(runtime, MOE_PLATFORM_ROCM, 0, &device, &error));
+    MOE_TRY(moe_device_open(runtime, MOE_PLATFORM_ROCM, 0, &device, &error));
     moe_status status = prepare_on(device, config, "hip_mxfp4", weights, NULL, &layer, &error);
     if (status == MOE_OK) {
         call run;

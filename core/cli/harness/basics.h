@@ -3,16 +3,10 @@
 #define MOE_HARNESS_BASICS_H
 
 #include "common/numeric.h"
+#include "common/try.h"
 #include "moe/moe.h"
 
 #include <stdbool.h>
-
-#define TRY(expression)                                                                                                \
-    do {                                                                                                               \
-        moe_status tried = (expression);                                                                               \
-        if (tried != MOE_OK)                                                                                           \
-            return tried;                                                                                              \
-    } while (0)
 
 /* Writes the message and returns `status`. The arguments may point into the error's old message. */
 moe_status report(moe_error *error, moe_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));

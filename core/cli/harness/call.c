@@ -37,11 +37,11 @@ static moe_status fill(moe_device *device, char *memory, uint8_t byte, uint64_t 
 static moe_status array_new(moe_device *device, uint64_t bytes, bool guarded, char **array, moe_error *error)
 {
     void *memory = NULL;
-    TRY(moe_device_allocate(device, GUARD_BYTES + bytes + (guarded ? GUARD_BYTES : 0), &memory, error));
+    MOE_TRY(moe_device_allocate(device, GUARD_BYTES + bytes + (guarded ? GUARD_BYTES : 0), &memory, error));
     *array = (char *)memory + GUARD_BYTES;
     if (!guarded)
         return MOE_OK;
-    TRY(fill(device, memory, GUARD_VALUE, GUARD_BYTES, error));
+    MOE_TRY(fill(device, memory, GUARD_VALUE, GUARD_BYTES, error));
     return fill(device, *array + bytes, GUARD_VALUE, GUARD_BYTES, error);
 }
 
@@ -50,8 +50,8 @@ static moe_status check_guards(moe_device *device, const char *name, const char 
 {
     uint8_t before[GUARD_BYTES];
     uint8_t after[GUARD_BYTES];
-    TRY(moe_device_download(device, before, array - GUARD_BYTES, GUARD_BYTES, error));
-    TRY(moe_device_download(device, after, array + bytes, GUARD_BYTES, error));
+    MOE_TRY(moe_device_download(device, before, array - GUARD_BYTES, GUARD_BYTES, error));
+    MOE_TRY(moe_device_download(device, after, array + bytes, GUARD_BYTES, error));
     for (int i = 0; i < GUARD_BYTES; i++) {
         if (after[i] != GUARD_VALUE)
             return report(error, MOE_ERROR_DEVICE,
@@ -73,17 +73,17 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
                    .fused = tokens->fused};
     uint64_t count = tokens->tokens;
     uint64_t workspace_bytes = moe_layer_workspace_bytes(layer, tokens->tokens);
-    TRY(array_new(device, count * row_bytes(self), false, &self->input, error));
-    TRY(array_new(device, count * output_row_bytes(self), true, &self->output, error));
+    MOE_TRY(array_new(device, count * row_bytes(self), false, &self->input, error));
+    MOE_TRY(array_new(device, count * output_row_bytes(self), true, &self->output, error));
     if (self->fused)
-        TRY(array_new(device, moe_silu_scale_bytes(self->fused, tokens->tokens), true, &self->scales, error));
-    TRY(array_new(device, workspace_bytes, true, &self->workspace, error));
+        MOE_TRY(array_new(device, moe_silu_scale_bytes(self->fused, tokens->tokens), true, &self->scales, error));
+    MOE_TRY(array_new(device, workspace_bytes, true, &self->workspace, error));
     if (tokens->ids) {
-        TRY(array_new(device, count * tokens->top_k * sizeof(int32_t), false, &self->ids, error));
-        TRY(array_new(device, count * tokens->top_k * sizeof(float), false, &self->weights, error));
+        MOE_TRY(array_new(device, count * tokens->top_k * sizeof(int32_t), false, &self->ids, error));
+        MOE_TRY(array_new(device, count * tokens->top_k * sizeof(float), false, &self->weights, error));
     }
     if (tokens->logits)
-        TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
+        MOE_TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
     self->args =
         MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
                  .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
@@ -113,9 +113,9 @@ static moe_status load_rows(call *self, char *array, const void *rows, size_t fi
 moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error *error)
 {
     size_t count = tokens->tokens;
-    TRY(load_rows(self, self->ids, tokens->ids, first, count, tokens->top_k * sizeof(int32_t), error));
-    TRY(load_rows(self, self->weights, tokens->weights, first, count, tokens->top_k * sizeof(float), error));
-    TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
+    MOE_TRY(load_rows(self, self->ids, tokens->ids, first, count, tokens->top_k * sizeof(int32_t), error));
+    MOE_TRY(load_rows(self, self->weights, tokens->weights, first, count, tokens->top_k * sizeof(float), error));
+    MOE_TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
     if (!tokens->input)
         return MOE_OK;
     void *rows = allocate(count, row_bytes(self));
@@ -128,9 +128,10 @@ moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error 
 
 moe_status call_poison(call *self, uint8_t byte, moe_error *error)
 {
-    TRY(fill(self->device, self->output, byte, self->args.num_tokens * output_row_bytes(self), error));
+    MOE_TRY(fill(self->device, self->output, byte, self->args.num_tokens * output_row_bytes(self), error));
     if (self->fused)
-        TRY(fill(self->device, self->scales, byte, moe_silu_scale_bytes(self->fused, self->args.num_tokens), error));
+        MOE_TRY(
+            fill(self->device, self->scales, byte, moe_silu_scale_bytes(self->fused, self->args.num_tokens), error));
     return fill(self->device, self->workspace, byte, self->args.workspace_bytes, error);
 }
 
@@ -161,7 +162,7 @@ static moe_status read_quantized(call *self, uint32_t first, uint32_t count, con
     const moe_silu_quantize_config *config = self->fused;
     uint32_t tokens = self->args.num_tokens;
     uint64_t bytes = moe_silu_scale_bytes(config, tokens);
-    TRY(check_guards(self->device, "scales", self->scales, bytes, error));
+    MOE_TRY(check_guards(self->device, "scales", self->scales, bytes, error));
     void *scales = allocate(bytes, 1);
     moe_status status = moe_device_download(self->device, scales, self->scales, bytes, error);
     if (status == MOE_OK)
@@ -178,9 +179,9 @@ static moe_status read_quantized(call *self, uint32_t first, uint32_t count, con
 
 moe_status call_read(call *self, uint32_t first, uint32_t count, float *output, moe_error *error)
 {
-    TRY(moe_device_wait(self->device, error));
-    TRY(check_guards(self->device, "output", self->output, self->args.num_tokens * output_row_bytes(self), error));
-    TRY(check_guards(self->device, "workspace", self->workspace, self->args.workspace_bytes, error));
+    MOE_TRY(moe_device_wait(self->device, error));
+    MOE_TRY(check_guards(self->device, "output", self->output, self->args.num_tokens * output_row_bytes(self), error));
+    MOE_TRY(check_guards(self->device, "workspace", self->workspace, self->args.workspace_bytes, error));
     if (count == 0)
         return MOE_OK;
     size_t bytes = output_row_bytes(self);
@@ -212,7 +213,7 @@ moe_status call_once(moe_device *device, const moe_layer *layer, const batch *to
 moe_status plan_or_fail(moe_device *device, const moe_layer_config *config, const char *backend, moe_plan **plan,
                         moe_error *error)
 {
-    TRY(moe_plan_create(device, config, backend, plan, error));
+    MOE_TRY(moe_plan_create(device, config, backend, plan, error));
     const char *refusal = moe_plan_get_info(*plan)->refusal;
     if (!refusal)
         return MOE_OK;
@@ -227,7 +228,7 @@ moe_status prepare_on(moe_device *device, const moe_layer_config *config, const 
                       moe_error *error)
 {
     moe_plan *plan = NULL;
-    TRY(plan_or_fail(device, config, backend, &plan, error));
+    MOE_TRY(plan_or_fail(device, config, backend, &plan, error));
     moe_status status = moe_layer_prepare(plan, weights, options, layer, error);
     moe_plan_free(plan);
     return status;

@@ -91,7 +91,7 @@ static void redeclare_expert(const declarations *self, moe_role role, moe_expert
 static moe_status get_redeclared(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
 {
     const declarations *self = context;
-    TRY(self->whole.get(self->whole.context, role, expert, matrix, error));
+    MOE_TRY(self->whole.get(self->whole.context, role, expert, matrix, error));
     redeclare(self, role, &matrix->format);
     return MOE_OK;
 }

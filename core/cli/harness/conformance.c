@@ -88,9 +88,9 @@ static moe_status plan_ranks(trial *self, const char *backend, moe_error *error)
 {
     for (uint32_t rank = 0; rank < self->num_ranks; rank++) {
         moe_layer_config config = rank_config(&self->config, self->entry->tp, self->entry->ep, rank);
-        TRY(is_single_op(self->entry) ? single_plan(self->entry, self->device, backend, &self->plans[rank], error)
-                                      : moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
-        TRY(check_plan(self, self->plans[rank], backend, error));
+        MOE_TRY(is_single_op(self->entry) ? single_plan(self->entry, self->device, backend, &self->plans[rank], error)
+                                          : moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
+        MOE_TRY(check_plan(self, self->plans[rank], backend, error));
         self->quantizing |= quantizing_parts(self->plans[rank]);
     }
     /* Every rounding of the fused op is specified. */
@@ -146,12 +146,12 @@ static moe_status run_directly(trial *self, uint32_t count, moe_error *error)
     batch window = batch_window(&self->tokens, 0, count);
     memset(self->actual, 0, values_in(self, count) * sizeof *self->actual);
     for (uint32_t rank = 0; rank < self->num_ranks; rank++) {
-        TRY(call_once(self->device, self->layers[rank], &window, POISON_NAN, self->first_try, error));
+        MOE_TRY(call_once(self->device, self->layers[rank], &window, POISON_NAN, self->first_try, error));
         for (size_t i = 0; i < values_in(self, count); i++)
             self->actual[i] += self->first_try[i];
     }
-    TRY(compare(self, 0, count, error));
-    TRY(call_once(self->device, self->layers[self->num_ranks - 1], &window, POISON_HUGE, self->second_try, error));
+    MOE_TRY(compare(self, 0, count, error));
+    MOE_TRY(call_once(self->device, self->layers[self->num_ranks - 1], &window, POISON_HUGE, self->second_try, error));
     return check_same_bits(self, self->first_try, self->second_try, count, "when the call is repeated", error);
 }
 
@@ -159,16 +159,16 @@ static moe_status run_directly(trial *self, uint32_t count, moe_error *error)
 static moe_status replay_with_changes(trial *self, call *recorded, moe_recording *graph, moe_error *error)
 {
     uint32_t count = recorded->args.num_tokens;
-    TRY(call_poison(recorded, POISON_NAN, error));
+    MOE_TRY(call_poison(recorded, POISON_NAN, error));
     for (uint32_t replay = 0; replay < REPLAYS; replay++) {
         batch window = batch_window(&self->tokens, replay * count, count);
-        TRY(call_load(recorded, 0, &window, error));
-        TRY(moe_recording_replay(graph, NULL, error));
-        TRY(call_read(recorded, 0, count, self->actual, error));
+        MOE_TRY(call_load(recorded, 0, &window, error));
+        MOE_TRY(moe_recording_replay(graph, NULL, error));
+        MOE_TRY(call_read(recorded, 0, count, self->actual, error));
         if (compare(self, replay * count, count, error) != MOE_OK)
             return report(error, MOE_ERROR_DEVICE, "replay %u: %s", replay + 1, error->message);
         if (replay == 0)
-            TRY(call_once(self->device, recorded->layer, &self->tokens, POISON_NAN, self->first_try, error));
+            MOE_TRY(call_once(self->device, recorded->layer, &self->tokens, POISON_NAN, self->first_try, error));
     }
     return MOE_OK;
 }
@@ -193,9 +193,9 @@ static moe_status run_count(trial *self, uint32_t count, uint32_t earlier_count,
     const moe_layer *layer = self->layers[0];
     if (moe_layer_workspace_bytes(layer, count) < moe_layer_workspace_bytes(layer, earlier_count))
         return report(error, MOE_ERROR_DEVICE, "the workspace is smaller than for %u tokens", earlier_count);
-    TRY(self->entry->flags & CASE_REPLAY ? run_as_graph(self, count, error) : run_directly(self, count, error));
+    MOE_TRY(self->entry->flags & CASE_REPLAY ? run_as_graph(self, count, error) : run_directly(self, count, error));
     if (self->config.flags & MOE_LAYER_BATCH_INVARIANT) {
-        TRY(check_same_bits(self, self->actual, self->earlier, earlier_count, "in a smaller batch", error));
+        MOE_TRY(check_same_bits(self, self->actual, self->earlier, earlier_count, "in a smaller batch", error));
         memcpy(self->earlier, self->actual, values_in(self, count) * sizeof *self->actual);
     }
     return MOE_OK;
@@ -226,12 +226,12 @@ static moe_status run_all(trial *self, moe_device *cpu, moe_error *error)
 {
     const test_case *entry = self->entry;
     for (uint32_t rank = 0; rank < self->num_ranks; rank++)
-        TRY(moe_layer_prepare(self->plans[rank], &self->weights, NULL, &self->layers[rank], error));
-    TRY(draw_and_expect(self, cpu, error));
+        MOE_TRY(moe_layer_prepare(self->plans[rank], &self->weights, NULL, &self->layers[rank], error));
+    MOE_TRY(draw_and_expect(self, cpu, error));
     if (entry->flags & CASE_NAN_ROWS)
         spoil_rows(&self->tokens);
     if (entry->flags & CASE_NO_TOKENS)
-        TRY(moe_layer_run(self->layers[0], &MOE_INIT(moe_run_args, .num_tokens = 0), error));
+        MOE_TRY(moe_layer_run(self->layers[0], &MOE_INIT(moe_run_args, .num_tokens = 0), error));
 
     for (uint32_t run = 0; run < self->num_runs; run++) {
         moe_status status = run_count(self, entry->tokens[run], run ? entry->tokens[run - 1] : 0, error);
