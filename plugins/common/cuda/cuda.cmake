@@ -1,5 +1,21 @@
-# Included by each CUDA plugin once the language is enabled. It defines moe_cuda, the code that they share, whose
-# options carry over to the plugin's own kernels.
+# Included by each CUDA plugin. It enables the language, or else leaves the reason in cuda_missing. It defines moe_cuda,
+# the code that the plugins share, whose options carry over to their own kernels.
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  set(cuda_missing "nvcc was not found")
+  return()
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF) # they are named below
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.3)
+  set(cuda_missing "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}, and 12.3 or later is needed")
+  return()
+endif()
+if(MOE_WERROR)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh)
+endif()
+
 if(TARGET moe_cuda)
   return()
 endif()
