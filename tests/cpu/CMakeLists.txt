@@ -1,12 +1,7 @@
 # The cpu backend on each instruction set: natively where the CPU has it, and under qemu for other CPUs.
 
-function(moe_skip_cpu_test name reason)
-  add_test(NAME ${name} COMMAND sh -c "echo 'Skipped: ${reason}'; exit 77")
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
-endfunction()
-
 if(NOT TARGET moe_cpu)
-  moe_skip_cpu_test(cpu "the cpu plugin is not built")
+  moe_skip_test(cpu "the cpu plugin is not built")
   return()
 endif()
 
@@ -46,10 +41,10 @@ find_program(QEMU_X86_64 qemu-x86_64)
 find_program(QEMU_AARCH64 qemu-aarch64)
 find_program(AARCH64_GCC aarch64-linux-gnu-gcc)
 if(CMAKE_C_FLAGS MATCHES "-fsanitize|-march")
-  moe_skip_cpu_test(cpu_emulated "this build has -fsanitize or -march, which an emulated CPU cannot run")
+  moe_skip_test(cpu_emulated "this build has -fsanitize or -march, which an emulated CPU cannot run")
   return()
 elseif(NOT QEMU_X86_64 OR NOT QEMU_AARCH64 OR NOT AARCH64_GCC)
-  moe_skip_cpu_test(cpu_emulated "the packages of tests/cpu/packages.txt are not installed")
+  moe_skip_test(cpu_emulated "the packages of tests/cpu/packages.txt are not installed")
   return()
 endif()
 

@@ -1,8 +1,7 @@
 # hip_mxfp4: its code objects as built, and its behaviour under emulation.
 
 if(NOT TARGET rocm7_emulator)
-  add_test(NAME rocm COMMAND sh -c "echo 'hip_mxfp4 or its emulator is not built: see the output of cmake'; exit 77")
-  set_tests_properties(rocm PROPERTIES SKIP_RETURN_CODE 77)
+  moe_skip_test(rocm "hip_mxfp4 or its emulator is not built: see the output of cmake")
   return()
 endif()
 

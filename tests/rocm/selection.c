@@ -1,8 +1,8 @@
 /* What the plugin says without a GPU to run on, and what the command does with the emulated one. */
 #include "harness/compare.h"
-#include "moe/checkpoint.h"
 #include "support/files.h"
 #include "support/process.h"
+#include "support/tensors.h"
 #include "support/test.h"
 
 #include <stdio.h>
@@ -67,19 +67,6 @@ static void a_machine_without_rocm_gives_a_reason(void **state)
            0, "hip_mxfp4");
 }
 
-static float *read_rows(const char *path, const char *name, batch *shape)
-{
-    moe_tensor_file *file = NULL;
-    moe_tensor tensor = MOE_INIT(moe_tensor, .data = NULL);
-    assert_int_equal(moe_tensor_file_open(path, &file, NULL), MOE_OK);
-    assert_int_equal(moe_tensor_file_get(file, name, &tensor, NULL), MOE_OK);
-    *shape = (batch){.tokens = tensor.rows, .hidden_size = tensor.cols, .dtype = tensor.dtype};
-    float *values = allocate(tensor.rows * tensor.cols, sizeof *values);
-    assert_int_equal(moe_convert(MOE_F32, values, tensor.dtype, tensor.data, tensor.rows * tensor.cols, NULL), MOE_OK);
-    moe_tensor_file_close(file);
-    return values;
-}
-
 /* The fixtures' inputs are f32, which holds the command to a tighter bound than 16 bits would. */
 static void run_matches_transformers(const char *name, const char *layer, bool fused)
 {
@@ -97,8 +84,8 @@ static void run_matches_transformers(const char *name, const char *layer, bool f
     batch shape;
     moe_error error = {""};
     double largest = 0;
-    float *output = read_rows("out.safetensors", "hidden_states", &shape);
-    float *expected = read_rows(io, "expected", &shape);
+    float *output = read_floats("out.safetensors", "hidden_states", &shape);
+    float *expected = read_floats(io, "expected", &shape);
     judge_output(output, expected, &shape, 2e-5, &largest, &error);
     assert_string_equal(error.message, "");
     print_message("%s on %s: %.1e\n", name, getenv("MOE_EMULATE_ARCH"), largest);

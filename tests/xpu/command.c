@@ -1,27 +1,14 @@
 /* moe run on a machine with an Intel GPU, left to choose its platform, against the outputs of transformers. */
 #include "harness/compare.h"
-#include "moe/checkpoint.h"
 #include "support/files.h"
 #include "support/process.h"
+#include "support/tensors.h"
 #include "support/test.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 static const double bf16_tolerance = 1e-2; /* as moe verify has it */
-
-static float *read_floats(const char *path, const char *name, batch *shape)
-{
-    moe_tensor_file *file = NULL;
-    moe_tensor tensor = {.struct_size = sizeof tensor};
-    assert_int_equal(moe_tensor_file_open(path, &file, NULL), MOE_OK);
-    assert_int_equal(moe_tensor_file_get(file, name, &tensor, NULL), MOE_OK);
-    float *values = allocate(tensor.rows * tensor.cols, sizeof *values);
-    assert_int_equal(moe_convert(MOE_F32, values, tensor.dtype, tensor.data, tensor.rows * tensor.cols, NULL), MOE_OK);
-    *shape = (batch){.tokens = tensor.rows, .hidden_size = tensor.cols};
-    moe_tensor_file_close(file);
-    return values;
-}
 
 /* Runs a fixture on its input in bf16, which XMX takes, and returns what the command wrote. */
 static process run_and_judge(const char *fixture)
