@@ -1,5 +1,5 @@
 /* A backend that is `reference` with the fault that $FAULT names. It shows that the checks catch what they claim to. */
-#include "common/numeric.h"
+#include "common/silu_quantize.h"
 #include "moe/plugin.h"
 
 #include <dlfcn.h>
@@ -8,6 +8,7 @@
 
 typedef struct faulty_op {
     const moe_op_config *config;
+    moe_op_config inner_config;
     void *inner;
 } faulty_op;
 
@@ -29,6 +30,19 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     return reference->probe(config, reason);
 }
 
+/* Unasked, and for the routed experts alone. Only with the fault "quantizes" is it true. */
+static int says_it_quantizes(const moe_op_config *config)
+{
+    return (fault_is("quantizes") || fault_is("only-says-it-quantizes")) && config->experts &&
+           config->experts->num_experts;
+}
+
+static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    reference->measure(config, num_tokens, sizes);
+    sizes->quantizes_inputs |= (uint32_t)says_it_quantizes(config);
+}
+
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *error)
 {
     if (fault_is("prepare"))
@@ -38,7 +52,10 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
         return status;
     faulty_op *self = *op;
     self->config = config;
-    return reference->prepare(config, source, &self->inner, error);
+    self->inner_config = *config;
+    if (says_it_quantizes(config) && fault_is("quantizes"))
+        self->inner_config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
+    return reference->prepare(&self->inner_config, source, &self->inner, error);
 }
 
 static void scale_row(const faulty_op *self, const moe_op_args *args, uint64_t row, float factor)
@@ -74,6 +91,17 @@ static void spoil(const faulty_op *self, const moe_op_args *args, uint8_t worksp
         nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
 }
 
+static void spoil_fused(const moe_silu_quantize_config *config, const moe_op_args *args)
+{
+    uint8_t *end = (uint8_t *)args->output_scales + moe_silu_scale_bytes(config, args->num_tokens);
+    if (fault_is("one-code"))
+        *(uint8_t *)args->output ^= 1;
+    else if (fault_is("scale-padding"))
+        end[-1] = 1;
+    else if (fault_is("past-scales"))
+        end[0] = 0;
+}
+
 static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
 {
     static const void *last_output;
@@ -86,6 +114,8 @@ static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
     moe_status status = reference->run(self->inner, args, error);
     if (self->config->experts)
         spoil(self, args, workspace_byte);
+    if (self->config->silu_quantize)
+        spoil_fused(self->config->silu_quantize, args);
     return status;
 }
 
@@ -101,6 +131,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *services)
     plugin = *reference;
     plugin.name = "faulty";
     plugin.probe = probe;
+    plugin.measure = measure;
     plugin.prepare = prepare;
     plugin.run = run;
     return &plugin;

@@ -41,6 +41,37 @@ static void each_fault_is_caught(void **state)
     }
 }
 
+static void the_fused_op_is_held_to_its_bits(void **state)
+{
+    (void)state;
+    static const char *const faults[][2] = {
+        {"one-code", "(at most 0)"}, {"scale-padding", "padding is not 0"}, {"past-scales", "of the scales"}};
+    for (size_t i = 0; i < MOE_COUNT_OF(faults); i++) {
+        use_fault(faults[i][0]);
+        assert_contains(moe(1, "verify --backend faulty --case silu-quantize/packed-g64/bf16")->out, faults[i][1]);
+    }
+}
+
+static void the_reference_quantizes_the_inputs_that_the_backend_does(void **state)
+{
+    (void)state;
+    use_fixture("fp8-block");
+    use_fault("quantizes");
+    const char *cases = "shared/*/w8a8-block,shard/*/w8a8-block,latent/*/w8a8-block";
+    json_object *answer = moe_json(0, "verify --backend faulty --case %s", cases);
+    assert_int_equal(length_of(answer, "skipped"), 0);
+    assert_true(number_of(item_of(answer, "results", 0), "tolerance") == 2e-2);
+    answer = moe_json(0, "verify model");
+    assert_true(number_of(find_item(answer, "results", "backend", "faulty"), "tolerance") == 2e-2);
+    moe(0, "bench --backend faulty --shape 4x2x256x128 --format fp8-block --tokens 3 --replays 1");
+    assert_contains(moe(1, "probe model --backend faulty --keep-inputs")->err, "the host asked to keep them");
+
+    use_fault("only-says-it-quantizes");
+    moe(1, "verify --backend faulty --case bias/plain/w8a8-block");
+    moe(1, "verify model --backend faulty");
+    moe(1, "bench --backend faulty --shape 4x2x256x128 --format fp8-block --tokens 3 --replays 1");
+}
+
 static void one_bad_row_cannot_hide(void **state)
 {
     (void)state;
@@ -113,10 +144,16 @@ static void a_model_is_verified_on_every_backend(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        command_test(a_right_backend_passes),        command_test(each_fault_is_caught),
-        command_test(one_bad_row_cannot_hide),       command_test(it_goes_on_after_a_failure),
-        command_test(refusals_are_counted_skips),    command_test(a_backend_gets_no_credit_for_anothers_part),
-        command_test(cases_have_names_of_their_own), command_test(a_model_is_verified_on_every_backend),
+        command_test(a_right_backend_passes),
+        command_test(each_fault_is_caught),
+        command_test(one_bad_row_cannot_hide),
+        command_test(it_goes_on_after_a_failure),
+        command_test(refusals_are_counted_skips),
+        command_test(a_backend_gets_no_credit_for_anothers_part),
+        command_test(cases_have_names_of_their_own),
+        command_test(a_model_is_verified_on_every_backend),
+        command_test(the_fused_op_is_held_to_its_bits),
+        command_test(the_reference_quantizes_the_inputs_that_the_backend_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
