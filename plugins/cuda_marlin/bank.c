@@ -23,7 +23,7 @@ static coding coding_of(const moe_format *format)
     }
 }
 
-/* A group that does not fit the chunks is stored as several smaller ones with the same scale. 0 if that cannot be. */
+/* A group that does not fit the chunks is stored as several smaller ones with the same scale. */
 static uint32_t packed_group_cols(const moe_format *format, uint32_t cols)
 {
     const uint32_t block = format->block_cols;
@@ -31,7 +31,7 @@ static uint32_t packed_group_cols(const moe_format *format, uint32_t cols)
         return MOE_WHOLE;
     if (block % CHUNK_COLS == 0)
         return block;
-    return block % (2 * STEP_COLS) == 0 ? 2 * STEP_COLS : block % STEP_COLS == 0 ? STEP_COLS : 0;
+    return block % (2 * STEP_COLS) == 0 ? 2 * STEP_COLS : STEP_COLS;
 }
 
 static const char *probe_format(const char *name, const moe_format *format, uint32_t cols, moe_error *reason)
@@ -43,7 +43,7 @@ static const char *probe_format(const char *name, const moe_format *format, uint
                                  "%s is %s with %s scales; it takes int4, int8, FP8 and float weights, and FP4 with "
                                  "e8m0 or fp8_e4m3 scales",
                                  name, text, cuda_host->dtype_name(format->scale_type));
-    if (packed_group_cols(format, cols) == 0)
+    if (format->block_cols < cols && format->block_cols % STEP_COLS != 0)
         return cuda_host->refuse(reason,
                                  "%s is %s, with groups of %u columns; a group must be a multiple of %d or a whole row",
                                  name, text, format->block_cols, STEP_COLS);

@@ -208,8 +208,8 @@ static moe_status measure(void *opaque, moe_device_rates *rates, moe_error *erro
         best_seconds(device, &queue, rates_multiply_kernel(), multipliers, (rates_args){memory, rounds});
     if (queue.result == cudaSuccess) {
         rates->read_bytes_per_second = (double)bytes / reading;
-        rates->operations_per_second =
-            (double)(rounds * multipliers * (RATES_THREADS / 32) * RATES_WARP_OPERATIONS) / multiplying;
+        const uint64_t warps = (uint64_t)multipliers * (RATES_THREADS / 32);
+        rates->operations_per_second = (double)(rounds * warps * RATES_WARP_OPERATIONS) / multiplying;
     }
     (void)cudaFree(memory);
     return cuda_end(&queue, "measuring the GPU's rates", error);
