@@ -1,0 +1,14 @@
+# What is shown of the CUDA plugins without a GPU. On one, tests/conformance and tests/models run their kernels.
+
+if(NOT TARGET moe_cuda_marlin OR NOT TARGET moe_cuda_fp8)
+  moe_skip_test(cuda "it needs both cuda_marlin and cuda_fp8")
+  return()
+endif()
+
+moe_test(cuda_plans plans.c)
+target_link_libraries(test_cuda_plans PRIVATE ${CMAKE_DL_LIBS})
+
+# With MOE_WERROR, strict_nvcc.sh compiles every kernel. This shows that it still knows the note of this ptxas.
+add_test(NAME cuda_serialized_wgmma COMMAND sh ${PROJECT_SOURCE_DIR}/plugins/common/cuda/strict_nvcc.sh
+  ${CMAKE_CUDA_COMPILER} -gencode=arch=compute_90a,code=sm_90a -cubin ${CMAKE_CURRENT_SOURCE_DIR}/serialized.cu)
+set_tests_properties(cuda_serialized_wgmma PROPERTIES PASS_REGULAR_EXPRESSION "error: ptxas reports a loss")
