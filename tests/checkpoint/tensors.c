@@ -106,6 +106,21 @@ static void each_matrix_has_its_own_global_scale(void **state)
     assert_fails(".", MOE_ERROR_FORMAT, "experts.1.up_proj.weight_scale_2", "must be finite");
 }
 
+static void a_stored_global_scale_counts_under_any_strategy(void **state)
+{
+    (void)state;
+    router_add();
+    experts_add("weight_packed", "U8", "32,32", "64,16", 0x21);
+    experts_add("weight_scale", "F8_E4M3", "32,4", "64,2", 0x38);
+    *(float *)tensor_add(BLOCK "experts.1.up_proj.weight_global_scale", "F32", "1", 0) = 4;
+    const loaded_layer layer =
+        load_with(COMPRESSED("nvfp4-pack-quantized", "'type':'float','num_bits':4,'strategy':'group','group_size':16"));
+    const moe_matrix up = matrix_of(&layer, MOE_ROLE_UP, 1);
+    assert_int_equal(up.format.scale_type, MOE_FP8_E4M3);
+    assert_true(up.format.flags == MOE_FORMAT_GLOBAL_SCALE && up.global_scale == 0.25F);
+    assert_int_equal(expert_format(&layer.config, 0)->up.flags, 0);
+}
+
 static void an_uncalibrated_input_stays_unquantized(void **state)
 {
     (void)state;
@@ -206,6 +221,7 @@ int main(void)
         scratch_test(a_group_map_counts_only_if_it_reorders),
         scratch_test(powers_of_two_are_checked),
         scratch_test(each_matrix_has_its_own_global_scale),
+        scratch_test(a_stored_global_scale_counts_under_any_strategy),
         scratch_test(an_uncalibrated_input_stays_unquantized),
         scratch_test(tensors_overrule_a_loose_exclusion_list),
         scratch_test(a_tensor_that_changes_the_arithmetic_is_never_ignored),

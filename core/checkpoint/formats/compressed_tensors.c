@@ -59,6 +59,9 @@ static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
     }
     if (is_integer)
         view_integer_extras(source, offset_type, matrix);
+    /* The producer applies a stored global scale to FP4 under any strategy. */
+    if (declared.element == MOE_FP4_E2M1 && moe_source_find(source, "weight_global_scale"))
+        matrix->format.flags |= MOE_FORMAT_GLOBAL_SCALE;
     moe_view_global_scale(source, "weight_global_scale", true, matrix);
     const bool input_has_blocks = declared.input_block_cols != MOE_WHOLE;
     moe_view_input_scale(source, input_has_blocks ? "input_global_scale" : "input_scale", input_has_blocks, matrix);
@@ -102,11 +105,12 @@ static moe_format read_args(moe_json args, moe_dtype scale_type, bool exponents)
     moe_format format = {.element = read_element(args), .scale_type = scale_type};
     read_strategy(args, &format);
     const moe_json scale_dtype = moe_json_get(args, "scale_dtype");
-    const bool is_mx = format.element == MOE_FP4_E2M1 || (format.element == MOE_FP8_E4M3 && format.block_cols == 32 &&
-                                                          (exponents || moe_json_is(scale_dtype, "torch.uint8|uint8")));
-    if (format.flags & MOE_FORMAT_GLOBAL_SCALE)
-        format.scale_type = format.element == MOE_FP4_E2M1 ? MOE_FP8_E4M3 : scale_type;
-    else if (is_mx)
+    const bool has_global = format.flags & MOE_FORMAT_GLOBAL_SCALE;
+    exponents = exponents || moe_json_is(scale_dtype, "torch.uint8|uint8");
+    /* The producer tells MXFP4 from NVFP4 by the group size, not by the strategy. */
+    if (format.element == MOE_FP4_E2M1)
+        format.scale_type = !has_global && (exponents || format.block_cols == 32) ? MOE_E8M0 : MOE_FP8_E4M3;
+    else if (format.element == MOE_FP8_E4M3 && !has_global && exponents && format.block_cols == 32)
         format.scale_type = MOE_E8M0;
     if (!moe_json_flag(moe_json_get(args, "symmetric"), true))
         format.flags |= MOE_FORMAT_ZERO_POINTS;
@@ -153,7 +157,7 @@ static void read_scheme(moe_json group, const void *context, moe_scheme *scheme)
     moe_json_forbid(moe_json_get(weights, "dynamic"), "dynamically quantized weights");
 
     moe_format *format = &scheme->format;
-    *format = read_args(weights, model->dtype, moe_json_is(storage, "mxfp8-quantized"));
+    *format = read_args(weights, model->dtype, moe_json_is(storage, "mxfp8-quantized|mxfp4-pack-quantized"));
     if (moe_is_integer(format->element))
         read_activation_order(moe_json_get(weights, "actorder"), format);
     else if (format->flags & MOE_FORMAT_ZERO_POINTS)
