@@ -9,6 +9,7 @@ static void quantization_that_changes_the_arithmetic(void **state)
         {"'quant_method':'bitsandbytes'", "quant_method is \"bitsandbytes\""},
         {"'quant_method':'aqlm','num_codebooks':1", "quant_method is \"aqlm\""},
         {INT4_G32 ",'transform_config':{'config_groups':{'R1':{'type':'hadamard'}}}", "transform_config"},
+        {INT4_G32 ",'transform_config':{'R1':{'type':'hadamard'}}", "transform_config"},
         {INT4_G32 ",'sparsity_config':{'format':'sparse-24-bitmask'}", "sparsity_config"},
         {INT4_G32 ",'moe_sparsity_config':{'method':'prune'}", "moe_sparsity_config"},
         {INT4_G32 ",'format':'marlin-24'", "format is \"marlin-24\""},
@@ -45,6 +46,14 @@ static void quantization_that_changes_the_arithmetic(void **state)
     }
 }
 
+static void modelopt_groups_need_an_algorithm(void **state)
+{
+    (void)state;
+    assert_int_equal(config_of(TINY, "'quant_method':'modelopt','quant_algo':null").formats->up.element, MOE_BF16);
+    config_write(TINY, "'quant_method':'modelopt','config_groups':{'group_0':{'weights':{'num_bits':4}}}");
+    assert_fails(".", MOE_ERROR_FORMAT, "quantization_config.quant_algo is missing");
+}
+
 static void settings_that_are_present_but_idle_pass(void **state)
 {
     (void)state;
@@ -79,6 +88,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(quantization_that_changes_the_arithmetic),
+        scratch_test(modelopt_groups_need_an_algorithm),
         scratch_test(settings_that_are_present_but_idle_pass),
         scratch_test(families_and_routers),
     };

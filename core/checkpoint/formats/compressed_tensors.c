@@ -265,8 +265,9 @@ static void add_groups(moe_rules *rules, moe_json groups, const model_settings *
 void moe_read_compressed_tensors(moe_quantization *quantization, moe_json config)
 {
     const moe_json transforms = moe_json_get(config, "transform_config");
-    if (moe_json_is_set(moe_json_get(transforms, "config_groups")))
-        moe_json_forbid(transforms, "transforms and rotations");
+    for (moe_json_member member = {0}; moe_json_next(transforms, &member);)
+        if (moe_json_is_set(member.value))
+            moe_json_forbid(transforms, "transforms and rotations");
     /* A "dense" sparsity format only notes that some weights are zero; they are stored like any others. */
     const moe_json sparsity = moe_json_get(config, "sparsity_config");
     if (!moe_json_is(moe_json_get(sparsity, "format"), "dense"))

@@ -69,6 +69,9 @@ static void read_scheme(moe_json config, const void *context, moe_scheme *scheme
 {
     (void)context;
     const moe_json name = moe_json_get(config, "quant_algo");
+    /* There is no algorithm if only the KV cache is quantized, but then there are no groups either. */
+    if (moe_json_is_set(moe_json_get(config, "config_groups")))
+        moe_json_required(name);
     const algorithm *known = name.value ? find_algorithm(name) : NULL;
     if (!known)
         return;
