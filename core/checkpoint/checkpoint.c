@@ -164,7 +164,7 @@ static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, 
         moe_set_message(error, "%s: there is no layer %u, since num_hidden_layers is %u", checkpoint->config_path,
                         layer, info->num_layers);
     const uint32_t shown = MOE_MIN(info->num_moe_layers - 1, 3);
-    moe_append(error, "; the MoE layers are ");
+    moe_append(error, "; %s ", info->num_moe_layers == 1 ? "the only MoE layer is" : "the MoE layers are");
     for (uint32_t i = 0; i < shown; i++)
         moe_append(error, "%u, ", info->moe_layers[i]);
     moe_append(error, "%s%u", shown + 1 < info->num_moe_layers ? "..., " : "",

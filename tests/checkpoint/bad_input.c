@@ -85,6 +85,10 @@ static void a_dense_or_missing_layer(void **state)
     assert_contains(error.message, "3, 4, 5, ..., 60");
     assert_int_equal(moe_checkpoint_config(checkpoint, 61, &config, &error), MOE_ERROR_ARGUMENT);
     assert_contains(error.message, "num_hidden_layers is 61");
+
+    config_write(TINY ",'mlp_only_layers':[1]", NULL);
+    assert_int_equal(moe_checkpoint_config(model_open("."), 1, &config, &error), MOE_ERROR_ARGUMENT);
+    assert_contains(error.message, "the only MoE layer is 0");
 }
 
 static void missing_and_wrong_tensors(void **state)
