@@ -3,8 +3,7 @@
 // Tile:       128 tokens x 256 weight rows x 128 columns. The tokens are the A operand, 64 to a warpgroup, so a thread
 //             has two tokens and needs only their two scales, and four lanes have all of a group to requantize.
 // Sums:       the tensor cores add FP8 products with fewer bits than fp32 has. So each group of columns is summed
-// apart,
-//             then scaled and added in fp32, while the other warpgroup has the tensor cores.
+//             apart, then scaled and added in fp32, while the other warpgroup has the tensor cores.
 #include "common/cuda/mma.cuh"
 #include "common/cuda/pipeline.cuh"
 #include "cuda_fp8/quantize.cuh"
@@ -52,11 +51,10 @@ struct tile_sums {
 
     // ---- Multiplying ----
 
+    // Waits for a group's products and adds them. `both` is the scale of each token, times the half's unless ByRow.
     template <bool ByRow>
-    MOE_DEVICE void promote(int half, float (&part)[64], uint32_t scales, const float *token_scales)
+    MOE_DEVICE void promote(int half, float (&part)[64], uint32_t scales, const float *both)
     {
-        const float of_half = ByRow ? 1 : __uint_as_float(load_shared_4(scales + 4 * half));
-        const float both[2] = {token_scales[0] * of_half, token_scales[1] * of_half};
         uint32_t of_rows[4];
         wgmma_wait<0>();
 #pragma unroll
@@ -73,8 +71,11 @@ struct tile_sums {
     }
 
     template <int Groups>
-    MOE_DEVICE void load_token_scales(float (&scales)[Groups][2], const uint32_t *offsets, uint32_t chunk) const
+    MOE_DEVICE void begin_chunk(const fp8_ring &r, float (&scales)[Groups][2], const uint32_t *offsets,
+                                uint32_t chunk) const
     {
+        barrier_wait(r.full(), r.parity);
+        fence_async_proxy(); // the tokens came by cp.async
 #pragma unroll
         for (int i = 0; i < 2 * Groups; i++) {
             const uint32_t col = chunk * FP8_CHUNK_COLS + i / 2 * (FP8_CHUNK_COLS / Groups);
@@ -92,34 +93,42 @@ struct tile_sums {
             offsets[which] = (r.args.input_row ? __ldcg(r.args.input_row + row) : row) * args.input.groups;
         }
         uint32_t chunk = j.first_chunk;
+        float token_scales[Groups][2];
+        begin_chunk<Groups>(r, token_scales, offsets, chunk);
+        uint32_t next = uniform(r.weights);
 #pragma unroll 1
         do {
-            float scales[Groups][2];
-            load_token_scales<Groups>(scales, offsets, chunk);
-            barrier_wait(r.full(), r.parity);
-            fence_async_proxy(); // the tokens came by cp.async
-            const uint32_t tokens = r.tokens() + warp / 4 * FP8_WARPGROUP_TOKENS * PIPELINE_TOKEN_BYTES;
+            const uint32_t weights = next, empty = r.empty();
+            const uint32_t tokens =
+                weights - (PIPELINE_MAX_TOKENS - warp / 4 * FP8_WARPGROUP_TOKENS) * PIPELINE_TOKEN_BYTES;
 #pragma unroll
             for (int i = 0; i < 2 * Groups; i++) {
                 const int half = i % 2, group = i / 2, steps = 4 / Groups;
-                const uint32_t weights = r.weights + half * (FP8_CODE_BYTES / 2);
                 float part[64];
                 wgmma_fence();
 #pragma unroll
                 for (int step = group * steps; step < (group + 1) * steps; step++)
-                    wgmma_fp8(part, wgmma_descriptor(tokens, step), wgmma_descriptor(weights, step), step % steps != 0);
+                    wgmma_fp8(part, wgmma_descriptor(tokens, step),
+                              wgmma_descriptor(weights, step + half * FP8_CODE_BYTES / 64), step % steps != 0);
                 wgmma_commit();
-                promote<ByRow>(half, part, r.weights + FP8_CODE_BYTES + 4 * group * (ByRow ? PIPELINE_TILE_ROWS : 2),
-                               scales[group]);
+
+                const uint32_t scales = weights + FP8_CODE_BYTES + 4 * group * (ByRow ? PIPELINE_TILE_ROWS : 2);
+                const float of_half = ByRow ? 1 : __uint_as_float(load_shared_4(scales + 4 * half));
+                const float both[2] = {token_scales[group][0] * of_half, token_scales[group][1] * of_half};
+                if (i == 2 * Groups - 1) { // the wait for these products hides the next chunk's latencies
+                    r.advance();
+                    next = uniform(r.weights);
+                    if (++chunk < j.end_chunk)
+                        begin_chunk<Groups>(r, token_scales, offsets, chunk);
+                }
+                promote<ByRow>(half, part, scales, both);
 #pragma unroll
                 for (int k = 0; k < 64; k++)
                     pin(sums[half][k / 32]
                             [k % 32]); // or the next products would start first, in registers of their own
             }
-            __syncwarp();
-            barrier_arrive_if(lane == 0, r.empty());
-            r.advance();
-        } while (++chunk < j.end_chunk);
+            barrier_arrive(empty);
+        } while (chunk < j.end_chunk);
     }
 
     // ---- Split items ----
@@ -284,8 +293,7 @@ MOE_DEVICE void pass_job(fp8_ring &r, const job &j)
 {
     for (uint32_t chunk = j.first_chunk; chunk < j.end_chunk; chunk++, r.advance()) {
         barrier_wait(r.full(), r.parity);
-        __syncwarp();
-        barrier_arrive_if(threadIdx.x % 32 == 0, r.empty());
+        barrier_arrive(r.empty());
     }
 }
 #endif

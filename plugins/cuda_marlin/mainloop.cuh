@@ -45,12 +45,6 @@ struct mainloop {
         factors = bit_cast<float2>(load_shared_8(weights + stage<C>::factors_at + warp * FACTOR_BYTES));
     }
 
-    MOE_DEVICE void release(uint32_t empty) const
-    {
-        __syncwarp();
-        barrier_arrive_if(lane == 0, empty);
-    }
-
     // ---- mma.sync ----
 
     MOE_DEVICE void run_by_warp()
@@ -81,7 +75,7 @@ struct mainloop {
                         mma<T>(sums[i % 2] + 4 * n, a[i / 2][i % 2], b + i / 2 * 2);
                 }
             }
-            release(empty);
+            barrier_arrive(empty);
         } while (left != 0);
     }
 
@@ -122,7 +116,7 @@ struct mainloop {
         start_half(late, r.tokens(), 2);
         read_factors(r.weights);
         wgmma_wait<0>();
-        release(r.empty());
+        barrier_arrive(r.empty());
         r.advance();
     }
 
@@ -153,7 +147,7 @@ struct mainloop {
                 if (r.args.stages != 0) // always; without a branch, ptxas hoists the next wait above the decoding
                     decode_pinned(early, 0);
                 wgmma_wait<0>();
-                release(empty);
+                barrier_arrive(empty);
             }
         }
         finish_chunk(early);

@@ -51,7 +51,8 @@ struct ring {
         if (threadIdx.x < args.stages) {
             const uint32_t offset = threadIdx.x * args.stage_bytes;
             barrier_init(full() + offset, 32 * token_loader_warps + (MOE_HOPPER ? 1 : 32 * weight_loader_warps));
-            barrier_init(empty() + offset, PIPELINE_WARPS);
+            // Every lane arrives. That is as fast as one for the warp, and racecheck can follow it.
+            barrier_init(empty() + offset, 32 * PIPELINE_WARPS);
             fence_async_proxy();
         }
         __syncthreads();

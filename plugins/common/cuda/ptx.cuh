@@ -93,6 +93,12 @@ MOE_DEVICE void load_matrices(uint32_t *v, uint32_t row)
                  : "r"(row));
 }
 
+// For a value that all lanes agree on. It lets ptxas keep it, and wgmma's descriptors, in uniform registers.
+MOE_DEVICE uint32_t uniform(uint32_t value)
+{
+    return __reduce_or_sync(all_lanes, value);
+}
+
 // The largest of the block's non-negative values, for every thread. A kernel may call it once.
 MOE_DEVICE float block_largest(float own)
 {
@@ -140,12 +146,9 @@ MOE_DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals)
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-MOE_DEVICE void barrier_arrive_if(bool arrives, uint32_t barrier)
+MOE_DEVICE void barrier_arrive(uint32_t barrier)
 {
-    asm volatile("{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }"
-                 :
-                 : "r"(barrier), "r"(static_cast<uint32_t>(arrives))
-                 : "memory");
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
 // Counts as one arrival, once this thread's copies so far have landed.

@@ -17,8 +17,8 @@ enum {
     CHOOSE_BYTES_PER_EXPERT = 10
 };
 
-/* The router's rows, then the shared gate's. Rounding a router's weights would change its choices, so weights of
- * another type than the input's are kept as a sum of several planes. */
+/* The router's rows, then the shared gate's. Rounding a router's weights would change its choices, so a router of
+ * another type than the input's is kept as a sum of several planes. The gate chooses nothing, and may be rounded. */
 typedef struct router_matrix {
     const uint16_t *data; /* [planes][rows][stride], padded with zeros */
     uint32_t planes;
