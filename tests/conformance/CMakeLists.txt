@@ -6,7 +6,9 @@ target_link_libraries(test_conformance PRIVATE moe_harness moe_test_support)
 
 get_property(plugins GLOBAL PROPERTY MOE_BUILT_PLUGINS)
 foreach(plugin IN LISTS plugins)
-  add_test(NAME conformance_${plugin} COMMAND test_conformance ${plugin})
+  # The large cases are there for tiles, which `reference` has none of. It runs them as the judge of the others.
+  add_test(NAME conformance_${plugin} COMMAND test_conformance ${plugin} $<$<STREQUAL:${plugin},reference>:--small>
+    COMMAND_EXPAND_LISTS)
   # Threads that spin while they wait make many small runs several times slower on a busy machine.
   set_tests_properties(conformance_${plugin} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()
