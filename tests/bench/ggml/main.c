@@ -47,6 +47,8 @@ typedef struct cell {
     double experts_touched;
 } cell;
 
+static clockid_t timing_clock = CLOCK_MONOTONIC;
+
 void require(bool condition, const char *message)
 {
     if (!condition) {
@@ -71,7 +73,7 @@ uint64_t next_random(void)
 double now_seconds(void)
 {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(timing_clock, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
@@ -198,11 +200,15 @@ static void run_layer(contest *c, shape dimensions, block_format format, FILE *n
 
 static options parse_options(int argc, char **argv)
 {
-    static const struct option known[] = {
-        {"shape", required_argument, NULL, 's'},   {"format", required_argument, NULL, 'f'},
-        {"tokens", required_argument, NULL, 't'},  {"threads", required_argument, NULL, 'j'},
-        {"seconds", required_argument, NULL, 'd'}, {"best", no_argument, NULL, 'b'},
-        {"help", no_argument, NULL, 'h'},          {0}};
+    static const struct option known[] = {{"shape", required_argument, NULL, 's'},
+                                          {"format", required_argument, NULL, 'f'},
+                                          {"tokens", required_argument, NULL, 't'},
+                                          {"threads", required_argument, NULL, 'j'},
+                                          {"seconds", required_argument, NULL, 'd'},
+                                          {"best", no_argument, NULL, 'b'},
+                                          {"cpu-time", no_argument, NULL, 'c'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
     options chosen = {.seconds = 2};
     for (int key = 0; (key = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         if (key == 's') {
@@ -215,12 +221,17 @@ static options parse_options(int argc, char **argv)
             chosen.seconds = strtod(optarg, NULL);
         } else if (key == 'b') {
             chosen.best = true;
+        } else if (key == 'c') {
+            timing_clock = CLOCK_THREAD_CPUTIME_ID;
         } else {
             puts("Options: --shape qwen3-30b|gpt-oss-20b  --format Q4_0|Q8_0|MXFP4  --tokens N  --threads N\n"
-                 "         --seconds S (for each cell; default 2)  --best (the minimum, not the median)");
+                 "         --seconds S (for each cell; default 2)  --best (the minimum, not the median)\n"
+                 "         --cpu-time (one thread, timed only while it runs: for a busy machine)");
             exit(key == 'h' ? 0 : 2);
         }
     }
+    if (timing_clock != CLOCK_MONOTONIC)
+        chosen.threads = 1;
     return chosen;
 }
 
