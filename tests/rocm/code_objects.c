@@ -1,5 +1,5 @@
 /* Reads the real code objects: what the compiler made of the kernels is all that we can know of their speed.
- * It prints the figures that docs/rocm.md gives. */
+ * It prints the figures that docs/backends.md gives. */
 #include "common/numeric.h"
 #include "metadata.h"
 #include "support/files.h"
