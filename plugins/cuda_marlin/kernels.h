@@ -59,7 +59,7 @@ typedef struct gemm_args {
     epilogue epilogue;
 } gemm_args;
 
-/* ---- The matrix-vector kernel for a few tokens: gemv.cuh ---- */
+/* ---- The matrix-vector kernel for a few tokens: gemv.cu ---- */
 
 enum {
     GEMV_MAX_WARPS = 32
