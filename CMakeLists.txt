@@ -9,11 +9,13 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/plugins.cmake)
 
 add_subdirectory(core)
 moe_add_plugins()
+include(cmake/install.cmake)
 
 if(MOE_TESTS)
   enable_testing()

@@ -9,6 +9,7 @@ function(moe_plugin name)
   target_include_directories(moe_${name} PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
   target_link_libraries(moe_${name} PRIVATE moe_headers m)
   target_link_options(moe_${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/plugin.map)
+  install(TARGETS moe_${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/moe)
   set_property(GLOBAL APPEND PROPERTY MOE_BUILT_PLUGINS ${name})
 endfunction()
 

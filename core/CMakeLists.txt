@@ -44,8 +44,5 @@ target_link_libraries(moe PUBLIC moe_headers PRIVATE Threads::Threads ${CMAKE_DL
 # Plugins are never unloaded and keep a pointer to the host table, so the library must stay too.
 target_link_options(moe PRIVATE LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-foreach(part IN ITEMS checkpoint cli)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
-endforeach()
+add_subdirectory(checkpoint)
+add_subdirectory(cli)
