@@ -38,11 +38,10 @@ const char *fp8_experts_probe(const moe_op_config *config, moe_error *reason)
         refusal = probe_format("gate", gate, e->hidden_size, reason);
     if (!refusal)
         refusal = probe_format("down", &e->format.down, e->intermediate_size, reason);
+    if (!refusal)
+        refusal = cuda_probe_halves(config, reason);
     if (refusal)
         return refusal;
-    if (config->dtype != MOE_BF16 && config->dtype != MOE_F16)
-        return cuda_host->refuse(reason, "the activations are %s; it takes bf16 or f16",
-                                 cuda_host->dtype_name(config->dtype));
     if (moe_input_group(gate) != moe_input_group(up) || gate->input_scale_type != up->input_scale_type ||
         has_stored_scale(gate) != has_stored_scale(up))
         return "gate and up declare different input scales; it quantizes their input once";

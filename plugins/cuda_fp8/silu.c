@@ -5,10 +5,8 @@
 
 const char *silu_probe(const moe_op_config *config, moe_error *reason)
 {
-    if (cuda_arch(config->device) < 80)
-        return cuda_host->refuse(reason, "the device is %s; it needs CUDA sm_80 (Ampere) or later",
-                                 config->device->arch);
-    return moe_silu_probe(cuda_host, config->silu_quantize, reason);
+    const char *refusal = cuda_probe_ampere(config, reason);
+    return refusal ? refusal : moe_silu_probe(cuda_host, config->silu_quantize, reason);
 }
 
 moe_status silu_prepare(const moe_op_config *config, silu_op *op, moe_error *error)

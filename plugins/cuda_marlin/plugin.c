@@ -13,12 +13,11 @@ typedef struct marlin_op {
 
 static const char *probe(const moe_op_config *config, moe_error *reason)
 {
-    if (cuda_arch(config->device) < 80)
-        return cuda_host->refuse(reason, "the device is %s; it needs CUDA sm_80 (Ampere) or later",
-                                 config->device->arch);
-    if (config->dtype != MOE_BF16 && config->dtype != MOE_F16)
-        return cuda_host->refuse(reason, "the activations are %s; it takes bf16 or f16",
-                                 cuda_host->dtype_name(config->dtype));
+    const char *refusal = cuda_probe_ampere(config, reason);
+    if (!refusal)
+        refusal = cuda_probe_halves(config, reason);
+    if (refusal)
+        return refusal;
     switch (config->kind) {
     case MOE_OP_EXPERTS:
     case MOE_OP_LINEAR:

@@ -24,6 +24,21 @@ uint32_t cuda_arch(const moe_device_info *device)
     return (uint32_t)strtoul(device->arch + 3, NULL, 10);
 }
 
+const char *cuda_probe_ampere(const moe_op_config *config, moe_error *reason)
+{
+    if (cuda_arch(config->device) >= 80)
+        return NULL;
+    return cuda_host->refuse(reason, "the device is %s; it needs CUDA sm_80 (Ampere) or later", config->device->arch);
+}
+
+const char *cuda_probe_halves(const moe_op_config *config, moe_error *reason)
+{
+    if (config->dtype == MOE_BF16 || config->dtype == MOE_F16)
+        return NULL;
+    return cuda_host->refuse(reason, "the activations are %s; it takes bf16 or f16",
+                             cuda_host->dtype_name(config->dtype));
+}
+
 moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error)
 {
     void *memory = NULL;

@@ -19,6 +19,10 @@ moe_status cuda_check(cudaError_t result, const char *doing, moe_error *error);
 /* 90 for "sm_90"; 0 if the device is no CUDA device. */
 uint32_t cuda_arch(const moe_device_info *device);
 
+/* Probes that give NULL or a reason: the device is sm_80 or later; the activations are bf16 or fp16. */
+const char *cuda_probe_ampere(const moe_op_config *config, moe_error *reason);
+const char *cuda_probe_halves(const moe_op_config *config, moe_error *reason);
+
 /* Copies host memory into device memory that lives as long as the op. */
 moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error);
 
