@@ -21,6 +21,7 @@ if(TARGET moe_cuda)
 endif()
 
 find_package(CUDAToolkit REQUIRED)
+find_package(Threads REQUIRED)
 
 # Hopper has kernels of its own. Everything else runs the Ampere code, built for each later family that this nvcc
 # knows, and as PTX for those to come.
@@ -42,10 +43,10 @@ if(MOE_WERROR)
   list(APPEND options -Werror=all-warnings)
 endif()
 
-set(sources batch.c combine.cu device.c gemv.c launch.c rates.cu route.c route.cu sort.cu)
+set(sources batch.c combine.cu device.c gemv.c launch.c rates.cu route.c route.cu sort.cu staging.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 add_library(moe_cuda STATIC ${sources})
 target_include_directories(moe_cuda PUBLIC ${PROJECT_SOURCE_DIR}/plugins)
 target_compile_features(moe_cuda PUBLIC cuda_std_17)
 target_compile_options(moe_cuda PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
-target_link_libraries(moe_cuda PUBLIC moe_headers CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(moe_cuda PUBLIC moe_headers CUDA::cudart_static Threads::Threads ${CMAKE_DL_LIBS})

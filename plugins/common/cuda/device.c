@@ -4,12 +4,14 @@
 
 #include "common/cuda/launch.h"
 #include "common/cuda/rates.h"
+#include "common/cuda/staging.h"
 
 typedef struct cuda_device {
     int index;
     uint32_t multiprocessors;
     cudaStream_t stream;
     cudaEvent_t start, stop;
+    staging staging;
 } cuda_device;
 
 static cuda_queue begin(const cuda_device *device)
@@ -21,6 +23,7 @@ static void close_device(void *opaque)
 {
     cuda_device *device = opaque;
     cuda_queue queue = begin(device);
+    staging_close(&device->staging);
     if (device->start)
         (void)cudaEventDestroy(device->start);
     if (device->stop)
@@ -69,6 +72,7 @@ static moe_status open_device(moe_device_info *info, void **opened, moe_error *e
     cuda_device *device = calloc(1, sizeof *device);
     if (!device)
         return cuda_host->fail(error, MOE_ERROR_MEMORY, "opening the CUDA device: out of host memory");
+    staging_open(&device->staging);
     device->index = info->index;
     device->multiprocessors = info->compute_units;
 
@@ -106,23 +110,21 @@ static void *own_stream(void *device)
     return ((cuda_device *)device)->stream;
 }
 
-static moe_status copy(void *device, void *to, const void *from, uint64_t bytes, enum cudaMemcpyKind kind,
-                       moe_error *error)
+static moe_status upload(void *opaque, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
+    cuda_device *device = opaque;
     cuda_queue queue = begin(device);
-    CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, kind, queue.stream));
+    staging_upload(&device->staging, &queue, to, from, bytes);
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
-    return cuda_end(&queue, kind == cudaMemcpyHostToDevice ? "copying to the GPU" : "copying from the GPU", error);
-}
-
-static moe_status upload(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)
-{
-    return copy(device, to, from, bytes, cudaMemcpyHostToDevice, error);
+    return cuda_end(&queue, "copying to the GPU", error);
 }
 
 static moe_status download(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
-    return copy(device, to, from, bytes, cudaMemcpyDeviceToHost, error);
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue.stream));
+    CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
+    return cuda_end(&queue, "copying from the GPU", error);
 }
 
 static moe_status wait_for_stream(void *device, moe_error *error)
