@@ -148,10 +148,16 @@ void fp8_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_o
     sizes->resident_bytes =
         routing_experts(&e.routing) * (expert_bytes(&e.first, biased) + expert_bytes(&e.down, biased)) +
         routing_bytes(config);
-    sizes->workspace_bytes = batch_workspace_bytes(config, tokens) + carve(&e, tokens, 0, &unused);
+    sizes->workspace_bytes =
+        batch_workspace_bytes(config, tokens) + batch_sort_bytes(config, tokens) + carve(&e, tokens, 0, &unused);
 }
 
 /* ---- Prepare ---- */
+
+static const void *gemm_kernel(const fp8_matrix *m)
+{
+    return fp8_gemm_kernel(m->groups, m->scales_by_row);
+}
 
 static moe_status load_kernels(const fp8_experts *e, moe_error *error)
 {
@@ -159,11 +165,12 @@ static moe_status load_kernels(const fp8_experts *e, moe_error *error)
     cuda_queue queue = cuda_begin(e->config->device->index, NULL, false);
     cuda_load(&queue, fp8_quantize_kernel(e->config->dtype), 0);
     cuda_load(&queue, fp8_quantize_kernel(MOE_F32), 0);
-    for (int second = 0; second < 2; second++)
-        cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, second),
-                  (uint32_t)e->config->device->shared_memory_bytes - GEMV_STATIC_BYTES);
-    cuda_load(&queue, fp8_gemm_kernel(e->first.groups, e->first.scales_by_row), shared_bytes);
-    const bool hopper = cuda_load(&queue, fp8_gemm_kernel(e->down.groups, e->down.scales_by_row), shared_bytes);
+    const uint32_t gemv_bytes = (uint32_t)e->config->device->shared_memory_bytes - GEMV_STATIC_BYTES;
+    cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, false, FP8_GEMV_STAGES), gemv_bytes);
+    for (uint32_t stages = FP8_GEMV_STAGES - 1; stages <= FP8_GEMV_STAGES; stages++)
+        cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, true, stages), gemv_bytes);
+    cuda_load(&queue, gemm_kernel(&e->first), shared_bytes);
+    const bool hopper = cuda_load(&queue, gemm_kernel(&e->down), shared_bytes);
     const moe_status status = cuda_end(&queue, "loading the kernels of cuda_fp8", error);
     if (status == MOE_OK && !hopper)
         return cuda_host->fail(error, MOE_ERROR_DEVICE, "the driver did not load the sm_90a kernels of cuda_fp8");
@@ -191,19 +198,33 @@ static void quantize(batch *b, moe_dtype type, const fp8_quantize_args *args)
     b->follows_sort = !args->totals;
 }
 
-static void multiply(batch *b, const fp8_matrix *m, fp8_gemm_args *args, uint32_t next_chunks)
+/* Adds a GEMM to the launch that is being made up. The padding rows of an activation must be zeros, but nothing reads
+ * those of a product, so their weights are left in memory. */
+static void add_gemm(fp8_gemm_args *args, const fp8_matrix *m, const uint32_t *input_row, fp8_product product)
 {
-    args->pipeline.input = (input_rows){args->input.codes, args->input.stride, args->input.stride};
-    args->pipeline.weight_tiles = m->tiles;
-    args->pipeline.chunks = m->chunks;
+    const uint32_t index = args->pipeline.num_gemms++;
+    const uint64_t last_rows = moe_round_up((m->rows - 1) % PIPELINE_TILE_ROWS + 1, FP8_SHUFFLED_ROWS);
+    args->pipeline.gemms[index] =
+        (pipeline_gemm){.input = {product.input.codes, product.input.stride, product.input.stride},
+                        .input_row = input_row,
+                        .weight_tiles = m->tiles,
+                        .chunks = m->chunks};
+    product.weights = m->weights;
+    product.row_scales = m->row_scales;
+    product.biases = m->biases;
+    product.chunk_bytes = fp8_chunk_bytes(m);
+    product.last_code_bytes = m->roles[0] == MOE_ROLE_DOWN ? (uint32_t)last_rows * FP8_CHUNK_COLS : FP8_CODE_BYTES;
+    args->products[index] = product;
+}
+
+/* Leaves `args` empty, for the next launch. */
+static void launch_gemms(batch *b, const void *kernel, fp8_gemm_args *args)
+{
     /* Where memory is the limit, more weights in flight only lengthen its queues. */
     args->pipeline.stages = FP8_STAGES - (routing_expert_rows(&b->routing, b->routing.tokens) <= FP8_TILE_TOKENS);
     args->pipeline.stage_bytes = FP8_STAGE_BYTES;
-    args->weights = m->weights;
-    args->row_scales = m->row_scales;
-    args->biases = m->biases;
-    args->chunk_bytes = fp8_chunk_bytes(m);
-    batch_multiply(b, fp8_gemm_kernel(m->groups, m->scales_by_row), &args->pipeline, next_chunks);
+    batch_multiply(b, kernel, &args->pipeline);
+    *args = (fp8_gemm_args){0};
 }
 
 static fp8_epilogue first_epilogue(const moe_activation *activation)
@@ -213,7 +234,8 @@ static fp8_epilogue first_epilogue(const moe_activation *activation)
     return activation->function == MOE_RELU2 ? FP8_RELU2 : FP8_UNGATED;
 }
 
-static void run_first(const fp8_experts *e, batch *b, const buffers *at)
+/* Leaves its GEMM in `args` if the same launch can go on to `down`. */
+static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gemm_args *args)
 {
     const moe_activation *activation = &e->config->experts->activation;
     const bool by_expert = at->input.stored_scale != NULL;
@@ -225,16 +247,17 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at)
                                      .cols = e->first.cols};
     quantize(b, e->config->dtype, &input);
 
-    fp8_gemm_args args = {.pipeline.input_row = by_expert ? NULL : b->sorted.token,
-                          .input = at->input,
-                          .activated = at->activated,
-                          .output = scales_by_token(&e->down) ? at->unrounded : NULL,
-                          .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
-                          .epilogue = first_epilogue(activation),
-                          .plain_silu = activation->function == MOE_SILU && !(e->config->needs & MOE_NEEDS_CLAMPS),
-                          .glu = glu_of(activation)};
-    multiply(b, &e->first, &args, args.output ? 0 : e->down.chunks);
-    if (args.output) {
+    const fp8_product first = {.input = at->input,
+                               .activated = at->activated,
+                               .output = scales_by_token(&e->down) ? at->unrounded : NULL,
+                               .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
+                               .epilogue = first_epilogue(activation),
+                               .plain_silu = activation->function == MOE_SILU && !(e->config->needs & MOE_NEEDS_CLAMPS),
+                               .glu = glu_of(activation)};
+    add_gemm(args, &e->first, by_expert ? NULL : b->sorted.token, first);
+    if (first.output || gemm_kernel(&e->first) != gemm_kernel(&e->down))
+        launch_gemms(b, gemm_kernel(&e->first), args);
+    if (first.output) {
         const fp8_quantize_args activated = {
             .input = at->unrounded, .totals = b->sorted.totals, .output = at->activated, .cols = at->activated.stride};
         quantize(b, MOE_F32, &activated);
@@ -242,18 +265,30 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at)
 }
 
 /* In fp16 a row is weighted before it is rounded, so that it fits wherever the sum will. */
-static void run_sorted(const fp8_experts *e, batch *b, const buffers *at)
+static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, uintptr_t workspace)
 {
+    const uint32_t tiles = e->first.tiles, tile_bytes = e->first.chunks * fp8_chunk_bytes(&e->first);
     b->tiling = (tiling){e->config->device->compute_units, FP8_TILE_TOKENS, FP8_WARPGROUP_TOKENS};
-    batch_sort(b);
-    run_first(e, b, at);
-    fp8_gemm_args down = {.input = at->activated,
-                          .output = at->products,
-                          .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
-                          .output_stride = e->down.tiles * PIPELINE_TILE_ROWS,
-                          .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
-    multiply(b, &e->down, &down, 0);
+    batch_sort(b, workspace, (weight_tiles){e->first.weights, (uint64_t)tiles * tile_bytes, tile_bytes, tiles});
+    fp8_gemm_args args = {0};
+    run_first(e, b, at, &args);
+    const fp8_product down = {.input = at->activated,
+                              .output = at->products,
+                              .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
+                              .output_stride = e->down.tiles * PIPELINE_TILE_ROWS,
+                              .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
+    add_gemm(&args, &e->down, NULL, down);
+    launch_gemms(b, gemm_kernel(&e->down), &args);
     batch_combine(b, at->products, down.output_stride, down.row_weight != NULL);
+}
+
+/* The second launch gives up a stage if only that lets all its blocks run at once. */
+static uint32_t second_stages(const batch *b, const fp8_matrix *m)
+{
+    const uint64_t blocks = (uint64_t)m->tiles * FP8_GEMV_UNITS * b->routing.tokens;
+    const uint64_t warps = moe_ceil_div(blocks, b->config->device->compute_units) * routing_slots(&b->routing);
+    const uint64_t bytes = warps * FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES;
+    return FP8_GEMV_STAGES - (warps <= GEMV_MAX_WARPS && bytes > b->config->device->shared_memory_bytes);
 }
 
 static void multiply_vectors(batch *b, const fp8_matrix *m, fp8_gemv_args args)
@@ -261,15 +296,15 @@ static void multiply_vectors(batch *b, const fp8_matrix *m, fp8_gemv_args args)
     args.plan.tiles = m->tiles;
     args.plan.tile_units = FP8_GEMV_UNITS;
     args.plan.chunks = m->chunks;
-    args.plan.stages = FP8_GEMV_STAGES;
-    args.plan.warp_bytes = FP8_GEMV_WARP_BYTES;
+    args.plan.stages = args.plan.sum_slots ? second_stages(b, m) : FP8_GEMV_STAGES;
+    args.plan.warp_bytes = args.plan.stages * FP8_GEMV_STAGE_BYTES;
     args.weights = m->weights;
     args.row_scales = m->row_scales;
     args.biases = m->biases;
     args.chunk_bytes = fp8_chunk_bytes(m);
     args.groups = m->groups;
     args.scales_by_row = m->scales_by_row;
-    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sum_slots), &args.plan);
+    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sum_slots, args.plan.stages), &args.plan);
 }
 
 static void run_few_tokens(const fp8_experts *e, batch *b, const buffers *at)
@@ -296,7 +331,7 @@ static bool prefers_gemv(const fp8_experts *e, uint32_t tokens)
 {
     return e->first.cols % 8 == 0 && e->down.cols % 4 == 0 &&
            batch_prefers_gemv(e->config, tokens, expert_bytes(&e->first, false) + expert_bytes(&e->down, false),
-                              FP8_GEMV_WARP_BYTES, 1.06);
+                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 1.03);
 }
 
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)
@@ -305,11 +340,11 @@ moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_er
     uintptr_t workspace = 0;
     while (batch_next(&b, args, e->batch_limit, &workspace)) {
         buffers at;
-        carve(e, b.routing.tokens, workspace, &at);
+        workspace = carve(e, b.routing.tokens, workspace, &at);
         if (prefers_gemv(e, b.routing.tokens))
             run_few_tokens(e, &b, &at);
         else
-            run_sorted(e, &b, &at);
+            run_sorted(e, &b, &at, workspace);
     }
     return cuda_end(&b.queue, "launching the kernels of cuda_fp8", error);
 }

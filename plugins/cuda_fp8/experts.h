@@ -1,4 +1,4 @@
-/* A bank of FP8 experts: sort -> quantize -> gemm (gate and up, activated and quantized) -> gemm (down) -> combine. */
+/* A bank of FP8 experts: sort -> quantize -> gemm (gate and up, activated and quantized; then down) -> combine. */
 #ifndef MOE_FP8_EXPERTS_H
 #define MOE_FP8_EXPERTS_H
 

@@ -18,23 +18,32 @@ constexpr uint32_t token_scales_at = FP8_CODE_BYTES + FP8_MAX_SCALE_BYTES;
 using fp8_ring = ring<token_scales_at + FP8_TOKEN_SCALE_BYTES>;
 
 struct weight_loader {
-    const fp8_gemm_args &args;
     const uint8_t *tile;
+    uint32_t chunk_bytes, code_bytes;
     bool read_once;
 
-    MOE_DEVICE weight_loader(const fp8_gemm_args &a, const job &j)
-        : args(a), tile(a.weights + static_cast<uint64_t>(j.expert * a.pipeline.weight_tiles + j.tile) *
-                                        a.pipeline.chunks * a.chunk_bytes),
-          read_once(j.read_once)
+    MOE_DEVICE weight_loader(const fp8_gemm_args &args, const job &j) : read_once(j.read_once)
     {
+        const pipeline_gemm &gemm = args.pipeline.gemms[j.gemm];
+        const fp8_product &product = args.products[j.gemm];
+        chunk_bytes = product.chunk_bytes;
+        code_bytes = j.tile + 1 == gemm.weight_tiles ? product.last_code_bytes : FP8_CODE_BYTES;
+        tile =
+            product.weights + static_cast<uint64_t>(j.expert * gemm.weight_tiles + j.tile) * gemm.chunks * chunk_bytes;
     }
 
     MOE_DEVICE void fill(const fp8_ring &r, uint32_t chunk) const
     {
         if (threadIdx.x % 32 != 0)
             return;
-        barrier_arrive_expecting(r.full(), args.chunk_bytes);
-        copy_bulk(r.weights, tile + chunk * args.chunk_bytes, args.chunk_bytes, r.full(), cache_policy(read_once));
+        const uint8_t *from = tile + chunk * chunk_bytes;
+        const uint32_t scale_bytes = chunk_bytes - FP8_CODE_BYTES;
+        const bool whole = code_bytes == FP8_CODE_BYTES;
+        barrier_arrive_expecting(r.full(), code_bytes + scale_bytes);
+        copy_bulk(r.weights, from, whole ? chunk_bytes : code_bytes, r.full(), cache_policy(read_once));
+        if (!whole)
+            copy_bulk(r.weights + FP8_CODE_BYTES, from + FP8_CODE_BYTES, scale_bytes, r.full(),
+                      cache_policy(read_once));
     }
 };
 
@@ -45,9 +54,9 @@ struct scale_loader {
     const fp8_rows &input;
     uint32_t offsets[2];
 
-    MOE_DEVICE scale_loader(const fp8_gemm_args &args, const job &j) : input(args.input)
+    MOE_DEVICE scale_loader(const fp8_gemm_args &args, const job &j) : input(args.products[j.gemm].input)
     {
-        const uint32_t *input_row = args.pipeline.input_row;
+        const uint32_t *input_row = args.pipeline.gemms[j.gemm].input_row;
 #pragma unroll
         for (uint32_t i = 0; i < 2; i++) {
             const uint32_t token = threadIdx.x % token_loader_threads + i * FP8_WARPGROUP_TOKENS,
@@ -70,10 +79,8 @@ struct scale_loader {
 
 // One warp's 16 tokens of a job. Lane 4g + t has tokens g and g + 8, and of each half of the tile, outputs 32q + 8t to
 // 32q + 8t + 7 for q up to 3.
-struct tile_sums {
-    const fp8_gemm_args &args;
+struct tile_place {
     uint32_t warp, lane;
-    float sums[2][2][32] = {}; // [half][token][8q + i]
 
     MOE_DEVICE uint32_t token(int which) const
     {
@@ -84,8 +91,10 @@ struct tile_sums {
     {
         return 32 * q + 8 * (lane % 4);
     }
+};
 
-    // ---- Multiplying ----
+struct tile_sums : tile_place {
+    float sums[2][2][32] = {}; // [half][token][8q + i]
 
     // Waits for a group's products and adds them. `both` is the scale of each token, times the half's unless ByRow.
     template <bool ByRow>
@@ -150,12 +159,19 @@ struct tile_sums {
             barrier_arrive(empty);
         } while (chunk < j.end_chunk);
     }
+};
+
+// What becomes of those sums.
+struct tile_results : tile_place {
+    const pipeline_args &pipeline;
+    const fp8_product &args;
+    float (&sums)[2][2][32];
 
     // ---- Split items ----
 
     MOE_DEVICE float4 *partials(const job &j, uint32_t part) const
     {
-        return partials_of(args.pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
+        return partials_of(pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
     }
 
     MOE_DEVICE void publish(const job &j) const
@@ -167,12 +183,12 @@ struct tile_sums {
             if (token(i / 8 % 2) < j.rows)
                 __stcg(to + 32 * i, {from[0], from[1], from[2], from[3]});
         }
-        announce_partials(args.pipeline, j, warp, lane);
+        announce_partials(pipeline, j, warp, lane);
     }
 
     MOE_DEVICE void add_partials(const job &j)
     {
-        wait_for_partials(args.pipeline, j, warp, lane);
+        wait_for_partials(pipeline, j, warp, lane);
 #pragma unroll 1
         for (uint32_t other = 0; other < j.part; other++) {
             const float4 *from = partials(j, other);
@@ -209,7 +225,7 @@ struct tile_sums {
     {
         if (!values)
             return;
-        values += (j.expert * args.pipeline.weight_tiles + j.tile) * PIPELINE_TILE_ROWS;
+        values += (j.expert * pipeline.gemms[j.gemm].weight_tiles + j.tile) * PIPELINE_TILE_ROWS;
 #pragma unroll
         for (int i = 0; i < 64; i += 4) {
             const float4 v =
@@ -313,7 +329,7 @@ struct tile_sums {
     {
         if (16 * warp >= j.rows)
             return;
-        if (j.end_chunk != args.pipeline.chunks)
+        if (!j.finishes)
             return publish(j);
         if (j.first_chunk != 0)
             add_partials(j);
@@ -356,14 +372,17 @@ __global__ __launch_bounds__(PIPELINE_THREADS, 1) void fp8_gemm(const __grid_con
         for (job_list jobs; r.next_job(jobs, j);) {
             if (warp / 4 * FP8_WARPGROUP_TOKENS >= j.rows) {
                 pass_job(r, j);
+                jobs.mark_stored();
                 continue;
             }
             uint32_t thread = threadIdx.x;
             pin(thread); // what is derived from it must not hold registers between jobs
-            tile_sums sums = {args, thread / 32, thread % 32};
+            tile_sums sums = {{thread / 32, thread % 32}};
             sums.multiply<Groups, ByRow>(r, j);
-            sums.finish(jobs.current());
+            j = jobs.current();
+            tile_results{sums, args.pipeline, args.products[j.gemm], sums.sums}.finish(j);
             __syncwarp();
+            jobs.mark_stored();
         }
     } else {
         give_up_registers<40>();

@@ -20,9 +20,9 @@ MOE_DEVICE uint2 widen_codes(uint32_t word)
 }
 
 // A stage is the codes, then each lane's two scales, then the token. The second launch's token is f32.
-template <typename T, bool Second>
+template <typename T, bool Second, uint32_t Stages>
 struct stream {
-    static constexpr uint32_t stages = FP8_GEMV_STAGES, half_bytes = FP8_GEMV_CODE_BYTES / 2;
+    static constexpr uint32_t stages = Stages, half_bytes = FP8_GEMV_CODE_BYTES / 2;
     static constexpr uint32_t token_at = FP8_GEMV_CODE_BYTES + FP8_GEMV_SCALE_BYTES, stage_bytes = FP8_GEMV_STAGE_BYTES;
     static constexpr uint32_t token_bytes = FP8_CHUNK_COLS * (Second ? 4 : 2);
 
@@ -176,7 +176,7 @@ struct stream {
 };
 #endif
 
-template <typename T, bool Second>
+template <typename T, bool Second, uint32_t Stages>
 __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_constant__ fp8_gemv_args args)
 {
 #if MOE_HOPPER
@@ -186,7 +186,7 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_con
     if (top + fp8_source_row(8 * blockIdx.x) >= args.cols)
         return;
     const gemv_task task(args.plan, shared);
-    stream<T, Second> s(args, task);
+    stream<T, Second, Stages> s(args, task);
     task.start(s);
     if (args.rule.stored_scale)
         s.token_scale = args.rule.stored_scale[task.expert()];
@@ -208,11 +208,18 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_con
 #endif
 }
 
+template <typename T>
+const void *kernel_of(bool second, uint32_t stages)
+{
+    if (!second)
+        return reinterpret_cast<const void *>(fp8_gemv<T, false, FP8_GEMV_STAGES>);
+    return reinterpret_cast<const void *>(stages == FP8_GEMV_STAGES ? fp8_gemv<T, true, FP8_GEMV_STAGES>
+                                                                    : fp8_gemv<T, true, FP8_GEMV_STAGES - 1>);
+}
+
 } // namespace
 
-const void *fp8_gemv_kernel(moe_dtype type, int second)
+const void *fp8_gemv_kernel(moe_dtype type, int second, uint32_t stages)
 {
-    void (*const kernels[2][2])(fp8_gemv_args) = {{fp8_gemv<bf16, false>, fp8_gemv<bf16, true>},
-                                                  {fp8_gemv<fp16, false>, fp8_gemv<fp16, true>}};
-    return reinterpret_cast<const void *>(kernels[type == MOE_F16][second != 0]);
+    return type == MOE_F16 ? kernel_of<fp16>(second, stages) : kernel_of<bf16>(second, stages);
 }

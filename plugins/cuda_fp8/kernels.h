@@ -25,6 +25,7 @@ enum {
     FP8_WARPGROUP_TOKENS = 64,
     FP8_TILE_TOKENS = 2 * FP8_WARPGROUP_TOKENS,
     FP8_HALF_ROWS = PIPELINE_TILE_ROWS / 2,
+    FP8_SHUFFLED_ROWS = 32, /* fp8_source_row keeps a row within these */
     FP8_CHUNK_COLS = PIPELINE_TOKEN_BYTES,
     FP8_CODE_BYTES = PIPELINE_TILE_ROWS * FP8_CHUNK_COLS,
     FP8_MAX_SCALE_BYTES = 2 * PIPELINE_TILE_ROWS * 4,
@@ -37,8 +38,7 @@ enum {
     FP8_GEMV_CODE_BYTES = FP8_CODE_BYTES / FP8_GEMV_UNITS,
     FP8_GEMV_SCALE_BYTES = 32 * 8,
     FP8_GEMV_STAGE_BYTES = FP8_GEMV_CODE_BYTES + FP8_GEMV_SCALE_BYTES + 4 * FP8_CHUNK_COLS,
-    FP8_GEMV_STAGES = 3,
-    FP8_GEMV_WARP_BYTES = FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES
+    FP8_GEMV_STAGES = 3
 };
 
 /* The row that wgmma sees as its column n. It gives each thread runs of 8 neighbouring outputs. */
@@ -66,8 +66,7 @@ typedef enum fp8_epilogue {
     FP8_TO_FP16
 } fp8_epilogue;
 
-typedef struct fp8_gemm_args {
-    pipeline_args pipeline;
+typedef struct fp8_product {
     const uint8_t *weights;  /* [experts][tiles][chunks] */
     const float *row_scales; /* this and the next: [experts][tiles][256]; or NULL */
     const float *biases;
@@ -78,9 +77,15 @@ typedef struct fp8_gemm_args {
     const float *row_weight; /* before an activation's bias, or after a product's; NULL means 1 */
     uint32_t output_stride;
     uint32_t chunk_bytes;
+    uint32_t last_code_bytes; /* what the last tile needs of a chunk's codes */
     fp8_epilogue epilogue;
     uint32_t plain_silu; /* `glu` has no clamps and no factors */
     glu_args glu;
+} fp8_product;
+
+typedef struct fp8_gemm_args {
+    pipeline_args pipeline;
+    fp8_product products[PIPELINE_MAX_GEMMS];
 } fp8_gemm_args;
 
 /* The first launch quantizes 16-bit tokens and writes f32 activations, which the second quantizes in turn. */
@@ -111,7 +116,8 @@ typedef struct fp8_quantize_args {
 
 /* `groups` is the number of scales along a chunk: 1 or 2. */
 const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row);
-const void *fp8_gemv_kernel(moe_dtype type, int second);
+/* The second launch may have one stage less than FP8_GEMV_STAGES. */
+const void *fp8_gemv_kernel(moe_dtype type, int second, uint32_t stages);
 const void *fp8_quantize_kernel(moe_dtype input_type);
 
 MOE_END_DECLS

@@ -152,7 +152,8 @@ void bank_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes
     for (uint32_t i = 0; i < b.num_first; i++)
         sizes->resident_bytes += projection_bytes(&b, &b.first[i]);
     const uint32_t tokens = MOE_MIN(num_tokens, b.batch_limit);
-    sizes->workspace_bytes = batch_workspace_bytes(config, tokens) + bank_buffer_bytes(&b, tokens);
+    sizes->workspace_bytes =
+        batch_workspace_bytes(config, tokens) + batch_sort_bytes(config, tokens) + bank_buffer_bytes(&b, tokens);
 }
 
 static int32_t input_column(const int32_t *order, uint32_t col)

@@ -56,7 +56,7 @@ bool prefers_wide(const bank *b, uint32_t tokens);
 tiling choose_tiling(const bank *b, bool wide, uint32_t tokens);
 
 /* Sets the stages and the burst, given the bytes of a stage. */
-void choose_stages(const bank *b, const projection *p, bool wide, pipeline_args *pipeline);
+void choose_stages(const bank *b, coding c, bool wide, pipeline_args *pipeline);
 
 bool prefers_gemv(const bank *b, uint32_t tokens);
 
@@ -65,7 +65,7 @@ uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens);
 
 /* ---- run.c ---- */
 
-/* What a batch needs beyond batch_workspace_bytes. */
+/* What a batch needs beyond batch_workspace_bytes and batch_sort_bytes. */
 uint64_t bank_buffer_bytes(const bank *b, uint32_t tokens);
 moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error);
 

@@ -20,6 +20,8 @@ struct job_sums {
     uint32_t warp, lane;
     float (&sums)[2][N / 2];
     float2 factors;
+    const packed_matrix &weights = args.weights[j.gemm];
+    const epilogue &e = args.epilogues[j.gemm];
 
     MOE_DEVICE bool has_token(int token) const
     {
@@ -69,9 +71,9 @@ struct job_sums {
     template <typename Stored, typename Make>
     MOE_DEVICE void store_each(uint32_t row, uint32_t col, uint32_t element_bytes, Make make) const
     {
-        uint32_t stride = args.epilogue.stride * element_bytes;
+        uint32_t stride = e.stride * element_bytes;
         pin(stride); // or its multiples would be worked out once, and hold registers for ever
-        uint8_t *output = static_cast<uint8_t *>(args.epilogue.output) + (row * stride + col * element_bytes);
+        uint8_t *output = static_cast<uint8_t *>(e.output) + (row * stride + col * element_bytes);
 #pragma unroll
         for (int i = 0; i < N / 4; i++) {
             const int token = i / 2 * 8 + i % 2;
@@ -101,7 +103,7 @@ struct job_sums {
         for (int i = 0; i < (N + 63) / 64 * 2 && !T::is_bf16; i++) {
             const uint32_t at = row + i / 2 * 64 + lane / 4 * 8 + i % 2;
             if (at < j.first_row + j.rows)
-                own[i] = args.epilogue.row_scale[at] * args.epilogue.row_weight[at];
+                own[i] = e.row_scale[at] * e.row_weight[at];
         }
 #pragma unroll
         for (int i = 0; i < N / 4 && !T::is_bf16; i++) {
@@ -129,8 +131,7 @@ struct job_sums {
 
     MOE_DEVICE void store_any(uint32_t row, uint32_t place) const
     {
-        const epilogue &e = args.epilogue;
-        const float4 biases = load_biases(args.weights, j.expert, place / STRIP_ROWS, lane / 4);
+        const float4 biases = load_biases(weights, j.expert, place / STRIP_ROWS, lane / 4);
 #pragma unroll 1 // unrolled, this would be most of the binary
         for (uint32_t n = 0; 8 * n < j.rows; n++) {
             float4 v[2];
@@ -149,16 +150,16 @@ struct job_sums {
     MOE_DEVICE void finish()
     {
         const uint32_t strip = j.tile * TILE_STRIPS + warp;
-        if (strip >= args.weights.strips)
+        if (strip >= weights.strips)
             return;
-        if (j.end_chunk != args.pipeline.chunks)
+        if (!j.finishes)
             return publish();
         if (j.first_chunk != 0)
             add_partials();
         const uint32_t row = j.first_row + 2 * (lane % 4), place = strip * STRIP_ROWS + lane / 4 * 4;
-        if (!args.epilogue.simple)
+        if (!e.simple)
             store_any(row, place);
-        else if (args.epilogue.kind != EPILOGUE_GLU)
+        else if (e.kind != EPILOGUE_GLU)
             store_sums(row, place);
         else
             store_swiglu(row, place);
@@ -177,7 +178,7 @@ MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jo
     uint32_t thread = threadIdx.x;
     pin(thread); // what is derived from it for one N must not hold registers during another
     const uint32_t warp = thread / 32, lane = thread % 32;
-    mainloop<T, C, N> loop(r, args.weights, j, warp, lane);
+    mainloop<T, C, N> loop(r, args.weights[j.gemm], j, warp, lane);
 #if MOE_HOPPER
     if constexpr (Wide)
         loop.run_by_warpgroup();
@@ -201,10 +202,11 @@ MOE_DEVICE void run_block(const gemm_args &args)
         for (job_list jobs; r.next_job(jobs, j);) {
             run_job<T, C, Wide, MOE_HOPPER ? gemm_token_unit(true, Wide) : max_tokens>(args, r, jobs, j);
             __syncwarp();
+            jobs.mark_stored();
         }
     } else {
         give_up_registers<Wide ? 56 : 48>();
-        feed_ring<max_tokens, weight_loader<C>>(r, args.weights, warp);
+        feed_ring<max_tokens, weight_loader<C>>(r, args, warp);
     }
 }
 

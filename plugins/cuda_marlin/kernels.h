@@ -55,8 +55,8 @@ LAYOUT_FUNCTION uint32_t gemm_stage_bytes(coding c, uint32_t chunk_groups, uint3
 
 typedef struct gemm_args {
     pipeline_args pipeline;
-    packed_matrix weights;
-    epilogue epilogue;
+    packed_matrix weights[PIPELINE_MAX_GEMMS];
+    epilogue epilogues[PIPELINE_MAX_GEMMS];
 } gemm_args;
 
 /* ---- The matrix-vector kernel for a few tokens: gemv.cu ---- */

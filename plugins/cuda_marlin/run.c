@@ -1,7 +1,7 @@
 /* Queues a bank's kernels. The usual chains are
  *
  *     a few tokens    gemv (gate and up, activated) -> gemv (down, summed)
- *     more            sort -> gemm (gate and up, activated) -> gemm (down) -> combine
+ *     more            sort -> gemm (gate and up, activated; then down) -> combine
  *
  * `gather` comes before a GEMM whose input needs reordering or padding. `activate` comes before the GEMM of
  * `down` if the activation is not fused, and with fp16, whose range the activations may exceed. */
@@ -114,25 +114,34 @@ static void launch_activate(run *r)
     launch_on_rows(r, activate_kernel(b->config->dtype), args.cols, &args);
 }
 
-static void launch_gemm(run *r, const projection *p, epilogue e)
+/* Adds a GEMM to the launch that is being made up. */
+static void add_gemm(run *r, gemm_args *args, const projection *p, epilogue e)
 {
     const bank *b = r->b;
-    gemm_args args = {.weights = p->packed, .epilogue = e};
-    pipeline_args *pipeline = &args.pipeline;
+    pipeline_args *pipeline = &args->pipeline;
+    const uint32_t index = pipeline->num_gemms++;
+    pipeline_gemm *gemm = &pipeline->gemms[index];
+    *gemm =
+        (pipeline_gemm){.input = input_of(r, p), .weight_tiles = tile_count(&p->packed), .chunks = p->packed.chunks};
     if (p->role != MOE_ROLE_DOWN && b->gathers) {
         const gather_args gather = {r->batch.input, p->order, r->batch.sorted,
                                     r->at.gathered, p->cols,  padded(p->cols)};
         launch_on_rows(r, gather_kernel(), p->cols, &gather);
     } else if (p->role != MOE_ROLE_DOWN) {
-        pipeline->input_row = r->batch.sorted.token;
+        gemm->input_row = r->batch.sorted.token;
     }
-    pipeline->input = input_of(r, p);
-    pipeline->weight_tiles = tile_count(&p->packed);
-    pipeline->chunks = p->packed.chunks;
-    pipeline->stage_bytes = gemm_stage_bytes(p->coding, p->packed.chunk_groups, r->batch.tiling.tile_tokens);
-    choose_stages(b, p, r->wide, pipeline);
-    batch_multiply(&r->batch, gemm_kernel(b->config->dtype, p->coding, r->wide), pipeline,
-                   p != &b->last && !activates_apart(b) ? b->last.packed.chunks : 0);
+    args->weights[index] = p->packed;
+    args->epilogues[index] = e;
+    const uint32_t stage_bytes = gemm_stage_bytes(p->coding, p->packed.chunk_groups, r->batch.tiling.tile_tokens);
+    pipeline->stage_bytes = MOE_MAX(pipeline->stage_bytes, stage_bytes);
+}
+
+/* Leaves `args` empty, for the next launch. */
+static void launch_gemms(run *r, gemm_args *args, coding c)
+{
+    choose_stages(r->b, c, r->wide, &args->pipeline);
+    batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, c, r->wide), &args->pipeline);
+    *args = (gemm_args){0};
 }
 
 static void launch_gemv(run *r, const projection *p, epilogue e)
@@ -162,18 +171,25 @@ static void run_few_tokens(run *r)
     launch_gemv(r, &b->last, (epilogue){.output = r->batch.output, .stride = b->last.rows});
 }
 
-static void run_sorted(run *r)
+static void run_sorted(run *r, uintptr_t workspace)
 {
     const bank *b = r->b;
+    const packed_matrix *m = b->num_first ? &b->first[0].packed : &b->last.packed;
     r->wide = prefers_wide(b, r->batch.routing.tokens);
     r->batch.tiling = choose_tiling(b, r->wide, r->batch.routing.tokens);
-    batch_sort(&r->batch);
-    for (uint32_t i = 0; i < b->num_first; i++)
-        launch_gemm(r, &b->first[i], first_epilogue(r, i));
+    batch_sort(&r->batch, workspace,
+               (weight_tiles){m->data, m->expert_bytes, tile_strips(m, 0) * m->strip_bytes, tile_count(m)});
+    gemm_args args = {0};
+    for (uint32_t i = 0; i < b->num_first; i++) {
+        add_gemm(r, &args, &b->first[i], first_epilogue(r, i));
+        if (activates_apart(b) || b->first[i].coding != b->last.coding)
+            launch_gemms(r, &args, b->first[i].coding);
+    }
     if (activates_apart(b))
         launch_activate(r);
     const epilogue last = last_epilogue(r);
-    launch_gemm(r, &b->last, last);
+    add_gemm(r, &args, &b->last, last);
+    launch_gemms(r, &args, b->last.coding);
     batch_combine(&r->batch, last.output, last.stride, last.row_weight != NULL);
 }
 
@@ -182,11 +198,11 @@ moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error)
     run r = {.b = b, .batch = batch_begin(b->config, &b->routing, args, b->hopper)};
     uintptr_t workspace = 0;
     while (batch_next(&r.batch, args, b->batch_limit, &workspace)) {
-        carve(b, r.batch.routing.tokens, workspace, &r.at);
+        workspace = carve(b, r.batch.routing.tokens, workspace, &r.at);
         if (prefers_gemv(b, r.batch.routing.tokens))
             run_few_tokens(&r);
         else
-            run_sorted(&r);
+            run_sorted(&r, workspace);
     }
     return cuda_end(&r.batch.queue, "launching the kernels of cuda_marlin", error);
 }

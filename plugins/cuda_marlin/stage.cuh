@@ -53,8 +53,8 @@ struct weight_loader {
     uint32_t strips;
     bool read_once;
 
-    MOE_DEVICE weight_loader(const packed_matrix &matrix, const job &j)
-        : m(matrix), tile(m.data + tile_offset(&m, j.expert, j.tile)), strips(tile_strips(&m, j.tile)),
+    MOE_DEVICE weight_loader(const gemm_args &args, const job &j)
+        : m(args.weights[j.gemm]), tile(m.data + tile_offset(&m, j.expert, j.tile)), strips(tile_strips(&m, j.tile)),
           read_once(j.read_once)
     {
     }

@@ -20,11 +20,11 @@ tiling choose_tiling(const bank *b, bool wide, uint32_t tokens)
 
 /* About 64 KB of weights in flight for each multiprocessor keep memory busy, and more only lengthens its queues. Memory
  * serves the short chunks of 4-bit weights a little faster in bursts. */
-void choose_stages(const bank *b, const projection *p, bool wide, pipeline_args *pipeline)
+void choose_stages(const bank *b, coding c, bool wide, pipeline_args *pipeline)
 {
     const uint64_t reserved = 1024, shared_bytes = b->config->device->shared_memory_bytes;
     const uint64_t room = (wide ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
-    const bool short_chunks = code_bits(p->coding) == 4;
+    const bool short_chunks = code_bits(c) == 4;
     const uint32_t wanted = wide ? (short_chunks ? PIPELINE_MAX_STAGES : 4) : (short_chunks ? 6 : 3);
     pipeline->stages = (uint32_t)MOE_MIN(room / pipeline->stage_bytes, wanted);
     pipeline->burst = !wide && pipeline->stages == 6 ? 4 : 1;
@@ -34,9 +34,10 @@ bool prefers_gemv(const bank *b, uint32_t tokens)
 {
     const projection *p = &b->last;
     const uint32_t fragments = choose_gemv_fragments(b, tokens);
+    const double slowness = p->coding == CODING_FP4 ? 0.92 : 0.87;
     return !b->gathers && (!b->num_first || b->fused) &&
            batch_prefers_gemv(b->config, tokens, b->first[0].packed.expert_bytes + p->packed.expert_bytes,
-                              gemv_warp_bytes(p->coding, fragments, b->config->dtype), 0.86);
+                              gemv_warp_bytes(p->coding, fragments, b->config->dtype), slowness);
 }
 
 uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens)

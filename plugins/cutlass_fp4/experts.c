@@ -276,9 +276,9 @@ static void gather(const fp4_experts *e, batch *b, const buffers *at, const moe_
     }
     const void *kernel = run->input_codes ? fp4_gather_codes_kernel(kind) : fp4_gather_kernel(kind, e->config->dtype);
     const cuda_shape shape = {
-        {(uint32_t)moe_ceil_div(r->tokens, args.block_tokens), 1, 1}, FP4_GATHER_THREADS, 8 * routing_experts(r)};
-    cudaLaunchAttribute cooperative = {.id = cudaLaunchAttributeCooperative, .val.cooperative = 1};
-    fp4_launch_with(&b->queue, kernel, shape, stages ? &cooperative : NULL, &args);
+        {(uint32_t)moe_ceil_div(r->tokens, args.block_tokens)}, FP4_GATHER_THREADS, 8 * routing_experts(r)};
+    const cudaLaunchAttribute cooperative = {.id = cudaLaunchAttributeCooperative, .val.cooperative = 1};
+    cuda_launch_with(&b->queue, kernel, shape, stages ? &cooperative : NULL, &args);
 }
 
 static void multiply(const fp4_experts *e, batch *b, const buffers *at, const fp4_matrix *m, const fp4_product *product)

@@ -55,18 +55,6 @@ CUresult fp4_encode_tensor_map(CUtensorMap *map, CUtensorMapDataType type, cuuin
     return CUDA_SUCCESS;
 }
 
-void fp4_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, cudaLaunchAttribute *attribute,
-                     void *argument)
-{
-    const cudaLaunchConfig_t config = {.gridDim = {shape.blocks[0], shape.blocks[1], shape.blocks[2]},
-                                       .blockDim = {shape.threads, 1, 1},
-                                       .dynamicSmemBytes = shape.shared_bytes,
-                                       .stream = queue->stream,
-                                       .attrs = attribute,
-                                       .numAttrs = attribute != NULL};
-    CUDA_TRY(queue, cudaLaunchKernelExC(&config, kernel, &argument));
-}
-
 void fp4_gemm_launch(cuda_queue *queue, const fp4_gemm *gemm, const fp4_gemm_args *args)
 {
     fp4_launch launch;
@@ -74,8 +62,8 @@ void fp4_gemm_launch(cuda_queue *queue, const fp4_gemm *gemm, const fp4_gemm_arg
     gemm->plan(args, &launch);
     planning = NULL;
 
-    cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {gemm->cluster, 1, 1}};
+    const cudaLaunchAttribute cluster = cuda_clusters_of(gemm->cluster);
     const cuda_shape shape = {
         {launch.blocks[0], launch.blocks[1], launch.blocks[2]}, gemm->threads, gemm->shared_bytes};
-    fp4_launch_with(queue, gemm->kernel, shape, gemm->cluster > 1 ? &cluster : NULL, launch.argument);
+    cuda_launch_with(queue, gemm->kernel, shape, gemm->cluster > 1 ? &cluster : NULL, launch.argument);
 }

@@ -14,10 +14,6 @@ typedef enum fp4_tile {
 /* Its kernel is NULL if this build has none for the architecture, which is 100 for sm_100. */
 fp4_gemm fp4_gemm_for(uint32_t arch, moe_block_kind kind, fp4_tile tile);
 
-/* cuda_launch with an attribute, or NULL, in place of chaining. No side of the grid may be 0. */
-void fp4_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, cudaLaunchAttribute *attribute,
-                     void *argument);
-
 void fp4_gemm_launch(cuda_queue *queue, const fp4_gemm *gemm, const fp4_gemm_args *args);
 
 #endif

@@ -25,11 +25,19 @@ typedef struct batch {
     sorted_rows sorted;
     uint32_t *counters;
     float *partials;
-    uint32_t gemms;         /* launched since the sort */
-    uint32_t awaited_tiles; /* of the last one, if it counts its finished rows; else 0 */
-    uint32_t awaited_blocks;
+    uint32_t launches; /* of GEMMs, since the sort */
     bool follows_sort; /* the caller's to clear, if it launches a kernel of its own */
 } batch;
+
+static inline uint32_t batch_input_cols(const moe_op_config *config)
+{
+    return config->kind == MOE_OP_LINEAR ? config->linear->input_size : config->experts->hidden_size;
+}
+
+static inline uint32_t batch_output_cols(const moe_op_config *config)
+{
+    return config->kind == MOE_OP_LINEAR ? config->linear->output_size : config->experts->hidden_size;
+}
 
 static inline uint32_t routing_experts(const routing *r)
 {
@@ -47,6 +55,8 @@ static inline double routing_expert_rows(const routing *r, uint32_t tokens)
     return r->num_experts ? (double)tokens * r->top_k / r->num_ids : tokens;
 }
 
+/* ---- batch.c ---- */
+
 /* NULL if the sort can take the bank's experts. */
 const char *routing_probe(const moe_experts_config *experts, moe_error *reason);
 
@@ -62,7 +72,7 @@ moe_status routing_prepare(const moe_op_config *config, moe_source *source, rout
 /* The most tokens in a batch, if the caller's own buffers take `token_bytes` for each. */
 uint32_t batch_limit(const moe_op_config *config, uint64_t token_bytes);
 
-/* The workspace of a batch, short of the caller's own buffers. */
+/* The workspace of a batch, short of batch_sort_bytes and the caller's own buffers. */
 uint64_t batch_workspace_bytes(const moe_op_config *config, uint32_t tokens);
 
 /* Starts before the first batch. End with cuda_end on the queue. */
@@ -71,18 +81,25 @@ batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_ar
 /* Moves on to the next batch of at most `limit` tokens, if there is one. The caller's buffers start at `*workspace`. */
 bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *workspace);
 
-void batch_sort(batch *b);
-
-/* Fills in what `args` lacks: the caller sets its input, weight_tiles, chunks, stages and stage_bytes. `args` must be
- * the start of the kernel's argument. If the next launch is a GEMM of this one's output, `next_chunks` is its chunks;
- * else 0. */
-void batch_multiply(batch *b, const void *kernel, pipeline_args *args, uint32_t next_chunks);
-
 /* Adds 16-bit rows up into the output. `weighted` says that the routing weights are in them already. */
 void batch_combine(batch *b, const void *rows, uint32_t stride, bool weighted);
 
 /* The same with any combining kernel. The caller sets the rows, their stride and weights, and any biases. */
 void batch_combine_with(batch *b, const void *kernel, combine_args args);
+
+/* ---- pipeline.c ---- */
+
+uint64_t batch_sort_bytes(const moe_op_config *config, uint32_t tokens);
+
+/* The sort and the GEMMs after it take batch_sort_bytes at `workspace`. Meanwhile some of the weights of the `first`
+ * GEMM are fetched into the L2 cache. */
+void batch_sort(batch *b, uintptr_t workspace, weight_tiles first);
+
+/* Fills in what `args` lacks: the caller sets the GEMMs and the stages. `args` must be the start of the kernel's
+ * argument. */
+void batch_multiply(batch *b, const void *kernel, pipeline_args *args);
+
+/* ---- gemv.c ---- */
 
 /* Whether so many tokens take the two launches of gemv.h, given the `warp_bytes` of the second. `slowness` is the time
  * that its kernels take for an expert, even one that another token has just read, over the time that a GEMM takes. */

@@ -69,11 +69,12 @@ __global__ __launch_bounds__(COMBINE_THREADS) void combine_rows(const __grid_con
             rows[i] = first + i < args.slots && col < args.cols ? __ldcg(row_of_slot + first + i) : -1;
         wait_for_previous_kernel();
 
+        // These are read once, and should not push out the last rows of the GEMM, which the L2 cache still has.
         uint4 values[batch];
 #pragma unroll
         for (uint32_t i = 0; i < batch; i++) {
             const auto *row = reinterpret_cast<const uint4 *>(from + static_cast<int64_t>(rows[i]) * args.row_stride);
-            values[i] = rows[i] >= 0 ? __ldcg(row) : uint4{0, 0, 0, 0};
+            values[i] = rows[i] >= 0 ? __ldcs(row) : uint4{0, 0, 0, 0};
             weights[i] = rows[i] >= 0 && args.row_weight ? __ldcg(args.row_weight + rows[i]) : 1;
         }
 #pragma unroll

@@ -2,6 +2,10 @@
 #include "common/cuda/batch.h"
 #include "common/numeric.h"
 
+enum {
+    EVEN_SHARES = 4 /* up to this many blocks on each multiprocessor, it matters that none gets more */
+};
+
 static uint32_t most_warps(const moe_op_config *config, uint32_t warp_bytes)
 {
     return (uint32_t)MOE_MIN((config->device->shared_memory_bytes - GEMV_STATIC_BYTES) / warp_bytes, GEMV_MAX_WARPS);
@@ -21,15 +25,29 @@ bool batch_prefers_gemv(const moe_op_config *config, uint32_t tokens, uint64_t e
     return (slowness * reads - distinct) * (double)expert_bytes < 170e3 * config->device->compute_units;
 }
 
-/* The warps that share a row's columns: about as many as lets all blocks run at once. A block that has a multiprocessor
- * to itself leaves room for the other launch. Where blocks must take turns anyway, short-lived ones even out the end.
- */
-static uint32_t choose_parts(const batch *b, const gemv_plan *plan, uint32_t share, uint32_t block_rows)
+/* These two choose the warps that share a row's columns. `share` is the most blocks that a multiprocessor gets.
+ *
+ * The first launch has about as many as lets all blocks run at once. A block that has a multiprocessor to itself leaves
+ * room for the other launch. Where blocks must take turns, short-lived ones even out the end, which matters more the
+ * fewer turns there are. */
+static uint32_t first_parts(const batch *b, const gemv_plan *plan, uint64_t blocks, uint32_t share)
 {
-    const uint32_t most = most_warps(b->config, plan->warp_bytes), alone = plan->sum_slots ? 16 : 24;
-    const uint32_t at_once = MOE_MIN((share == 1 ? alone : (most + 1) / share) / block_rows, plan->chunks / 2);
-    const uint32_t longest = !plan->sum_slots ? 2 * plan->stages : share > 2 ? 3 * plan->stages : plan->chunks;
-    return MOE_MIN(MOE_MAX(at_once, (uint32_t)moe_ceil_div(plan->chunks, longest)), most / block_rows);
+    const uint32_t most = most_warps(b->config, plan->warp_bytes), few_turns = 12;
+    const uint64_t fitting = share == 1 ? most * 3 / 4 : (uint64_t)most * b->config->device->compute_units / blocks;
+    const uint32_t at_once = (uint32_t)MOE_MIN(fitting, plan->chunks / 2);
+    const uint32_t longest = share <= few_turns ? plan->stages : 2 * plan->stages;
+    const uint32_t in_turns = (uint32_t)MOE_MIN(moe_ceil_div(plan->chunks, longest), most / 2);
+    return at_once > most / 4 ? at_once : MOE_MAX(MOE_MAX(at_once, in_turns), 1);
+}
+
+/* A block of the second has all of a token's slots. Small blocks start sooner, beside those of the first launch. */
+static uint32_t second_parts(const batch *b, const gemv_plan *plan, uint32_t slots, uint32_t share)
+{
+    const uint32_t most = most_warps(b->config, plan->warp_bytes);
+    if (share > EVEN_SHARES)
+        return (uint32_t)MOE_MIN(moe_ceil_div(plan->chunks, 3ULL * plan->stages), most / slots);
+    const uint32_t at_once = most / MOE_MAX(share, 2) / slots;
+    return MOE_MAX(MOE_MIN(at_once, plan->chunks / (2 * plan->stages)), 1);
 }
 
 void batch_gemv(batch *b, const void *kernel, gemv_plan *plan)
@@ -39,16 +57,17 @@ void batch_gemv(batch *b, const void *kernel, gemv_plan *plan)
     cuda_shape shape = {.blocks = {plan->tile_units, b->rows / block_rows, plan->tiles}};
     const uint64_t blocks = (uint64_t)shape.blocks[0] * shape.blocks[1] * shape.blocks[2];
     const uint32_t share = (uint32_t)moe_ceil_div(blocks, device->compute_units); /* of each multiprocessor */
-    plan->part_chunks = (uint32_t)moe_ceil_div(plan->chunks, choose_parts(b, plan, share, block_rows));
+    const uint32_t parts = plan->sum_slots ? second_parts(b, plan, slots, share) : first_parts(b, plan, blocks, share);
+    plan->part_chunks = (uint32_t)moe_ceil_div(plan->chunks, parts);
     plan->parts = (uint32_t)moe_ceil_div(plan->chunks, plan->part_chunks);
     plan->per_part = (uint32_t)moe_ceil_div(1 << 16, plan->parts);
     plan->per_slot = (uint32_t)moe_ceil_div(1 << 16, slots);
     plan->routing = b->routing;
     plan->accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0;
-    plan->trigger = plan->sum_slots ? TRIGGER_AT_END : share <= 3 ? TRIGGER_AFTER_LOADS : TRIGGER_AT_START;
+    plan->trigger = plan->sum_slots ? TRIGGER_AT_END : share <= 2 ? TRIGGER_AFTER_LOADS : TRIGGER_AT_START;
     shape.threads = 32 * block_rows * plan->parts;
     shape.shared_bytes = block_rows * plan->parts * plan->warp_bytes;
-    if (plan->sum_slots && share <= 4) /* ask for so much that no multiprocessor takes more than its share */
+    if (plan->sum_slots && share <= EVEN_SHARES) /* ask for so much that no multiprocessor takes more than its share */
         shape.shared_bytes = MOE_MAX(shape.shared_bytes, (uint32_t)device->shared_memory_bytes / (share + 1) + 512);
     cuda_launch(&b->queue, kernel, shape, plan);
 }

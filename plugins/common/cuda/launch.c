@@ -98,26 +98,23 @@ static cudaLaunchConfig_t config_of(const cuda_queue *queue, cuda_shape shape)
     };
 }
 
-static void launch(cuda_queue *queue, const void *kernel, cuda_shape shape, bool clusters, const void *argument)
+void cuda_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, const cudaLaunchAttribute *attribute,
+                      const void *argument)
 {
-    cudaLaunchAttribute attributes[] = {
-        {.id = cudaLaunchAttributeProgrammaticStreamSerialization, .val.programmaticStreamSerializationAllowed = 1},
-        {.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {shape.blocks[0], 1, 1}}};
+    cudaLaunchAttribute attributes[2] = {
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization, .val.programmaticStreamSerializationAllowed = 1}};
     cudaLaunchConfig_t config = config_of(queue, shape);
-    config.attrs = attributes + !queue->chained;
-    config.numAttrs = queue->chained + clusters;
+    config.attrs = attributes;
+    config.numAttrs = queue->chained;
+    if (attribute)
+        attributes[config.numAttrs++] = *attribute;
     void *arguments[] = {(void *)argument};
     CUDA_TRY(queue, cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument)
 {
-    launch(queue, kernel, shape, false, argument);
-}
-
-void cuda_launch_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument)
-{
-    launch(queue, kernel, shape, true, argument);
+    cuda_launch_with(queue, kernel, shape, NULL, argument);
 }
 
 uint32_t cuda_allow_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape)

@@ -57,8 +57,14 @@ typedef struct cuda_shape {
 /* Every kernel takes one struct, by value. */
 void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument);
 
-/* The same on Hopper, with each run of shape.blocks[0] blocks as a cluster. */
-void cuda_launch_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape, const void *argument);
+/* The same with one more attribute, or NULL. */
+void cuda_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, const cudaLaunchAttribute *attribute,
+                      const void *argument);
+
+static inline cudaLaunchAttribute cuda_clusters_of(uint32_t blocks)
+{
+    return (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {blocks, 1, 1}};
+}
 
 /* Lets a loaded kernel have the largest clusters that the device can run, and returns their size. */
 uint32_t cuda_allow_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape);

@@ -267,6 +267,12 @@ MOE_DEVICE uint64_t cache_policy(bool read_once)
     return read_once ? first : normal;
 }
 
+MOE_DEVICE void prefetch_bulk(const void *from, uint32_t bytes)
+{
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+                 "l"(cache_policy(true)));
+}
+
 MOE_DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, uint64_t policy)
 {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -12,41 +12,47 @@ constexpr uint32_t token_loader_threads = 64;
 
 extern __shared__ __align__(1024) uint8_t pipeline_memory[];
 
-// A block's jobs in order, as its scheduler leaves them. Each has two barriers, at which the scheduler's lanes arrive.
+// A block's jobs in order, as its scheduler leaves them. Each has two barriers at which the scheduler's lanes arrive,
+// and one at which the multiplying warps do.
 struct job_list {
-    static constexpr uint32_t kept = 16, job_bytes = 32; // the scheduler is at most 4 jobs more than the stages ahead
-    static constexpr uint32_t known = 16, input_ready = 24;
+    static constexpr uint32_t kept = 16, job_bytes = 48; // the scheduler is at most 4 jobs more than the stages ahead
+    static constexpr uint32_t known = 16, input_ready = 24, stored = 32;
     static_assert(kept >= PIPELINE_MAX_STAGES + 4 && kept * job_bytes < PIPELINE_JOBS_BYTES, "room for the jobs");
-    uint32_t index = 2 * kept - 1;
+    uint32_t address = nearly_done() - job_bytes;
+    uint32_t parity = 1;
 
-    // The loader of weights arrives here once for each job.
+    // The loader of weights arrives here once for each job. It lies just after the jobs.
     static MOE_DEVICE uint32_t nearly_done()
     {
         return shared_address(pipeline_memory) + kept * job_bytes;
     }
 
-    MOE_DEVICE uint32_t address() const
-    {
-        return shared_address(pipeline_memory) + index % kept * job_bytes;
-    }
-
     MOE_DEVICE void advance()
     {
-        index = (index + 1) % (2 * kept);
+        address += job_bytes;
+        if (address % PIPELINE_JOBS_BYTES == kept * job_bytes) {
+            address -= kept * job_bytes;
+            parity ^= 1;
+        }
     }
 
     MOE_DEVICE job next_once(uint32_t barrier)
     {
         advance();
-        barrier_wait(address() + barrier, index / kept);
+        barrier_wait(address + barrier, parity);
         return current();
+    }
+
+    MOE_DEVICE void mark_stored() const
+    {
+        barrier_arrive(address + stored);
     }
 
     // Asking again costs a few instructions, which is less than the registers to remember.
     MOE_DEVICE job current() const
     {
         uint32_t w[4];
-        load_shared_16(w, address());
+        load_shared_16(w, address);
         return unpack_job({w[0], w[1], uniform(w[2]), uniform(w[3])}); // the two that steer branches
     }
 };
@@ -97,9 +103,10 @@ struct ring {
             fence_async_proxy();
         }
         if (threadIdx.x < job_list::kept) {
-            const uint32_t at = job_list{threadIdx.x}.address();
+            const uint32_t at = shared_address(pipeline_memory) + threadIdx.x * job_list::job_bytes;
             barrier_init(at + job_list::known, 32);
             barrier_init(at + job_list::input_ready, 32);
+            barrier_init(at + job_list::stored, 32 * PIPELINE_WARPS);
         }
         if (threadIdx.x == 0)
             barrier_init(job_list::nearly_done(), 32);

@@ -154,9 +154,10 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
                                 .cols = r->hidden_size,
                                 .first_row = begin / block_rows * block_rows};
     if (begin != end && route->cluster_blocks && tokens <= CLUSTER_TOKENS) {
-        cuda_launch_clusters(queue, cluster_route_kernel(config->dtype),
-                             cluster_shape(route->cluster_blocks, route->matrix.rows, tokens),
-                             &(cluster_route_args){logits, *choose, end});
+        const cudaLaunchAttribute cluster = cuda_clusters_of(route->cluster_blocks);
+        cuda_launch_with(queue, cluster_route_kernel(config->dtype),
+                         cluster_shape(route->cluster_blocks, route->matrix.rows, tokens), &cluster,
+                         &(cluster_route_args){logits, *choose, end});
         return;
     }
     const cuda_shape shape = {{(uint32_t)moe_ceil_div(tokens, large ? LOGITS_LARGE_TOKENS : LOGITS_SMALL_TOKENS),

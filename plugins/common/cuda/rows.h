@@ -51,15 +51,26 @@ typedef struct sorted_rows {
     float *output_weight;
 } sorted_rows;
 
-/* Launch with a block for each block_slots routed slots, at least as many threads, and 8 bytes of shared memory for
- * each expert. */
+/* An expert's last tile may be short. Addresses and sizes are multiples of 16. */
+typedef struct weight_tiles {
+    const uint8_t *data;
+    uint64_t expert_bytes;
+    uint32_t tile_bytes;
+    uint32_t tiles; /* of each expert */
+} weight_tiles;
+
+/* Each of the first `blocks` sorts block_slots routed slots. It needs at least as many threads, and 8 bytes of shared
+ * memory for each expert. On Hopper, each further block prefetches the start of one tile of one slot's weights. */
 typedef struct sort_args {
     routing routing;
     sorted_rows sorted;
     uint32_t tile_rows;
+    uint32_t blocks;
     uint32_t block_slots;
     uint32_t num_counters; /* a multiple of 4 */
     uint32_t *counters;    /* zeroed for the kernels that follow */
+    weight_tiles weights;
+    uint32_t prefetch_bytes; /* at most tile_bytes */
 } sort_args;
 
 /* Launch with tokens x column blocks. */

@@ -5,16 +5,18 @@
 // blocks idle, so their chunks are cut into parts:
 //
 //     items      |    0    |    1    |    2    |    3    |
-//     tickets    |    0    |    1    | 2  | 3  | 4  | 5  |
+//     tickets    |    0    |    1    | 2  | 4  | 3  | 5  |
 //
-// An item's last part finishes it, adding the partial sums that the others have published. So a block waits only for
-// lower tickets, which running blocks hold, and the blocks need not be resident together.
+// An item's last part finishes it, adding the partial sums that the others, which started earlier, have published. So a
+// block waits only for lower tickets, which running blocks hold, and the blocks need not be resident together. The
+// tickets of a second GEMM follow those of the first.
 #pragma once
 
 #include "common/cuda/halves.cuh"
 #include "common/cuda/pipeline.h"
 
 struct job {
+    uint32_t gemm;
     uint32_t expert;
     uint32_t tile; // of the weights
     uint32_t first_row;
@@ -23,66 +25,113 @@ struct job {
     uint32_t end_chunk;
     uint32_t part;       // of its item
     uint32_t first_slot; // where the partial sums of its item begin
+    bool finishes;       // it is the last part of its item
     bool read_once;      // no other job needs these weights
 };
 
 MOE_DEVICE job unpack_job(uint4 words)
 {
-    return {words.x & 0xffff, words.x >> 16,       words.y,       words.z & 0xff,         words.w & 0xffff,
-            words.w >> 16,    words.z >> 8 & 0x7f, words.z >> 16, (words.z & 0x8000) != 0};
+    return {.gemm = words.z >> 13 & 1,
+            .expert = words.x & 0xffff,
+            .tile = words.x >> 16,
+            .first_row = words.y,
+            .rows = words.z & 0xff,
+            .first_chunk = words.w & 0xffff,
+            .end_chunk = words.w >> 16,
+            .part = words.z >> 8 & 0x1f,
+            .first_slot = words.z >> 16,
+            .finishes = (words.z & 0x4000) != 0,
+            .read_once = (words.z & 0x8000) != 0};
 }
+
+// Long parts end far apart. Where partial sums are small, it pays to have more parts, each shorter than the one before.
+constexpr uint32_t taper_tokens = 32, taper_chunks = 64;
 
 // A whole warp makes this, and all its lanes agree.
 struct schedule {
     const pipeline_args &args;
-    uint32_t whole_items, parts, tickets;
+    uint32_t gemm = 0, first_ticket = 0, first_split, split_items, parts;
+    bool tapers;
 
     MOE_DEVICE explicit schedule(const pipeline_args &a) : args(a)
     {
-        const uint32_t items = __ldcg(&args.totals->tiles) * args.weight_tiles;
-        const uint32_t split_items = items < args.split_below ? items % args.blocks : 0;
-        parts = best_parts(split_items);
-        whole_items = items - split_items;
-        tickets = whole_items + split_items * parts;
+        plan();
+    }
+
+    MOE_DEVICE void plan()
+    {
+        const pipeline_gemm &g = args.gemms[gemm];
+        const uint32_t items = __ldcg(&args.totals->tiles) * g.weight_tiles;
+        const bool last = gemm + 1 == args.num_gemms;
+        split_items = args.may_split && (last || starves_next(items)) ? items % args.blocks : 0;
+        parts = best_parts(g.chunks);
+        tapers = last && args.tile_tokens <= taper_tokens && g.chunks / parts >= taper_chunks;
+        if (tapers)
+            parts = min(min(3 * parts, PIPELINE_MAX_PARTS), 1 + args.partial_slots / max(split_items, 1));
+        first_split = first_ticket + items - split_items;
+    }
+
+    // The next GEMM's jobs fill the last wave, unless most of them would have to wait for it.
+    MOE_DEVICE bool starves_next(uint32_t items) const
+    {
+        return 2 * items < 3 * args.blocks && 8 * (items % args.blocks) < 5 * args.blocks;
+    }
+
+    // Tapered parts shrink evenly, to about a fifth of the first.
+    MOE_DEVICE uint32_t first_chunk(uint32_t part, uint32_t chunks) const
+    {
+        return part * (4 * parts + (tapers ? 3 * (parts - part) : 0)) * chunks / (4 * parts * parts);
+    }
+
+    MOE_DEVICE uint32_t end_ticket() const
+    {
+        return first_split + split_items * parts;
     }
 
     // Each lane estimates the time of one choice, in quarters of a chunk's. Blocks come free about a quarter of a job
     // apart, publishing a partial sum takes a chunk, and adding it two and a half.
-    MOE_DEVICE uint32_t best_parts(uint32_t items) const
+    MOE_DEVICE uint32_t best_parts(uint32_t all_chunks) const
     {
         static_assert(PIPELINE_MAX_PARTS == 32, "a lane for each");
         const uint32_t others = threadIdx.x % 32, own = others + 1;
-        const uint32_t waves = (items * own + args.blocks - 1) / args.blocks, chunks = (args.chunks + others) / own;
+        const uint32_t waves = (split_items * own + args.blocks - 1) / args.blocks,
+                       chunks = (all_chunks + others) / own;
         const uint32_t time = (4 * waves + 1) * (chunks + (others != 0)) + 10 * others;
-        const bool possible = own <= args.chunks && items * others <= args.partial_slots;
+        const bool possible = own <= all_chunks && split_items * others <= args.partial_slots;
         return __reduce_min_sync(all_lanes, possible ? time * 32 + others : UINT32_MAX) % 32 + 1;
     }
 
-    // The job in four words. `expert_rows` gets all the rows of its expert.
-    MOE_DEVICE uint4 packed_job(uint32_t ticket, uint32_t &expert_rows) const
+    // The job in four words. `expert_rows` gets all the rows of its expert. Tickets must come in rising order.
+    MOE_DEVICE uint4 packed_job(uint32_t ticket, uint32_t &expert_rows)
     {
-        if (ticket >= tickets)
+        if (ticket >= end_ticket() && gemm + 1 < args.num_gemms) {
+            gemm++;
+            first_ticket = end_ticket();
+            plan();
+        }
+        if (ticket >= end_ticket())
             return {0, 0, 0, 0};
-        uint32_t item = ticket, part = 0, first = 0, end = args.chunks, slot = 0;
-        if (ticket >= whole_items) {
-            const uint32_t split_item = (ticket - whole_items) / parts;
-            item = whole_items + split_item;
-            part = ticket - whole_items - split_item * parts;
-            first = part * args.chunks / parts;
-            end = (part + 1) * args.chunks / parts;
-            slot = split_item * (parts - 1);
+        const pipeline_gemm &g = args.gemms[gemm];
+        uint32_t item = ticket - first_ticket, part = 0, first = 0, end = g.chunks, slot = 0;
+        if (ticket >= first_split) {
+            part = (ticket - first_split) / split_items;
+            item -= part * split_items;
+            first = first_chunk(part, g.chunks);
+            end = first_chunk(part + 1, g.chunks);
+            slot = gemm * args.partial_slots + (first_ticket + item - first_split) * (parts - 1);
         }
         // An expert's row tiles vary fastest, so that blocks that run together share their weights in the L2 cache.
-        const uint4 words = __ldcg(reinterpret_cast<const uint4 *>(args.tiles + item / args.weight_tiles));
+        const uint4 words = __ldcg(reinterpret_cast<const uint4 *>(args.tiles + item / g.weight_tiles));
         const row_tile expert = bit_cast<row_tile>(words);
         const uint32_t row_tiles = (expert.rows + args.tile_tokens - 1) / args.tile_tokens;
-        const uint32_t local = item - expert.first_tile * args.weight_tiles, tile = local % row_tiles;
+        const uint32_t local = item - expert.first_tile * g.weight_tiles, tile = local % row_tiles;
         // The rows are dealt out evenly, in the units that the instructions come in.
         const uint32_t unit = args.token_unit, units = (expert.rows + unit - 1) / unit;
         const uint32_t top = tile * units / row_tiles * unit;
         const uint32_t bottom = min((tile + 1) * units / row_tiles * unit, expert.rows);
         expert_rows = expert.rows;
         return {expert.expert | local / row_tiles << 16, expert.first_row + top,
-                (bottom - top) | part << 8 | (row_tiles == 1) << 15 | slot << 16, first | end << 16};
+                (bottom - top) | part << 8 | gemm << 13 | (end == g.chunks) << 14 | (row_tiles == 1) << 15 | slot << 16,
+                first | end << 16};
     }
 };

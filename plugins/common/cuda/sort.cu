@@ -27,13 +27,32 @@ MOE_DEVICE void lay_out_experts(const sort_args &args, uint32_t experts, uint32_
         *args.sorted.totals = {at.x, at.y};
 }
 
+// Memory would be idle until the GEMM has its first jobs. Any weights that it needs will do.
+MOE_DEVICE void prefetch_weights(const sort_args &args)
+{
+#if MOE_HOPPER
+    const weight_tiles &w = args.weights;
+    const uint32_t index = blockIdx.x - args.blocks, slots = args.routing.top_k + args.routing.num_shared;
+    const uint64_t at = min(index % w.tiles * uint64_t{w.tile_bytes}, w.expert_bytes - args.prefetch_bytes);
+    const uint32_t token = index / w.tiles / slots, slot = index / w.tiles % slots;
+    if (threadIdx.x != 0)
+        return;
+    join_chain();
+    const int32_t expert = read_slot(args.routing, token, slot).expert;
+    if (expert >= 0)
+        prefetch_bulk(w.data + expert * w.expert_bytes + at, args.prefetch_bytes);
+#endif
+}
+
 __global__ __launch_bounds__(1024) void sort_slots(const __grid_constant__ sort_args args)
 {
     extern __shared__ uint32_t counters[];
+    if (blockIdx.x >= args.blocks)
+        return prefetch_weights(args);
     const routing &r = args.routing;
     const uint32_t experts = r.num_experts + r.num_shared, total = r.tokens * r.top_k;
     const uint32_t own = blockIdx.x * args.block_slots, own_slots = min(total - own, args.block_slots);
-    const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+    const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, threads = args.blocks * blockDim.x;
     uint32_t *next = counters, *later = counters + experts;
     for (uint32_t e = threadIdx.x; e < experts; e += blockDim.x) {
         next[e] = 0;
@@ -44,10 +63,13 @@ __global__ __launch_bounds__(1024) void sort_slots(const __grid_constant__ sort_
 
     const bool has_slot = threadIdx.x < own_slots;
     const uint32_t token = has_slot ? (own + threadIdx.x) / r.top_k : 0, slot = own + threadIdx.x - token * r.top_k;
-    const choice c = has_slot ? read_slot(r, token, slot) : choice{-1, 0, 0};
+    // Nothing looks at these two before the counting, whose loads would have to wait.
+    const int32_t id = has_slot ? __ldcg(r.ids + own + threadIdx.x) : -1;
+    const float weight = has_slot ? __ldcg(r.weights + own + threadIdx.x) : 0;
     for (uint32_t i = index; i < args.num_counters / 4; i += threads)
         reinterpret_cast<uint4 *>(args.counters)[i] = {0, 0, 0, 0};
     count_slots(r, own, next, later);
+    const choice c = routed_choice(r, id, weight);
     __syncthreads();
     lay_out_experts(args, experts, next, later);
     __syncthreads();
