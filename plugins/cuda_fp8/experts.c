@@ -200,31 +200,28 @@ static void quantize(batch *b, moe_dtype type, const fp8_quantize_args *args)
 
 /* Adds a GEMM to the launch that is being made up. The padding rows of an activation must be zeros, but nothing reads
  * those of a product, so their weights are left in memory. */
-static void add_gemm(fp8_gemm_args *args, const fp8_matrix *m, const uint32_t *input_row, fp8_product product)
+static void add_gemm(fp8_gemm_args *args, const fp8_matrix *m, const uint32_t *input_row, fp8_operands operands)
 {
     const uint32_t index = args->pipeline.num_gemms++;
     const uint64_t last_rows = moe_round_up((m->rows - 1) % PIPELINE_TILE_ROWS + 1, FP8_SHUFFLED_ROWS);
-    args->pipeline.gemms[index] =
-        (pipeline_gemm){.input = {product.input.codes, product.input.stride, product.input.stride},
-                        .input_row = input_row,
-                        .weight_tiles = m->tiles,
-                        .chunks = m->chunks};
-    product.weights = m->weights;
-    product.row_scales = m->row_scales;
-    product.biases = m->biases;
-    product.chunk_bytes = fp8_chunk_bytes(m);
-    product.last_code_bytes = m->roles[0] == MOE_ROLE_DOWN ? (uint32_t)last_rows * FP8_CHUNK_COLS : FP8_CODE_BYTES;
-    args->products[index] = product;
+    const input_rows input = {operands.input.codes, operands.input.stride, operands.input.stride};
+    args->pipeline.gemms[index] = (pipeline_gemm){input, input_row, m->tiles, m->chunks};
+    operands.weights = m->weights;
+    operands.row_scales = m->row_scales;
+    operands.biases = m->biases;
+    operands.chunk_bytes = fp8_chunk_bytes(m);
+    operands.last_code_bytes = m->roles[0] == MOE_ROLE_DOWN ? (uint32_t)last_rows * FP8_CHUNK_COLS : FP8_CODE_BYTES;
+    args->operands[index] = operands;
 }
 
-/* Leaves `args` empty, for the next launch. */
+/* Leaves `args` with no GEMM, for the next launch. */
 static void launch_gemms(batch *b, const void *kernel, fp8_gemm_args *args)
 {
     /* Where memory is the limit, more weights in flight only lengthen its queues. */
     args->pipeline.stages = FP8_STAGES - (routing_expert_rows(&b->routing, b->routing.tokens) <= FP8_TILE_TOKENS);
     args->pipeline.stage_bytes = FP8_STAGE_BYTES;
     batch_multiply(b, kernel, &args->pipeline);
-    *args = (fp8_gemm_args){0};
+    args->pipeline.num_gemms = 0;
 }
 
 static fp8_epilogue first_epilogue(const moe_activation *activation)
@@ -247,17 +244,13 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gem
                                      .cols = e->first.cols};
     quantize(b, e->config->dtype, &input);
 
-    const fp8_product first = {.input = at->input,
-                               .activated = at->activated,
-                               .output = scales_by_token(&e->down) ? at->unrounded : NULL,
-                               .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
-                               .epilogue = first_epilogue(activation),
-                               .plain_silu = activation->function == MOE_SILU && !(e->config->needs & MOE_NEEDS_CLAMPS),
-                               .glu = glu_of(activation)};
-    add_gemm(args, &e->first, by_expert ? NULL : b->sorted.token, first);
-    if (first.output || gemm_kernel(&e->first) != gemm_kernel(&e->down))
+    add_gemm(args, &e->first, by_expert ? NULL : b->sorted.token,
+             (fp8_operands){.input = at->input,
+                            .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
+                            .epilogue = first_epilogue(activation)});
+    if (args->unrounded || gemm_kernel(&e->first) != gemm_kernel(&e->down))
         launch_gemms(b, gemm_kernel(&e->first), args);
-    if (first.output) {
+    if (args->unrounded) {
         const fp8_quantize_args activated = {
             .input = at->unrounded, .totals = b->sorted.totals, .output = at->activated, .cols = at->activated.stride};
         quantize(b, MOE_F32, &activated);
@@ -270,16 +263,20 @@ static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, uintpt
     const uint32_t tiles = e->first.tiles, tile_bytes = e->first.chunks * fp8_chunk_bytes(&e->first);
     b->tiling = (tiling){e->config->device->compute_units, FP8_TILE_TOKENS, FP8_WARPGROUP_TOKENS};
     batch_sort(b, workspace, (weight_tiles){e->first.weights, (uint64_t)tiles * tile_bytes, tile_bytes, tiles});
-    fp8_gemm_args args = {0};
+    const moe_activation *activation = &e->config->experts->activation;
+    fp8_gemm_args args = {.activated = at->activated,
+                          .unrounded = scales_by_token(&e->down) ? at->unrounded : NULL,
+                          .products = at->products,
+                          .product_stride = e->down.tiles * PIPELINE_TILE_ROWS,
+                          .plain_silu = activation->function == MOE_SILU && !(e->config->needs & MOE_NEEDS_CLAMPS),
+                          .glu = glu_of(activation)};
     run_first(e, b, at, &args);
-    const fp8_product down = {.input = at->activated,
-                              .output = at->products,
-                              .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
-                              .output_stride = e->down.tiles * PIPELINE_TILE_ROWS,
-                              .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
+    const fp8_operands down = {.input = at->activated,
+                               .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
+                               .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
     add_gemm(&args, &e->down, NULL, down);
     launch_gemms(b, gemm_kernel(&e->down), &args);
-    batch_combine(b, at->products, down.output_stride, down.row_weight != NULL);
+    batch_combine(b, at->products, args.product_stride, down.row_weight != NULL);
 }
 
 /* The second launch gives up a stage if only that lets all its blocks run at once. */

@@ -25,11 +25,11 @@ struct weight_loader {
     MOE_DEVICE weight_loader(const fp8_gemm_args &args, const job &j) : read_once(j.read_once)
     {
         const pipeline_gemm &gemm = args.pipeline.gemms[j.gemm];
-        const fp8_product &product = args.products[j.gemm];
-        chunk_bytes = product.chunk_bytes;
-        code_bytes = j.tile + 1 == gemm.weight_tiles ? product.last_code_bytes : FP8_CODE_BYTES;
+        const fp8_operands &operands = args.operands[j.gemm];
+        chunk_bytes = operands.chunk_bytes;
+        code_bytes = j.tile + 1 == gemm.weight_tiles ? operands.last_code_bytes : FP8_CODE_BYTES;
         tile =
-            product.weights + static_cast<uint64_t>(j.expert * gemm.weight_tiles + j.tile) * gemm.chunks * chunk_bytes;
+            operands.weights + static_cast<uint64_t>(j.expert * gemm.weight_tiles + j.tile) * gemm.chunks * chunk_bytes;
     }
 
     MOE_DEVICE void fill(const fp8_ring &r, uint32_t chunk) const
@@ -54,7 +54,7 @@ struct scale_loader {
     const fp8_rows &input;
     uint32_t offsets[2];
 
-    MOE_DEVICE scale_loader(const fp8_gemm_args &args, const job &j) : input(args.products[j.gemm].input)
+    MOE_DEVICE scale_loader(const fp8_gemm_args &args, const job &j) : input(args.operands[j.gemm].input)
     {
         const uint32_t *input_row = args.pipeline.gemms[j.gemm].input_row;
 #pragma unroll
@@ -96,82 +96,125 @@ struct tile_place {
 struct tile_sums : tile_place {
     float sums[2][2][32] = {}; // [half][token][8q + i]
 
-    // Waits for a group's products and adds them. `both` is the scale of each token, times the half's unless ByRow.
-    template <bool ByRow>
-    MOE_DEVICE void promote(int half, float (&part)[64], uint32_t scales, const float *both)
+    MOE_DEVICE float token_scale(uint32_t weights, int group, int which) const
     {
-        uint32_t of_rows[4];
+        const uint32_t own = weights + token_scales_at + 4 * token(0);
+        return __uint_as_float(load_shared_4(own + 4 * (group * FP8_TILE_TOKENS + 8 * which)));
+    }
+
+    // Adds the products of token `which` and output i, times a scale.
+    MOE_DEVICE void add(int half, float (&part)[64], int which, int i, float scale)
+    {
+        float &product = part[i / 2 * 4 + 2 * which + i % 2];
+        pin(product);
+        sums[half][which][i] += product * scale;
+    }
+
+    // These two wait for a group's products and add them. `both` is the scale of each token times that of the half.
+    MOE_DEVICE void promote(int half, float (&part)[64], float2 both)
+    {
         wgmma_wait<0>();
 #pragma unroll
         for (int i = 0; i < 32; i++) {
-            if (ByRow && i % 4 == 0)
-                load_shared_16(of_rows, scales + 4 * (half * FP8_HALF_ROWS + output(i / 8) + i % 8));
-#pragma unroll
-            for (int which = 0; which < 2; which++) {
-                float &product = part[i / 2 * 4 + 2 * which + i % 2];
-                pin(product);
-                sums[half][which][i] += (ByRow ? product * __uint_as_float(of_rows[i % 4]) : product) * both[which];
-            }
+            add(half, part, 0, i, both.x);
+            add(half, part, 1, i, both.y);
         }
     }
 
+    template <int Groups>
+    MOE_DEVICE void promote_by_row(int half, float (&part)[64], uint32_t weights, int group)
+    {
+        const float of_tokens[2] = {token_scale(weights, group, 0), token_scale(weights, group, 1)};
+        uint32_t of_rows[4], own = weights + FP8_CODE_BYTES + 4 * output(0);
+        pin(own); // or each load would have an address register of its own
+        wgmma_wait<0>();
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const uint32_t at = own + 4 * ((2 * group + half) * FP8_HALF_ROWS + i / 8 * 32 + i % 8);
+            if (Groups == 2) // which has no registers for wider loads
+                of_rows[i % 4] = load_shared_4(at);
+            else if (i % 4 == 0)
+                load_shared_16(of_rows, at);
+            add(half, part, 0, i, of_tokens[0] * __uint_as_float(of_rows[i % 4]));
+            add(half, part, 1, i, of_tokens[1] * __uint_as_float(of_rows[i % 4]));
+        }
+    }
+
+    // Waits for a stage, and gives promote's `both` for each group and half.
+    template <int Groups, bool ByRow>
+    MOE_DEVICE void open_stage(const fp8_ring &r, float2 (&both)[2 * Groups]) const
+    {
+        barrier_wait(r.full(), r.parity);
+        fence_async_proxy(); // the tokens came by cp.async
+#pragma unroll
+        for (int group = 0; group < Groups && !ByRow; group++) {
+            const float2 of_halves = bit_cast<float2>(load_shared_8(r.weights + FP8_CODE_BYTES + 8 * group));
+            const float of_tokens[2] = {token_scale(r.weights, group, 0), token_scale(r.weights, group, 1)};
+            both[2 * group] = {of_tokens[0] * of_halves.x, of_tokens[1] * of_halves.x};
+            both[2 * group + 1] = {of_tokens[0] * of_halves.y, of_tokens[1] * of_halves.y};
+        }
+    }
+
+    // Whatever comes between two wgmma leaves the tensor cores idle. So the next stage is opened, and its scales are
+    // read, while the last products of this one are made.
     template <int Groups, bool ByRow>
     MOE_DEVICE void multiply(fp8_ring &r, const job &j)
     {
-        const uint32_t tokens_before = (FP8_TILE_TOKENS - warp / 4 * FP8_WARPGROUP_TOKENS) * PIPELINE_TOKEN_BYTES;
-        uint32_t chunk = j.first_chunk;
-        fence_async_proxy(); // the tokens came by cp.async
-        uint32_t next = uniform(r.weights);
+        const uint32_t tokens_before =
+            uniform((FP8_TILE_TOKENS - warp / 4 * FP8_WARPGROUP_TOKENS) * PIPELINE_TOKEN_BYTES);
+        uint32_t left = j.end_chunk - j.first_chunk;
+        float2 both[2 * Groups] = {};
+        open_stage<Groups, ByRow>(r, both);
 #pragma unroll 1
         do {
-            const uint32_t weights = next, empty = r.empty();
-            const uint32_t tokens = weights - tokens_before;
+            const uint32_t weights = uniform(r.weights), empty = weights + fp8_ring::empty_at;
 #pragma unroll
             for (int i = 0; i < 2 * Groups; i++) {
                 const int half = i % 2, group = i / 2, steps = 4 / Groups;
+                const float2 own = both[i];
                 float part[64];
                 wgmma_fence();
 #pragma unroll
                 for (int step = group * steps; step < (group + 1) * steps; step++)
-                    wgmma_fp8(part, wgmma_descriptor(tokens, step),
+                    wgmma_fp8(part, wgmma_descriptor(weights - tokens_before, step),
                               wgmma_descriptor(weights, step + half * FP8_CODE_BYTES / 64), step % steps != 0);
                 wgmma_commit();
-
-                const uint32_t scales = weights + FP8_CODE_BYTES + 4 * group * (ByRow ? PIPELINE_TILE_ROWS : 2);
-                const float of_half = ByRow ? 1 : __uint_as_float(load_shared_4(scales + 4 * half));
-                const uint32_t of_tokens = weights + token_scales_at + 4 * (group * FP8_TILE_TOKENS + token(0));
-                const float both[2] = {__uint_as_float(load_shared_4(of_tokens)) * of_half,
-                                       __uint_as_float(load_shared_4(of_tokens + 4 * 8)) * of_half};
-                if (i == 2 * Groups - 1) { // the wait for these products hides the next chunk's latencies
+                if (i == 2 * Groups - 1) {
                     r.advance();
-                    next = uniform(r.weights);
-                    if (++chunk < j.end_chunk) {
-                        barrier_wait(r.full(), r.parity);
-                        fence_async_proxy();
-                    }
+                    if (--left != 0)
+                        open_stage<Groups, ByRow>(r, both);
                 }
-                promote<ByRow>(half, part, scales, both);
+                if constexpr (ByRow)
+                    promote_by_row<Groups>(half, part, weights, group);
+                else
+                    promote(half, part, own);
 #pragma unroll
-                for (int k = 0; k < 64; k++)
-                    pin(sums[half][k / 32]
-                            [k % 32]); // or the next products would start first, in registers of their own
+                for (int k = 0; k < 64; k++) // or the next products would start first, in registers of their own
+                    pin(sums[half][k / 32][k % 32]);
             }
             barrier_arrive(empty);
-        } while (chunk < j.end_chunk);
+        } while (left != 0);
     }
 };
 
+// Of two lanes `distance` apart, the lower gets the larger of their v[0], and the higher that of their v[1].
+MOE_DEVICE float larger_of_neighbours(const float (&v)[2], uint32_t distance)
+{
+    const bool higher = threadIdx.x & distance;
+    return fmaxf(higher ? v[1] : v[0], __shfl_xor_sync(all_lanes, higher ? v[0] : v[1], distance));
+}
+
 // What becomes of those sums.
 struct tile_results : tile_place {
-    const pipeline_args &pipeline;
-    const fp8_product &args;
+    const fp8_gemm_args &args;
+    const fp8_operands &operands;
     float (&sums)[2][2][32];
 
     // ---- Split items ----
 
     MOE_DEVICE float4 *partials(const job &j, uint32_t part) const
     {
-        return partials_of(pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
+        return partials_of(args.pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
     }
 
     MOE_DEVICE void publish(const job &j) const
@@ -183,12 +226,12 @@ struct tile_results : tile_place {
             if (token(i / 8 % 2) < j.rows)
                 __stcg(to + 32 * i, {from[0], from[1], from[2], from[3]});
         }
-        announce_partials(pipeline, j, warp, lane);
+        announce_partials(args.pipeline, j, warp, lane);
     }
 
     MOE_DEVICE void add_partials(const job &j)
     {
-        wait_for_partials(pipeline, j, warp, lane);
+        wait_for_partials(args.pipeline, j, warp, lane);
 #pragma unroll 1
         for (uint32_t other = 0; other < j.part; other++) {
             const float4 *from = partials(j, other);
@@ -208,11 +251,11 @@ struct tile_results : tile_place {
 
     MOE_DEVICE void weigh(const job &j)
     {
-        if (!args.row_weight)
+        if (!operands.row_weight)
             return;
 #pragma unroll
         for (int which = 0; which < 2; which++) {
-            const float weight = args.row_weight[j.first_row + min(token(which), j.rows - 1)];
+            const float weight = operands.row_weight[j.first_row + min(token(which), j.rows - 1)];
 #pragma unroll
             for (int i = 0; i < 64; i++)
                 sums[i / 32][which][i % 32] *= weight;
@@ -225,7 +268,7 @@ struct tile_results : tile_place {
     {
         if (!values)
             return;
-        values += (j.expert * pipeline.gemms[j.gemm].weight_tiles + j.tile) * PIPELINE_TILE_ROWS;
+        values += (j.expert * args.pipeline.gemms[j.gemm].weight_tiles + j.tile) * PIPELINE_TILE_ROWS;
 #pragma unroll
         for (int i = 0; i < 64; i += 4) {
             const float4 v =
@@ -241,59 +284,86 @@ struct tile_results : tile_place {
 
     MOE_DEVICE void add_biases(const job &j)
     {
-        apply_to_outputs(j, args.biases, [](float sum, float bias) { return sum + bias; });
+        apply_to_outputs(j, operands.biases, [](float sum, float bias) { return sum + bias; });
     }
 
     template <typename T>
     MOE_DEVICE void store_products(const job &j) const
     {
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            const int which = i / 8, half = i / 4 % 2, q = i % 4;
-            const float *v = sums[half][which] + 8 * q;
-            uint16_t *row = static_cast<uint16_t *>(args.output) + (j.first_row + token(which)) * args.output_stride;
-            if (token(which) < j.rows)
-                *reinterpret_cast<uint4 *>(row + j.tile * PIPELINE_TILE_ROWS + half * FP8_HALF_ROWS + output(q)) = {
-                    T::pack(v[0], v[1]), T::pack(v[2], v[3]), T::pack(v[4], v[5]), T::pack(v[6], v[7])};
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            uint16_t *to = args.products + ((j.first_row + token(which)) * args.product_stride +
+                                            j.tile * PIPELINE_TILE_ROWS + output(0));
+#pragma unroll
+            for (int q = 0; q < 8; q++) {
+                const float *v = sums[q / 4][which] + q % 4 * 8;
+                *reinterpret_cast<uint4 *>(to + 32 * q) = {T::pack(v[0], v[1]), T::pack(v[2], v[3]),
+                                                           T::pack(v[4], v[5]), T::pack(v[6], v[7])};
+            }
         }
     }
 
-    // One token's 128 activations, from column `first` on.
-    MOE_DEVICE void store_activations(const job &j, const float *v, int which, uint32_t first) const
+    // The next three deal with 128 activations of both tokens, from column `first` on, which are the first half's sums.
+    MOE_DEVICE void store_unrounded(const job &j, uint32_t first) const
     {
-        const fp8_rows &out = args.activated;
-        const uint32_t row = j.first_row + token(which), at = row * out.stride + first;
-        const bool real = token(which) < j.rows;
-        if (args.output) {
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            float *to = args.unrounded + ((j.first_row + token(which)) * args.activated.stride + first + output(0));
+            const float *v = sums[0][which];
 #pragma unroll
             for (int i = 0; i < 32; i += 4)
-                if (real)
-                    *reinterpret_cast<float4 *>(static_cast<float *>(args.output) + at + output(i / 8) +
-                                                i % 8) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
-            return;
+                *reinterpret_cast<float4 *>(to + i / 8 * 32 + i % 8) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
         }
+    }
+
+    // Lane 4g + 2 x which + part settles the scale of that token's early or late 64 columns, and returns it.
+    MOE_DEVICE float store_scale(const job &j, uint32_t first) const
+    {
+        const fp8_rows &out = args.activated;
+        const uint32_t which = lane / 2 % 2, part = lane % 2;
         float largest[2];
 #pragma unroll
-        for (int part = 0; part < 2; part++)
-            largest[part] = largest_across(largest_of_8(v + 16 * part, largest_of_8(v + 16 * part + 8, 0)), 4);
+        for (int i = 0; i < 2; i++) {
+            const float of_tokens[2] = {largest_of_8(sums[0][0] + 16 * i, largest_of_8(sums[0][0] + 16 * i + 8, 0)),
+                                        largest_of_8(sums[0][1] + 16 * i, largest_of_8(sums[0][1] + 16 * i + 8, 0))};
+            largest[i] = larger_of_neighbours(of_tokens, 2);
+        }
+        if (out.group_shift != 6)
+            largest[0] = largest[1] = fmaxf(largest[0], largest[1]);
+        const float of_group = larger_of_neighbours(largest, 1);
+        const float scale = out.stored_scale ? out.stored_scale[j.expert] : scale_for(out, of_group);
+        const uint32_t col = first + 64 * part;
+        if (token(which) < j.rows && col >> out.group_shift << out.group_shift == col)
+            out.scales[(j.first_row + token(which)) * out.groups + (col >> out.group_shift)] = scale;
+        return scale;
+    }
+
+    MOE_DEVICE void store_codes(const job &j, uint32_t first) const
+    {
+        const float own = 1 / store_scale(j, first);
+        float inverses[4];
 #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            const float of_group = out.group_shift == 6 ? largest[part] : fmaxf(largest[0], largest[1]);
-            const float scale = out.stored_scale ? out.stored_scale[j.expert] : scale_for(out, of_group);
-            const float inverse = 1 / scale;
-            const uint32_t col = first + 64 * part;
-            if (real && lane % 4 == 0 && col >> out.group_shift << out.group_shift == col)
-                out.scales[row * out.groups + (col >> out.group_shift)] = scale;
+        for (int i = 0; i < 4; i++)
+            inverses[i] = __shfl_sync(all_lanes, own, i, 4);
 #pragma unroll
-            for (int q = 2 * part; q < 2 * part + 2; q++)
-                if (real)
-                    *reinterpret_cast<uint2 *>(out.codes + at + output(q)) = encode_8(v + 8 * q, inverse);
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            uint8_t *to =
+                args.activated.codes + ((j.first_row + token(which)) * args.activated.stride + first + output(0));
+#pragma unroll
+            for (int q = 0; q < 4; q++)
+                *reinterpret_cast<uint2 *>(to + 32 * q) = encode_8(sums[0][which] + 8 * q, inverses[2 * which + q / 2]);
         }
     }
 
     MOE_DEVICE void activate(const job &j)
     {
-        const bool gated = args.epilogue == FP8_GATED;
+        const bool gated = operands.epilogue == FP8_GATED;
         if (gated && args.plain_silu) {
 #pragma unroll
             for (int i = 0; i < 64; i++) {
@@ -307,18 +377,22 @@ struct tile_results : tile_place {
                     glu_gate(args.glu, sums[0][i / 32][i % 32]) * glu_up(args.glu, sums[1][i / 32][i % 32]);
         }
         uint32_t first = j.tile * (gated ? FP8_HALF_ROWS : PIPELINE_TILE_ROWS);
-        const uint32_t end = min(first + (gated ? FP8_HALF_ROWS : PIPELINE_TILE_ROWS), args.activated.stride);
+        const uint32_t end = min(first + PIPELINE_TILE_ROWS, args.activated.stride);
 #pragma unroll 1
         for (; first < end; first += FP8_HALF_ROWS) {
             if (!gated) {
 #pragma unroll
                 for (int i = 0; i < 64; i++) {
                     float &v = sums[0][i / 32][i % 32];
-                    v = args.epilogue == FP8_RELU2 ? square_relu(args.glu, v) : glu_gate(args.glu, v);
+                    v = operands.epilogue == FP8_RELU2 ? square_relu(args.glu, v) : glu_gate(args.glu, v);
                 }
             }
-            store_activations(j, sums[0][0], 0, first);
-            store_activations(j, sums[0][1], 1, first);
+            if (args.unrounded)
+                store_unrounded(j, first);
+            else
+                store_codes(j, first);
+            if (gated)
+                break;
 #pragma unroll
             for (int i = 0; i < 64; i++)
                 sums[0][i / 32][i % 32] = sums[1][i / 32][i % 32];
@@ -333,15 +407,15 @@ struct tile_results : tile_place {
             return publish(j);
         if (j.first_chunk != 0)
             add_partials(j);
-        apply_to_outputs(j, args.row_scales, [](float sum, float scale) { return sum * scale; });
-        if (args.epilogue < FP8_TO_BF16) {
+        apply_to_outputs(j, operands.row_scales, [](float sum, float scale) { return sum * scale; });
+        if (operands.epilogue < FP8_TO_BF16) {
             weigh(j);
             add_biases(j);
             return activate(j);
         }
         add_biases(j);
         weigh(j);
-        if (args.epilogue == FP8_TO_BF16)
+        if (operands.epilogue == FP8_TO_BF16)
             store_products<bf16>(j);
         else
             store_products<fp16>(j);
@@ -380,7 +454,7 @@ __global__ __launch_bounds__(PIPELINE_THREADS, 1) void fp8_gemm(const __grid_con
             tile_sums sums = {{thread / 32, thread % 32}};
             sums.multiply<Groups, ByRow>(r, j);
             j = jobs.current();
-            tile_results{sums, args.pipeline, args.products[j.gemm], sums.sums}.finish(j);
+            tile_results{sums, args, args.operands[j.gemm], sums.sums}.finish(j);
             __syncwarp();
             jobs.mark_stored();
         }

@@ -66,26 +66,27 @@ typedef enum fp8_epilogue {
     FP8_TO_FP16
 } fp8_epilogue;
 
-typedef struct fp8_product {
+typedef struct fp8_operands {
     const uint8_t *weights;  /* [experts][tiles][chunks] */
     const float *row_scales; /* this and the next: [experts][tiles][256]; or NULL */
     const float *biases;
     fp8_rows input;
-    fp8_rows activated;
-    /* 16-bit products; or f32 activations, in place of `activated`, if a scale spans more than a tile has. */
-    void *output;
     const float *row_weight; /* before an activation's bias, or after a product's; NULL means 1 */
-    uint32_t output_stride;
     uint32_t chunk_bytes;
     uint32_t last_code_bytes; /* what the last tile needs of a chunk's codes */
     fp8_epilogue epilogue;
-    uint32_t plain_silu; /* `glu` has no clamps and no factors */
-    glu_args glu;
-} fp8_product;
+} fp8_operands;
 
+/* A launch has at most one GEMM that activates, and one that makes products. */
 typedef struct fp8_gemm_args {
     pipeline_args pipeline;
-    fp8_product products[PIPELINE_MAX_GEMMS];
+    fp8_operands operands[PIPELINE_MAX_GEMMS];
+    fp8_rows activated;
+    float *unrounded; /* in place of `activated`, if a scale spans more than a tile has */
+    uint16_t *products;
+    uint32_t product_stride;
+    uint32_t plain_silu; /* `glu` has no clamps and no factors */
+    glu_args glu;
 } fp8_gemm_args;
 
 /* The first launch quantizes 16-bit tokens and writes f32 activations, which the second quantizes in turn. */

@@ -120,7 +120,8 @@ MOE_DEVICE void pin(float &value)
     asm volatile("" : "+f"(value)::"memory");
 }
 
-MOE_DEVICE void pin(const uint8_t *&value)
+template <typename T>
+MOE_DEVICE void pin(const T *&value)
 {
     asm volatile("" : "+l"(value)::"memory");
 }

@@ -65,31 +65,39 @@ MOE_DEVICE void load_tokens(Ring r, const Source &source)
         const job j = jobs.next_once(job_list::input_ready);
         if (j.rows == 0)
             break;
-        const pipeline_gemm &gemm = r.args.gemms[j.gemm];
+        const input_rows &input = r.args.gemms[j.gemm].input;
+        const uint32_t *input_row = r.args.gemms[j.gemm].input_row;
+        uint32_t first_row = j.first_row + row;
+        pin(first_row); // or the row of each pass would be worked out once, and hold a register for ever
+        const int32_t rows_left = static_cast<int32_t>(j.rows - row);
+        const int32_t listed = input_row ? rows_left : 0;
+        const uint32_t *list = input_row + first_row;
+        pin(list);
         uint32_t offsets[passes];
 #pragma unroll
-        for (uint32_t pass = 0; pass < passes; pass++) {
-            offsets[pass] = j.first_row + min(8 * pass + row, j.rows - 1);
-            if (gemm.input_row && 8 * pass < j.rows)
-                offsets[pass] = __ldcg(gemm.input_row + offsets[pass]);
+        for (int pass = 0; pass < passes; pass++) {
+            offsets[pass] = first_row + 8 * pass;
+            if (8 * pass < listed)
+                offsets[pass] = __ldcg(list + 8 * pass);
         }
         const Scales scales(source, j);
 #pragma unroll
         for (uint32_t &offset : offsets)
-            offset *= gemm.input.stride_bytes;
+            offset *= input.stride_bytes;
         wait_for_previous_kernel();
 
 #pragma unroll 1
         for (uint32_t chunk = j.first_chunk; chunk < j.end_chunk; chunk++, r.advance()) {
-            const uint32_t at = chunk * PIPELINE_TOKEN_BYTES + piece * 16, bytes = at < gemm.input.bytes ? 16 : 0;
-            const uint8_t *from = static_cast<const uint8_t *>(gemm.input.data) + (bytes ? at : 0);
+            const uint32_t at = chunk * PIPELINE_TOKEN_BYTES + piece * 16, bytes = at < input.bytes ? 16 : 0;
+            const uint8_t *from = static_cast<const uint8_t *>(input.data) + (bytes ? at : 0);
+            uint32_t to = r.tokens() + place;
+            pin(to);
+            pin(from);
             barrier_wait(r.empty(), r.parity ^ 1);
 #pragma unroll
-            for (uint32_t pass = 0; pass < passes; pass++) {
-                if (8 * pass >= j.rows)
-                    break;
-                copy_16_or_zero(r.tokens() + place + pass * 8 * PIPELINE_TOKEN_BYTES, from + offsets[pass], bytes);
-            }
+            for (int pass = 0; pass < passes; pass++)
+                copy_16_or_zero_if(8 * pass < rows_left, to + pass * 8 * PIPELINE_TOKEN_BYTES, from + offsets[pass],
+                                   bytes);
             scales.fill(r, chunk);
             barrier_arrive_after_copies(r.full());
         }

@@ -143,6 +143,15 @@ MOE_DEVICE void copy_16_or_zero(uint32_t to, const void *from, uint32_t bytes)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same, if `wanted`. In C++ that would be a branch, and ptxas pads each copy that follows a branch.
+MOE_DEVICE void copy_16_or_zero_if(bool wanted, uint32_t to, const void *from, uint32_t bytes)
+{
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(uint32_t{wanted})
+                 : "memory");
+}
+
 MOE_DEVICE void commit_copies()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -60,6 +60,7 @@ struct job_list {
 // The barriers are 16 bytes at `BarriersAt` from the start of the weights.
 template <uint32_t BarriersAt>
 struct ring {
+    static constexpr uint32_t empty_at = BarriersAt + 8;
     const pipeline_args &args;
     uint32_t weights; // the address of the current stage's
     uint32_t parity = 0;
@@ -81,7 +82,7 @@ struct ring {
     }
     MOE_DEVICE uint32_t empty() const
     {
-        return full() + 8;
+        return weights + empty_at;
     }
     MOE_DEVICE void advance()
     {
