@@ -81,6 +81,7 @@ static projection describe_projection(const moe_op_config *config, moe_role role
     m->strips = (uint32_t)moe_ceil_div(interleaved ? 2 * rows : rows, STRIP_ROWS);
     m->chunks = (uint32_t)moe_ceil_div(cols, CHUNK_COLS);
     m->chunk_groups = MOE_MAX(CHUNK_COLS / p.group_cols, 1);
+    p.variant = variant_for(p.coding, m->chunk_groups);
     if (p.group_cols != MOE_WHOLE)
         m->group_rate = (uint32_t)moe_ceil_div((uint64_t)CHUNK_COLS << GROUP_RATE_SHIFT, p.group_cols);
     p.groups = first_group(m, m->chunks - 1) + m->chunk_groups;
@@ -212,11 +213,11 @@ static moe_status load_kernels(bank *b, moe_error *error)
     const uint32_t shared_bytes = (uint32_t)config->device->shared_memory_bytes;
     cuda_queue queue = cuda_begin(config->device->index, NULL, false);
     for (uint32_t i = 0; i <= b->num_first; i++) {
-        const coding c = i < b->num_first ? b->first[i].coding : b->last.coding;
-        b->hopper = cuda_load(&queue, gemm_kernel(config->dtype, c, true), shared_bytes);
-        cuda_load(&queue, gemm_kernel(config->dtype, c, false), shared_bytes);
-        cuda_load(&queue, gemv_kernel(config->dtype, c, 1), shared_bytes);
-        cuda_load(&queue, gemv_kernel(config->dtype, c, 2), shared_bytes);
+        const variant v = i < b->num_first ? b->first[i].variant : b->last.variant;
+        b->hopper = cuda_load(&queue, gemm_kernel(config->dtype, v, true), shared_bytes);
+        cuda_load(&queue, gemm_kernel(config->dtype, v, false), shared_bytes);
+        cuda_load(&queue, gemv_kernel(config->dtype, v, 1), shared_bytes);
+        cuda_load(&queue, gemv_kernel(config->dtype, v, 2), shared_bytes);
     }
     cuda_load(&queue, gather_kernel(), 0);
     cuda_load(&queue, activate_kernel(config->dtype), 0);

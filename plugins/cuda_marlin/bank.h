@@ -11,6 +11,7 @@ typedef struct projection {
     bool biased;
     moe_format format;
     coding coding;
+    variant variant;
     uint32_t rows; /* of each source matrix */
     uint32_t cols;
     uint32_t group_cols; /* as packed: 16, 32, a multiple of 64, or MOE_WHOLE */
@@ -69,9 +70,9 @@ uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens);
 uint64_t bank_buffer_bytes(const bank *b, uint32_t tokens);
 moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error);
 
-static inline const void *gemm_kernel(moe_dtype type, coding c, bool wide)
+static inline const void *gemm_kernel(moe_dtype type, variant v, bool wide)
 {
-    return type == MOE_BF16 ? gemm_kernel_bf16(c, wide) : gemm_kernel_fp16(c, wide);
+    return type == MOE_BF16 ? gemm_kernel_bf16(v, wide) : gemm_kernel_fp16(v, wide);
 }
 
 #endif

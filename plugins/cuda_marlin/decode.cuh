@@ -13,10 +13,11 @@
 #include "common/cuda/halves.cuh"
 #include "cuda_marlin/kernels.h"
 
-// Expands to a list of kernels that a coding indexes.
-#define FOR_EACH_CODING(kernel, T)                                                                                     \
-    kernel<T, CODING_INT4>, kernel<T, CODING_INT4_ZEROS>, kernel<T, CODING_INT8>, kernel<T, CODING_FP8>,               \
-        kernel<T, CODING_MXFP8>, kernel<T, CODING_FP4>, kernel<T, CODING_HALF>
+// Expands to a list of kernels that a variant indexes. The number is the most groups that a chunk may have.
+#define FOR_EACH_VARIANT(kernel, T)                                                                                    \
+    kernel<T, CODING_INT4, 4>, kernel<T, CODING_INT4_ZEROS, 4>, kernel<T, CODING_INT8, 4>, kernel<T, CODING_FP8, 4>,   \
+        kernel<T, CODING_MXFP8, 4>, kernel<T, CODING_FP4, 4>, kernel<T, CODING_HALF, 4>, kernel<T, CODING_INT4, 1>,    \
+        kernel<T, CODING_INT4_ZEROS, 1>, kernel<T, CODING_FP4, 2>
 
 // For each step of a chunk, where the lane's scales lie, from the strip's first group record.
 struct step_groups {
@@ -30,16 +31,16 @@ struct step_groups {
     }
 };
 
-template <typename T, coding C>
+template <typename T, coding C, int Groups>
 struct decoder {
     using pair = typename T::pair;
-    static constexpr int step_words = code_bits(C) / 4;
+    static constexpr int step_words = code_bits(C) / 4, group_steps = CHUNK_STEPS / Groups;
     static constexpr uint32_t integer_base = T::is_bf16 ? 0 : 0x64006400;
 
     // A lane's share of one chunk of one strip. Scales and zero points are as stored: one for each of four places.
     uint32_t words[2][CHUNK_STEPS * step_words];
-    uint2 scales[CHUNK_STEPS];
-    uint32_t zeros[CHUNK_STEPS];
+    uint2 scales[Groups];
+    uint32_t zeros[Groups];
 
     // `codes` is the lane's first piece, and `records` the strip's first group record. A lone fragment, which is `only`
     // of its strip, becomes fragment 0.
@@ -52,16 +53,16 @@ struct decoder {
             for (int f = 0; f < Fragments; f++)
                 load_shared_16(words[f] + 4 * piece, codes + (f * step_words + piece) * PIECE_BYTES);
 #pragma unroll
-        for (int step = 0; step < CHUNK_STEPS; step++) {
-            const uint32_t from = records + groups.offset[step];
+        for (int group = 0; group < Groups; group++) {
+            const uint32_t from = records + groups.offset[group * group_steps];
             if constexpr (scale_bytes(C) == 2 && Fragments == 2)
-                scales[step] = load_shared_8(from);
+                scales[group] = load_shared_8(from);
             if constexpr (scale_bytes(C) == 2 && Fragments == 1)
-                scales[step].x = load_shared_4(from + 4 * only);
+                scales[group].x = load_shared_4(from + 4 * only);
             if constexpr (scale_bytes(C) == 1)
-                scales[step].x = load_shared_4(from) >> 16 * only;
+                scales[group].x = load_shared_4(from) >> 16 * only;
             if constexpr (zero_bytes(C) != 0)
-                zeros[step] = load_shared_4(from + STRIP_ROWS * 2 - threadIdx.x % 32 / 4 * 4) >> 16 * only;
+                zeros[group] = load_shared_4(from + STRIP_ROWS * 2 - threadIdx.x % 32 / 4 * 4) >> 16 * only;
         }
     }
 
@@ -71,13 +72,13 @@ struct decoder {
         return __byte_perm(bytes, high_bytes, fragment ? 0x5352 : 0x5150);
     }
 
-    MOE_DEVICE uint32_t scale_pair(int fragment, int step) const
+    MOE_DEVICE uint32_t scale_pair(int fragment, int group) const
     {
         constexpr uint32_t bias = T::is_bf16 ? (253 - SMALL_SCALE_TOP) * 0x00800080U : 0;
         if constexpr (scale_bytes(C) == 1)
-            return widen(scales[step].x, fragment, 0) * (T::is_bf16 ? 16 : 128) + bias;
+            return widen(scales[group].x, fragment, 0) * (T::is_bf16 ? 16 : 128) + bias;
         else
-            return fragment ? scales[step].y : scales[step].x;
+            return fragment ? scales[group].y : scales[group].x;
     }
 
     // One instruction; the compiler would spend two on two constants.
@@ -123,14 +124,15 @@ struct decoder {
     MOE_DEVICE void decode(uint32_t *a, int fragment, int step) const
     {
         const uint32_t *w = words[fragment] + step * step_words;
+        const int group = step / group_steps;
 #pragma unroll
         for (int reg = 0; reg < 4; reg++) {
             if constexpr (C == CODING_HALF)
                 a[reg] = w[reg];
             else
                 a[reg] =
-                    bit_cast<uint32_t>(scaled(bit_cast<pair>(unscaled(w, reg)), reg % 2, scale_pair(fragment, step),
-                                              zero_bytes(C) ? widen(zeros[step], fragment, integer_base) : 0));
+                    bit_cast<uint32_t>(scaled(bit_cast<pair>(unscaled(w, reg)), reg % 2, scale_pair(fragment, group),
+                                              zero_bytes(C) ? widen(zeros[group], fragment, integer_base) : 0));
         }
     }
 

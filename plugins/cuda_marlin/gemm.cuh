@@ -167,18 +167,18 @@ struct job_sums {
 };
 
 // Runs a job with the least N that holds it.
-template <typename T, coding C, bool Wide, int N>
+template <typename T, coding C, int Groups, bool Wide, int N>
 MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j)
 {
     constexpr int step = gemm_token_unit(MOE_HOPPER, Wide);
     if constexpr (N < gemm_max_tokens(MOE_HOPPER, Wide)) {
         if (j.rows > N)
-            return run_job<T, C, Wide, N + step>(args, r, jobs, j);
+            return run_job<T, C, Groups, Wide, N + step>(args, r, jobs, j);
     }
     uint32_t thread = threadIdx.x;
     pin(thread); // what is derived from it for one N must not hold registers during another
     const uint32_t warp = thread / 32, lane = thread % 32;
-    mainloop<T, C, N> loop(r, args.weights[j.gemm], j, warp, lane);
+    mainloop<T, C, Groups, N> loop(r, args.weights[j.gemm], j, warp, lane);
 #if MOE_HOPPER
     if constexpr (Wide)
         loop.run_by_warpgroup();
@@ -188,7 +188,7 @@ MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jo
     job_sums<T, N, MOE_HOPPER ? N - step : 0>{args, jobs.current(), warp, lane, loop.sums, loop.factors}.finish();
 }
 
-template <typename T, coding C, bool Wide>
+template <typename T, coding C, int Groups, bool Wide>
 MOE_DEVICE void run_block(const gemm_args &args)
 {
     constexpr int max_tokens = gemm_max_tokens(MOE_HOPPER, Wide);
@@ -200,7 +200,7 @@ MOE_DEVICE void run_block(const gemm_args &args)
         take_registers<Wide ? 224 : 96>();
         job j;
         for (job_list jobs; r.next_job(jobs, j);) {
-            run_job<T, C, Wide, MOE_HOPPER ? gemm_token_unit(true, Wide) : max_tokens>(args, r, jobs, j);
+            run_job<T, C, Groups, Wide, MOE_HOPPER ? gemm_token_unit(true, Wide) : max_tokens>(args, r, jobs, j);
             __syncwarp();
             jobs.mark_stored();
         }
@@ -210,23 +210,23 @@ MOE_DEVICE void run_block(const gemm_args &args)
     }
 }
 
-template <typename T, coding C>
+template <typename T, coding C, int Groups>
 __global__ __launch_bounds__(PIPELINE_THREADS, 1) void wide_gemm(const __grid_constant__ gemm_args args)
 {
-    run_block<T, C, true>(args);
+    run_block<T, C, Groups, true>(args);
 }
 
-template <typename T, coding C>
+template <typename T, coding C, int Groups>
 __global__ __launch_bounds__(PIPELINE_THREADS, 2) void narrow_gemm(const __grid_constant__ gemm_args args)
 {
     if constexpr (MOE_HOPPER)
-        run_block<T, C, false>(args);
+        run_block<T, C, Groups, false>(args);
 }
 
 template <typename T>
-const void *gemm_kernel_of(coding c, bool wide)
+const void *gemm_kernel_of(variant v, bool wide)
 {
-    void (*const kernels[2][CODING_COUNT])(gemm_args) = {{FOR_EACH_CODING(narrow_gemm, T)},
-                                                         {FOR_EACH_CODING(wide_gemm, T)}};
-    return reinterpret_cast<const void *>(kernels[wide][c]);
+    void (*const kernels[2][VARIANT_COUNT])(gemm_args) = {{FOR_EACH_VARIANT(narrow_gemm, T)},
+                                                          {FOR_EACH_VARIANT(wide_gemm, T)}};
+    return reinterpret_cast<const void *>(kernels[wide][v]);
 }

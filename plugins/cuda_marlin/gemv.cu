@@ -10,7 +10,7 @@ namespace
 
 // A stage is the codes, a group record for each step, and the token. Instructions are what limits this kernel, so the
 // records and the token come by one copy where there are lanes enough.
-template <typename T, coding C, int Fragments>
+template <typename T, coding C, int Groups, int Fragments>
 struct stream {
     static constexpr uint32_t stages = gemv_stages(C, Fragments),
                               stage_bytes = gemv_stage_bytes(C, Fragments, T::is_bf16);
@@ -90,7 +90,7 @@ struct stream {
         if (unrounded())
             round_token(from + token_at);
         const step_groups groups(C, CHUNK_STEPS, record_bytes);
-        decoder<T, C> w;
+        decoder<T, C, Groups> w;
         w.template load<Fragments>(from + task.lane * 16, from + code_bytes, groups, fragment);
         uint32_t b[2 * CHUNK_STEPS];
         load_matrices(b, from + token_at + task.lane / 8 * 16);
@@ -107,7 +107,7 @@ struct stream {
     }
 };
 
-template <typename T, coding C, int Fragments>
+template <typename T, coding C, int Groups, int Fragments>
 __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void grouped_gemv(const __grid_constant__ gemv_args args)
 {
     extern __shared__ __align__(16) uint8_t shared[];
@@ -116,7 +116,7 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void grouped_gemv(const __grid
     if (strip >= m.strips)
         return;
     const gemv_task task(args.plan, shared);
-    stream<T, C, Fragments> s(args, task);
+    stream<T, C, Groups, Fragments> s(args, task);
     const float2 factors =
         __ldg(reinterpret_cast<const float2 *>(s.tile + s.strips * m.factors_at + s.strip * FACTOR_BYTES));
     const float4 biases = task.part == 0 ? load_biases(m, task.expert(), strip, task.lane / 4) : float4{0, 0, 0, 0};
@@ -144,17 +144,17 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void grouped_gemv(const __grid
     }
 }
 
-template <typename T, coding C>
-constexpr auto by_strip = grouped_gemv<T, C, 2>;
-template <typename T, coding C>
-constexpr auto by_fragment = grouped_gemv<T, C, 1>;
+template <typename T, coding C, int Groups>
+constexpr auto by_strip = grouped_gemv<T, C, Groups, 2>;
+template <typename T, coding C, int Groups>
+constexpr auto by_fragment = grouped_gemv<T, C, Groups, 1>;
 
 } // namespace
 
-const void *gemv_kernel(moe_dtype type, coding c, uint32_t fragments)
+const void *gemv_kernel(moe_dtype type, variant v, uint32_t fragments)
 {
-    void (*const kernels[2][2][CODING_COUNT])(gemv_args) = {
-        {{FOR_EACH_CODING(by_fragment, bf16)}, {FOR_EACH_CODING(by_strip, bf16)}},
-        {{FOR_EACH_CODING(by_fragment, fp16)}, {FOR_EACH_CODING(by_strip, fp16)}}};
-    return reinterpret_cast<const void *>(kernels[type == MOE_F16][fragments - 1][c]);
+    void (*const kernels[2][2][VARIANT_COUNT])(gemv_args) = {
+        {{FOR_EACH_VARIANT(by_fragment, bf16)}, {FOR_EACH_VARIANT(by_strip, bf16)}},
+        {{FOR_EACH_VARIANT(by_fragment, fp16)}, {FOR_EACH_VARIANT(by_strip, fp16)}}};
+    return reinterpret_cast<const void *>(kernels[type == MOE_F16][fragments - 1][v]);
 }

@@ -8,6 +8,22 @@
 
 MOE_BEGIN_DECLS
 
+/* Each kernel has a variant for each coding, which takes groups of any size. The commonest formats have one more, which
+ * is spared the scales that the steps of a chunk have in common. */
+typedef enum variant {
+    VARIANT_INT4_BY_CHUNK = CODING_COUNT,
+    VARIANT_INT4_ZEROS_BY_CHUNK,
+    VARIANT_FP4_BY_HALF_CHUNK,
+    VARIANT_COUNT
+} variant;
+
+LAYOUT_FUNCTION variant variant_for(coding c, uint32_t chunk_groups)
+{
+    if (chunk_groups == 1 && (c == CODING_INT4 || c == CODING_INT4_ZEROS))
+        return c == CODING_INT4 ? VARIANT_INT4_BY_CHUNK : VARIANT_INT4_ZEROS_BY_CHUNK;
+    return chunk_groups <= 2 && c == CODING_FP4 ? VARIANT_FP4_BY_HALF_CHUNK : (variant)c;
+}
+
 typedef enum epilogue_kind {
     EPILOGUE_NONE,  /* a plain matrix: its sums */
     EPILOGUE_RELU2, /* a plain matrix: max(min(sum, limit), 0) squared */
@@ -114,9 +130,9 @@ typedef struct activate_args {
     glu_args glu;
 } activate_args;
 
-const void *gemm_kernel_bf16(coding c, int wide);
-const void *gemm_kernel_fp16(coding c, int wide);
-const void *gemv_kernel(moe_dtype type, coding c, uint32_t fragments);
+const void *gemm_kernel_bf16(variant v, int wide);
+const void *gemm_kernel_fp16(variant v, int wide);
+const void *gemv_kernel(moe_dtype type, variant v, uint32_t fragments);
 const void *gather_kernel(void);
 const void *activate_kernel(moe_dtype type);
 

@@ -5,7 +5,7 @@
 #include "cuda_marlin/decode.cuh"
 #include "cuda_marlin/stage.cuh"
 
-template <typename T, coding C, int N>
+template <typename T, coding C, int Groups, int N>
 struct mainloop {
     using half_chunk = uint32_t[2][2][4]; // A operands: [step][fragment]
 
@@ -13,7 +13,7 @@ struct mainloop {
     const job &j;
     uint32_t warp, lane, codes_at;
     step_groups groups;
-    decoder<T, C> codes;
+    decoder<T, C, Groups> codes;
     float sums[2][N / 2] = {};
     float2 factors;
 
@@ -24,7 +24,8 @@ struct mainloop {
     {
         pin(codes_at);
 #pragma unroll
-        for (uint32_t &offset : groups.offset) {
+        for (int step = 0; step < CHUNK_STEPS; step += CHUNK_STEPS / Groups) {
+            uint32_t &offset = groups.offset[step];
             offset += warp * strip_group_bytes(C);
             if (scale_bytes(C) != 0)
                 pin(offset);
@@ -32,10 +33,13 @@ struct mainloop {
     }
 
     // `arrived` is what an earlier barrier_test said. That has a latency too, but other work can hide it.
+    template <bool ForWgmma>
     MOE_DEVICE void load_chunk(bool arrived)
     {
         if (!arrived)
             barrier_wait(r.full(), r.parity);
+        if (ForWgmma)
+            fence_async_proxy(); // the tokens came by cp.async
         codes.load(r.weights + codes_at, r.weights + stage<C>::groups_at, groups);
     }
 
@@ -60,7 +64,7 @@ struct mainloop {
         bool arrived = true;
 #pragma unroll 1
         do {
-            load_chunk(arrived);
+            load_chunk<false>(arrived);
             const uint32_t tokens = r.tokens(), empty = r.empty();
             if (--left == 0)
                 read_factors(r.weights);
@@ -105,8 +109,6 @@ struct mainloop {
 
     MOE_DEVICE void start_half(const half_chunk &a, uint32_t tokens, int first_step)
     {
-        if (first_step == 0)
-            fence_async_proxy(); // the tokens came by cp.async
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -133,13 +135,13 @@ struct mainloop {
     {
         half_chunk early, late;
         pin_sums();
-        load_chunk(true);
+        load_chunk<true>(true);
         decode_pinned(early, 0);
 #pragma unroll 1
         for (uint32_t left = j.end_chunk - j.first_chunk - 1; left > 0; left--) {
             if constexpr (C == CODING_HALF) { // its codes are its operands, so they cannot be loaded ahead
                 finish_chunk(early);
-                load_chunk(false);
+                load_chunk<true>(false);
                 decode_pinned(early, 0);
             } else {
                 const uint32_t tokens = r.tokens(), empty = r.empty();
@@ -147,7 +149,7 @@ struct mainloop {
                 r.advance();
                 const bool arrived = barrier_test(r.full(), r.parity);
                 decode_pinned(late, 2);
-                load_chunk(arrived);
+                load_chunk<true>(arrived);
                 start_half(late, tokens, 2);
                 wgmma_wait<1>();
                 if (r.args.stages != 0) // always; without a branch, ptxas hoists the next wait above the decoding

@@ -137,10 +137,10 @@ static void add_gemm(run *r, gemm_args *args, const projection *p, epilogue e)
 }
 
 /* Leaves `args` empty, for the next launch. */
-static void launch_gemms(run *r, gemm_args *args, coding c)
+static void launch_gemms(run *r, gemm_args *args, const projection *p)
 {
-    choose_stages(r->b, c, r->wide, &args->pipeline);
-    batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, c, r->wide), &args->pipeline);
+    choose_stages(r->b, p->coding, r->wide, &args->pipeline);
+    batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, p->variant, r->wide), &args->pipeline);
     *args = (gemm_args){0};
 }
 
@@ -160,7 +160,7 @@ static void launch_gemv(run *r, const projection *p, epilogue e)
                       .weights = p->packed,
                       .epilogue = e,
                       .f32_input = f32_input};
-    batch_gemv(&r->batch, gemv_kernel(b->config->dtype, p->coding, fragments), &args.plan);
+    batch_gemv(&r->batch, gemv_kernel(b->config->dtype, p->variant, fragments), &args.plan);
 }
 
 static void run_few_tokens(run *r)
@@ -182,14 +182,14 @@ static void run_sorted(run *r, uintptr_t workspace)
     gemm_args args = {0};
     for (uint32_t i = 0; i < b->num_first; i++) {
         add_gemm(r, &args, &b->first[i], first_epilogue(r, i));
-        if (activates_apart(b) || b->first[i].coding != b->last.coding)
-            launch_gemms(r, &args, b->first[i].coding);
+        if (activates_apart(b) || b->first[i].variant != b->last.variant)
+            launch_gemms(r, &args, &b->first[i]);
     }
     if (activates_apart(b))
         launch_activate(r);
     const epilogue last = last_epilogue(r);
     add_gemm(r, &args, &b->last, last);
-    launch_gemms(r, &args, b->last.coding);
+    launch_gemms(r, &args, &b->last);
     batch_combine(&r->batch, last.output, last.stride, last.row_weight != NULL);
 }
 

@@ -5,7 +5,7 @@
 bool prefers_wide(const bank *b, uint32_t tokens)
 {
     /* Past this, many experts would need a second narrow tile, and so a second pass over their weights. */
-    const double most_narrow_rows = 20;
+    const double most_narrow_rows = 24;
     return !b->hopper || b->config->needs & MOE_NEEDS_BATCH_INVARIANCE ||
            routing_expert_rows(&b->routing, tokens) > most_narrow_rows;
 }

@@ -38,6 +38,8 @@ static void add_mixtures(case_list *list)
     ADD("mixed/down-int8", .format = mixed_formats("int4-g32", "int4-g32", "int8-channel"));
     ADD("mixed/down-bf16", .format = mixed_formats("mxfp4", "mxfp4", "bf16"));
     ADD("mixed/group-sizes", .format = mixed_formats("int4-g128", "int4-g128", "int4-g32-asym"));
+    ADD("mixed/finer-down", .format = mixed_formats("int4-g32", "int4-g32", "int4-g16"), .tokens = {2, 27, 90});
+    ADD("mixed/finer-up", .format = mixed_formats("int8-g16", "int8-g16", "int8-channel"), .tokens = {2, 27, 90});
     ADD("mixed/gate-and-up", .format = mixed_formats("int4-g32", "int8-g64", "fp8-channel"));
     ADD("mixed/by-expert", .format = same_formats("int4-g32"), .odd_format = same_formats("int8-channel"), .experts = 7,
         .top_k = 3);
@@ -263,6 +265,19 @@ static void add_hazards(case_list *list)
     const test_case full = {.experts = 2, .hidden = 4096, .intermediate = 1024, .tokens = {1, 9}, .flags = CASE_LARGE};
     add_case(list, "int4-channel", full, "width/4096x1024");
     add_case(list, "int8-channel", full, "width/4096x1024");
+
+    /* On a GPU of 132 multiprocessors, the first has tapered parts, and the second just fills one wave of warps. */
+    const test_case many_long = {.experts = 112,
+                                 .top_k = 28,
+                                 .hidden = 32,
+                                 .intermediate = 8256,
+                                 .tokens = {16},
+                                 .activation = relu2,
+                                 .flags = CASE_LARGE};
+    add_case(list, "int4-g128", many_long, "width/many-long-experts");
+    const test_case wave = {
+        .experts = 20, .top_k = 14, .hidden = 1280, .intermediate = 384, .tokens = {2}, .flags = CASE_LARGE};
+    add_case(list, "w8a8-block", wave, "width/one-wave");
 }
 
 /* Formats named w8a8 declare FP8 inputs. Each way to scale those gets the cases in which the scales could go astray. */
