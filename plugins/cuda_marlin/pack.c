@@ -15,8 +15,7 @@ typedef struct packer {
     uint8_t *device;
     uint32_t task_tiles, expert_tasks;
     uint32_t source_groups;
-    uint64_t row_bytes;         /* of a canonical row, padded to whole chunks */
-    uint32_t word_bits[4][256]; /* 4-bit codes: where a canonical byte goes in a word, for each A register */
+    uint64_t row_bytes; /* of a canonical row, padded to whole chunks */
 } packer;
 
 /* One tile's rows in canonical form. If interleaved, gate fills the first half and up the second. */
@@ -27,19 +26,6 @@ typedef struct tile_rows {
     float global_scale[2];
     float *biases[2]; /* of the whole matrix */
 } tile_rows;
-
-static void fill_word_bits(packer *k)
-{
-    for (int reg = 0; reg < 4; reg++) {
-        uint32_t placed[16];
-        for (uint32_t code = 0; code < 16; code++)
-            placed[code] = k->p->coding != CODING_FP4 ? code << 4 * reg
-                                                      : (code & 7) << fp4_magnitude_bit(k->dtype == MOE_BF16, reg) |
-                                                            code >> 3 << fp4_sign_bit(reg);
-        for (uint32_t byte = 0; byte < 256; byte++)
-            k->word_bits[reg][byte] = placed[byte % 16] | placed[byte / 16] << 16;
-    }
-}
 
 static uint32_t source_count(const projection *p)
 {
@@ -170,20 +156,49 @@ static double convert_floats(const packer *k, tile_rows *t, uint32_t strip, uint
 
 /* ---- Codes ---- */
 
-/* Writes one chunk of lanes 4g to 4g + 3 of a fragment, from its two rows. `to` is lane 4g's first piece. */
-static void pack_lanes(const packer *k, uint32_t bits, const uint8_t *low, const uint8_t *high, uint32_t *to)
+/* A word for each step of a chunk. */
+typedef uint32_t step_words __attribute__((vector_size(4 * CHUNK_STEPS)));
+
+/* Moves the bits of four FP4 codes from their nibbles to where layout.h wants them. */
+static inline step_words interlock(step_words nibbles, bool is_bf16)
+{
+    step_words placed = {0};
+    for (int reg = 0; reg < 4; reg++)
+        placed |= (nibbles >> 4 * reg & 0x00070007) << fp4_magnitude_bit(is_bf16, reg) |
+                  (nibbles >> (4 * reg + 3) & 0x00010001) << fp4_sign_bit(reg);
+    return placed;
+}
+
+/* These two write one chunk of lanes 4g to 4g + 3 of a fragment, from its two rows. `to` is lane 4g's first piece. */
+static void pack_nibbles(const packer *k, const uint8_t *low, const uint8_t *high, uint8_t *to)
+{
+    /* Byte t of even[w] has lane t's even column for A registers 2w and 2w + 1. */
+    step_words even[2], odd[2];
+    uint32_t rows[2][2 * CHUNK_STEPS];
+    memcpy(rows[0], low, sizeof rows[0]);
+    memcpy(rows[1], high, sizeof rows[1]);
+    for (size_t w = 0; w < 2; w++) {
+        const step_words of_low = {rows[0][w], rows[0][2 + w], rows[0][4 + w], rows[0][6 + w]};
+        const step_words of_high = {rows[1][w], rows[1][2 + w], rows[1][4 + w], rows[1][6 + w]};
+        even[w] = (of_low & 0x0f0f0f0f) | (of_high << 4 & 0xf0f0f0f0);
+        odd[w] = (of_low >> 4 & 0x0f0f0f0f) | (of_high & 0xf0f0f0f0);
+    }
+    for (uint32_t t = 0; t < 4; t++) {
+        step_words words = (even[0] >> 8 * t & 0xff) | (even[1] >> 8 * t & 0xff) << 8 | (odd[0] >> 8 * t & 0xff) << 16 |
+                           odd[1] >> 8 * t << 24;
+        if (k->p->coding == CODING_FP4)
+            words = k->dtype == MOE_BF16 ? interlock(words, true) : interlock(words, false);
+        memcpy(to + t * sizeof words, &words, sizeof words);
+    }
+}
+
+static void pack_lanes(uint32_t bits, const uint8_t *low, const uint8_t *high, uint32_t *to)
 {
     const size_t piece = PIECE_BYTES / 4;
     for (size_t t = 0; t < 4; t++, to += 4)
-        for (size_t step = 0; step < CHUNK_STEPS; step++) {
-            const size_t near = step * 8 + t, far = near + 4; /* pairs of columns */
-            if (bits == 4) {
-                to[step] = k->word_bits[0][low[near]] | k->word_bits[1][high[near]] | k->word_bits[2][low[far]] |
-                           k->word_bits[3][high[far]];
-                continue;
-            }
+        for (size_t step = 0; step < CHUNK_STEPS; step++)
             for (size_t w = 0; w < 2; w++) {
-                const size_t pair = w ? far : near;
+                const size_t pair = step * 8 + 4 * w + t; /* of columns */
                 if (bits == 8) {
                     to[step / 2 * piece + step % 2 * 2 + w] = low[2 * pair] | (uint32_t)high[2 * pair] << 8 |
                                                               (uint32_t)low[2 * pair + 1] << 16 |
@@ -193,7 +208,6 @@ static void pack_lanes(const packer *k, uint32_t bits, const uint8_t *low, const
                     memcpy(to + step * piece + 2 * w + 1, high + 4 * pair, 4);
                 }
             }
-        }
 }
 
 static void pack_codes(const packer *k, const tile_rows *t, uint32_t strip, uint8_t *to, uint64_t stride)
@@ -204,9 +218,12 @@ static void pack_codes(const packer *k, const tile_rows *t, uint32_t strip, uint
         const uint8_t *low = t->codes + row_at(k->p, strip, place) * k->row_bytes;
         const uint8_t *high = t->codes + row_at(k->p, strip, place + 1) * k->row_bytes;
         uint8_t *lanes = to + (place / 2 % 2 * (strip_code_bytes(c) / 2) + place / 4 * 64);
-        for (size_t chunk = 0; chunk < k->p->packed.chunks; chunk++)
-            pack_lanes(k, code_bits(c), low + chunk * chunk_bytes, high + chunk * chunk_bytes,
-                       (uint32_t *)(lanes + chunk * stride));
+        for (size_t chunk = 0; chunk < k->p->packed.chunks; chunk++, low += chunk_bytes, high += chunk_bytes) {
+            if (code_bits(c) == 4)
+                pack_nibbles(k, low, high, lanes + chunk * stride);
+            else
+                pack_lanes(code_bits(c), low, high, (uint32_t *)(lanes + chunk * stride));
+        }
     }
 }
 
@@ -280,6 +297,5 @@ moe_status pack_projection(const projection *p, moe_dtype dtype, uint32_t expert
     k.expert_tasks = (uint32_t)moe_ceil_div(tile_count(&p->packed), k.task_tiles);
     k.source_groups = moe_format_groups(&p->format, p->cols);
     k.row_bytes = (uint64_t)p->packed.chunks * CHUNK_COLS * cuda_host->dtype_bits(p->format.element) / 8;
-    fill_word_bits(&k);
     return cuda_host->parallel_for(source, (uint64_t)experts * k.expert_tasks, pack_task, &k, error);
 }
