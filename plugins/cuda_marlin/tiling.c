@@ -34,7 +34,7 @@ bool prefers_gemv(const bank *b, uint32_t tokens)
 {
     const projection *p = &b->last;
     const uint32_t fragments = choose_gemv_fragments(b, tokens);
-    const double slowness = p->coding == CODING_FP4 ? 0.92 : 0.87;
+    const double slowness = p->coding == CODING_FP4 ? 0.92 : 0.88;
     return !b->gathers && (!b->num_first || b->fused) &&
            batch_prefers_gemv(b->config, tokens, b->first[0].packed.expert_bytes + p->packed.expert_bytes,
                               gemv_warp_bytes(p->coding, fragments, b->config->dtype), slowness);

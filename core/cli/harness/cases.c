@@ -270,7 +270,7 @@ static void add_hazards(case_list *list)
     const test_case many_long = {.experts = 112,
                                  .top_k = 28,
                                  .hidden = 32,
-                                 .intermediate = 8256,
+                                 .intermediate = 6208,
                                  .tokens = {16},
                                  .activation = relu2,
                                  .flags = CASE_LARGE};

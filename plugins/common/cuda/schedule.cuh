@@ -45,7 +45,7 @@ MOE_DEVICE job unpack_job(uint4 words)
 }
 
 // Long parts end far apart. Where partial sums are small, it pays to have more parts, each shorter than the one before.
-constexpr uint32_t taper_tokens = 32, taper_chunks = 64;
+constexpr uint32_t taper_tokens = 32, taper_chunks = 48;
 
 // A whole warp makes this, and all its lanes agree.
 struct schedule {
@@ -65,9 +65,9 @@ struct schedule {
         const bool last = gemm + 1 == args.num_gemms;
         split_items = args.may_split && (last || starves_next(items)) ? items % args.blocks : 0;
         parts = best_parts(g.chunks);
-        tapers = last && args.tile_tokens <= taper_tokens && g.chunks / parts >= taper_chunks;
+        tapers = last && args.tile_tokens <= taper_tokens && parts > 1 && g.chunks / parts >= taper_chunks;
         if (tapers)
-            parts = min(min(3 * parts, PIPELINE_MAX_PARTS), 1 + args.partial_slots / max(split_items, 1));
+            parts = min(min(2 * parts, PIPELINE_MAX_PARTS), 1 + args.partial_slots / max(split_items, 1));
         first_split = first_ticket + items - split_items;
     }
 
