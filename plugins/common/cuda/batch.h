@@ -26,7 +26,7 @@ typedef struct batch {
     uint32_t *counters;
     float *partials;
     uint32_t launches; /* of GEMMs, since the sort */
-    bool follows_sort; /* the caller's to clear, if it launches a kernel of its own */
+    bool follows_sort; /* the caller's to clear, if it launches a kernel that waits for the sort */
 } batch;
 
 static inline uint32_t batch_input_cols(const moe_op_config *config)

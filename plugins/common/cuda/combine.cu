@@ -61,7 +61,7 @@ __global__ __launch_bounds__(COMBINE_THREADS) void combine_rows(const __grid_con
     let_next_kernel_start();
 
     for (uint32_t first = 0; first < args.slots; first += batch) {
-        // The sort ended at least two kernels ago, so these loads need not wait.
+        // No GEMM lets the next kernel start before the sort has ended, so these loads need not wait.
         int32_t rows[batch];
         float weights[batch];
 #pragma unroll

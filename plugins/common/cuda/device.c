@@ -116,7 +116,7 @@ static moe_status upload(void *opaque, void *to, const void *from, uint64_t byte
     cuda_queue queue = begin(device);
     staging_upload(&device->staging, &queue, to, from, bytes);
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
-    return cuda_end(&queue, "copying to the GPU", error);
+    return cuda_end(&queue, "copying to the GPU, through pinned host memory", error);
 }
 
 static moe_status download(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)

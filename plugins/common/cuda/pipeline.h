@@ -53,7 +53,7 @@ typedef struct pipeline_args {
     uint32_t stage_bytes; /* a multiple of 1024 */
     uint32_t ring_bytes;
     uint32_t burst;        /* the weights of this many stages are asked for together; 0 means 1 */
-    uint32_t follows_sort; /* the kernel just before is the sort, so that nothing may be read early */
+    uint32_t follows_sort; /* the sort may still be running, so that nothing may be read early */
 } pipeline_args;
 
 #endif

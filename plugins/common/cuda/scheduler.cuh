@@ -82,6 +82,8 @@ MOE_DEVICE void deal_jobs(const pipeline_args &args)
             barrier_wait(job_list::nearly_done(), odd_job);
         jobs.advance();
         odd_job = !odd_job;
+        // This is long past, but PTX wants each phase of a barrier waited for.
+        barrier_wait(jobs.address + job_list::stored, jobs.parity ^ 1);
         if (threadIdx.x % 32 == 0)
             store_shared_16(jobs.address, words);
         barrier_arrive(jobs.address + job_list::known);

@@ -35,6 +35,13 @@ static void upload_through(staging_buffer *b, cuda_queue *queue, void *to, const
 
 void staging_upload(staging *s, cuda_queue *queue, void *to, const void *from, uint64_t bytes)
 {
+    /* Memory that CUDA knows needs no staging, and work on the stream may still be writing it. */
+    struct cudaPointerAttributes source = {0};
+    CUDA_TRY(queue, cudaPointerGetAttributes(&source, from));
+    if (source.type != cudaMemoryTypeUnregistered) {
+        CUDA_TRY(queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, queue->stream));
+        return;
+    }
     for (uint64_t at = 0; at < bytes && queue->result == cudaSuccess; at += STAGING_BYTES) {
         staging_buffer *b = &s->buffers[atomic_fetch_add(&s->turn, 1) % STAGING_BUFFERS];
         pthread_mutex_lock(&b->lock);
