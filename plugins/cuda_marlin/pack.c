@@ -96,20 +96,33 @@ static void negate_codes(const packer *k, uint8_t *row, uint32_t group)
         row[col * bits / 8] ^= (uint8_t)(1U << (col * bits % 8 + bits - 1));
 }
 
+/* Returns the size of a row's largest scale. The sizes of floats are in the order of their bits. */
+static float settle_scales(const packer *k, tile_rows *t, uint64_t row)
+{
+    const float *scales = t->scales + row * k->source_groups;
+    int32_t largest = 0, signs = 0;
+    for (size_t g = 0; g < k->source_groups; g++) {
+        const int32_t bits = (int32_t)moe_f32_bits(scales[g]);
+        largest = MOE_MAX(largest, bits & INT32_MAX);
+        signs |= bits;
+    }
+    for (uint32_t g = 0; g < k->source_groups && signs < 0 && scale_bytes(k->p->coding) == 1; g++)
+        if (scales[g] < 0)
+            negate_codes(k, t->codes + row * k->row_bytes, g);
+    return moe_f32_from_bits((uint32_t)largest);
+}
+
 /* Writes the scales and zero points of one half of a strip, and returns its factor. */
 static double pack_groups(const packer *k, tile_rows *t, uint32_t strip, uint32_t half, uint8_t *to, uint64_t stride)
 {
     const projection *p = k->p;
     const coding c = p->coding;
-    const bool is_bf16 = k->dtype == MOE_BF16;
+    const moe_dtype dtype = k->dtype;
+    const bool is_bf16 = dtype == MOE_BF16;
+    const uint64_t first_row = row_at(p, strip, half), row_step = row_at(p, strip, half + 2) - first_row;
     float largest = 0;
-    for (uint32_t place = half; place < STRIP_ROWS; place += 2)
-        for (uint64_t g = 0, row = row_at(p, strip, place); g < k->source_groups; g++) {
-            const float scale = t->scales[row * k->source_groups + g];
-            largest = MOE_MAX(largest, fabsf(scale));
-            if (scale < 0 && scale_bytes(c) == 1)
-                negate_codes(k, t->codes + row * k->row_bytes, (uint32_t)g);
-        }
+    for (uint64_t i = 0; i < STRIP_ROWS / 2; i++)
+        largest = fmaxf(largest, settle_scales(k, t, first_row + i * row_step));
     if (largest == 0)
         return 0;
 
@@ -117,17 +130,20 @@ static double pack_groups(const packer *k, tile_rows *t, uint32_t strip, uint32_
     const bool exact = scale_bytes(c) == 1 || p->format.scale_type == k->dtype || p->format.scale_type == MOE_BF16;
     const double inverse = exact ? ldexp(1, -ilogbf(largest)) : 1.0 / largest;
     const double top = ldexp(1, top_exponent(c, is_bf16));
+    const uint64_t step = row_step * k->source_groups;
     for (uint64_t g = 0; g < p->groups; g++, to += stride) {
-        const uint64_t from = MOE_MIN(g * p->group_cols / p->format.block_cols, k->source_groups - 1);
-        for (uint32_t place = half; place < STRIP_ROWS; place += 2) {
-            const uint64_t at = (uint64_t)row_at(p, strip, place) * k->source_groups + from;
-            if (scale_bytes(c) == 1)
-                to[place] = small_scale((float)(t->scales[at] * inverse));
-            else
-                moe_store_float(k->dtype, to, place, (float)(t->scales[at] * inverse * top));
-            if (zero_bytes(c))
-                to[2 * STRIP_ROWS + place] = (uint8_t)(t->zeros[at] << (c == CODING_INT4_ZEROS ? 4 * half : 0));
-        }
+        const uint64_t at =
+            first_row * k->source_groups + MOE_MIN(g * p->group_cols / p->format.block_cols, k->source_groups - 1);
+        double relative[STRIP_ROWS / 2];
+        for (size_t i = 0; i < STRIP_ROWS / 2; i++)
+            relative[i] = t->scales[at + i * step] * inverse;
+        for (size_t i = 0; i < STRIP_ROWS / 2 && scale_bytes(c) == 1; i++)
+            to[2 * i + half] = small_scale((float)relative[i]);
+        for (size_t i = 0; i < STRIP_ROWS / 2 && scale_bytes(c) == 2; i++)
+            moe_store_float(dtype, to, 2 * i + half, (float)(relative[i] * top));
+        for (size_t i = 0; i < STRIP_ROWS / 2 && zero_bytes(c); i++)
+            to[2 * (STRIP_ROWS + i) + half] =
+                (uint8_t)(t->zeros[at + i * step] << (c == CODING_INT4_ZEROS ? 4 * half : 0));
     }
     return ldexp(t->global_scale[half] / (inverse * top), -decoded_exponent(c, is_bf16, half));
 }
