@@ -8,6 +8,10 @@ endif()
 moe_test(cuda_plans plans.c)
 target_link_libraries(test_cuda_plans PRIVATE ${CMAKE_DL_LIBS})
 
+find_package(CUDAToolkit REQUIRED)
+moe_test(cuda_gemv gemv.c ${PROJECT_SOURCE_DIR}/plugins/common/cuda/gemv.c)
+target_link_libraries(test_cuda_gemv PRIVATE CUDA::toolkit)
+
 # With MOE_WERROR, strict_nvcc.sh compiles every kernel. This shows that it still knows the note of this ptxas.
 add_test(NAME cuda_serialized_wgmma COMMAND sh ${PROJECT_SOURCE_DIR}/plugins/common/cuda/strict_nvcc.sh
   ${CMAKE_CUDA_COMPILER} -gencode=arch=compute_90a,code=sm_90a -cubin ${CMAKE_CURRENT_SOURCE_DIR}/serialized.cu)

@@ -40,14 +40,14 @@ static uint32_t first_parts(const batch *b, const gemv_plan *plan, uint64_t bloc
     return at_once > most / 4 ? at_once : MOE_MAX(MOE_MAX(at_once, in_turns), 1);
 }
 
-/* A block of the second has all of a token's slots. Small blocks start sooner, beside those of the first launch. */
+/* A block of the second has all of a token's slots. Small blocks start sooner, beside those of the first launch, but
+ * with fewer than 8 warps they leave the device short of loads. */
 static uint32_t second_parts(const batch *b, const gemv_plan *plan, uint32_t slots, uint32_t share)
 {
-    const uint32_t most = most_warps(b->config, plan->warp_bytes);
-    if (share > EVEN_SHARES)
-        return (uint32_t)MOE_MIN(moe_ceil_div(plan->chunks, 3ULL * plan->stages), most / slots);
-    const uint32_t at_once = most / MOE_MAX(share, 2) / slots;
-    return MOE_MAX(MOE_MIN(at_once, plan->chunks / (2 * plan->stages)), 1);
+    const uint32_t most = most_warps(b->config, plan->warp_bytes), at_once = most / MOE_MAX(share, 2) / slots;
+    const uint32_t wanted = MOE_MAX(plan->chunks / (2 * plan->stages), MOE_MIN(8 / slots, plan->chunks / 2));
+    const uint32_t in_turns = share > EVEN_SHARES ? (uint32_t)moe_ceil_div(plan->chunks, 3ULL * plan->stages) : 1;
+    return MOE_MAX(MOE_MIN(at_once, wanted), MOE_MIN(in_turns, most / slots));
 }
 
 void batch_gemv(batch *b, const void *kernel, gemv_plan *plan)
