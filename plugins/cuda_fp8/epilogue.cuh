@@ -1,0 +1,232 @@
+// From a warp's sums to memory: as partial sums, as quantized activations or as 16-bit products.
+#pragma once
+
+#include "common/cuda/partials.cuh"
+#include "cuda_fp8/mainloop.cuh"
+#include "cuda_fp8/quantize.cuh"
+
+#if MOE_HOPPER
+// Of two lanes `distance` apart, the lower gets the larger of their v[0], and the higher that of their v[1].
+MOE_DEVICE float larger_of_neighbours(const float (&v)[2], uint32_t distance)
+{
+    const bool higher = threadIdx.x & distance;
+    return fmaxf(higher ? v[1] : v[0], __shfl_xor_sync(all_lanes, higher ? v[0] : v[1], distance));
+}
+
+struct tile_results : tile_place {
+    const fp8_gemm_args &args;
+    const fp8_operands &operands;
+    float (&sums)[2][2][32];
+
+    // ---- Split items ----
+
+    MOE_DEVICE float4 *partials(const job &j, uint32_t part) const
+    {
+        return partials_of(args.pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
+    }
+
+    MOE_DEVICE void publish(const job &j) const
+    {
+        float4 *to = partials(j, j.part);
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const float *from = sums[i / 16][i / 8 % 2] + i % 8 * 4;
+            if (token(i / 8 % 2) < j.rows)
+                __stcg(to + 32 * i, {from[0], from[1], from[2], from[3]});
+        }
+        announce_partials(args.pipeline, j, warp, lane);
+    }
+
+    MOE_DEVICE void add_partials(const job &j)
+    {
+        wait_for_partials(args.pipeline, j, warp, lane);
+#pragma unroll 1
+        for (uint32_t other = 0; other < j.part; other++) {
+            const float4 *from = partials(j, other);
+#pragma unroll
+            for (int i = 0; i < 32; i++) {
+                float *to = sums[i / 16][i / 8 % 2] + i % 8 * 4;
+                const float4 part = token(i / 8 % 2) < j.rows ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
+                to[0] += part.x;
+                to[1] += part.y;
+                to[2] += part.z;
+                to[3] += part.w;
+            }
+        }
+    }
+
+    // ---- Epilogues ----
+
+    MOE_DEVICE void weigh(const job &j)
+    {
+        if (!operands.row_weight)
+            return;
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            const float weight = operands.row_weight[j.first_row + min(token(which), j.rows - 1)];
+#pragma unroll
+            for (int i = 0; i < 64; i++)
+                sums[i / 32][which][i % 32] *= weight;
+        }
+    }
+
+    // sum = combine(sum, the value of its row of weights), unless there are no values.
+    template <typename Combine>
+    MOE_DEVICE void apply_to_outputs(const job &j, const float *values, Combine combine)
+    {
+        if (!values)
+            return;
+        values += (j.expert * args.pipeline.gemms[j.gemm].weight_tiles + j.tile) * PIPELINE_TILE_ROWS;
+#pragma unroll
+        for (int i = 0; i < 64; i += 4) {
+            const float4 v =
+                __ldg(reinterpret_cast<const float4 *>(values + i / 32 * FP8_HALF_ROWS + output(i % 32 / 8) + i % 8));
+            const float four[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+            for (int k = 0; k < 8; k++) {
+                float &sum = sums[i / 32][k / 4][i % 32 + k % 4];
+                sum = combine(sum, four[k % 4]);
+            }
+        }
+    }
+
+    MOE_DEVICE void add_biases(const job &j)
+    {
+        apply_to_outputs(j, operands.biases, [](float sum, float bias) { return sum + bias; });
+    }
+
+    template <typename T>
+    MOE_DEVICE void store_products(const job &j) const
+    {
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            uint16_t *to = args.products + ((j.first_row + token(which)) * args.product_stride +
+                                            j.tile * PIPELINE_TILE_ROWS + output(0));
+#pragma unroll
+            for (int q = 0; q < 8; q++) {
+                const float *v = sums[q / 4][which] + q % 4 * 8;
+                *reinterpret_cast<uint4 *>(to + 32 * q) = {T::pack(v[0], v[1]), T::pack(v[2], v[3]),
+                                                           T::pack(v[4], v[5]), T::pack(v[6], v[7])};
+            }
+        }
+    }
+
+    // The next three deal with 128 activations of both tokens, from column `first` on, which are the first half's sums.
+    MOE_DEVICE void store_unrounded(const job &j, uint32_t first) const
+    {
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            float *to = args.unrounded + ((j.first_row + token(which)) * args.activated.stride + first + output(0));
+            const float *v = sums[0][which];
+#pragma unroll
+            for (int i = 0; i < 32; i += 4)
+                *reinterpret_cast<float4 *>(to + i / 8 * 32 + i % 8) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+        }
+    }
+
+    // Lane 4g + 2 x which + part settles the scale of that token's early or late 64 columns, and returns it.
+    MOE_DEVICE float store_scale(const job &j, uint32_t first) const
+    {
+        const fp8_rows &out = args.activated;
+        const uint32_t which = lane / 2 % 2, part = lane % 2;
+        float largest[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const float of_tokens[2] = {largest_of_8(sums[0][0] + 16 * i, largest_of_8(sums[0][0] + 16 * i + 8, 0)),
+                                        largest_of_8(sums[0][1] + 16 * i, largest_of_8(sums[0][1] + 16 * i + 8, 0))};
+            largest[i] = larger_of_neighbours(of_tokens, 2);
+        }
+        if (out.group_shift != 6)
+            largest[0] = largest[1] = fmaxf(largest[0], largest[1]);
+        const float of_group = larger_of_neighbours(largest, 1);
+        const float scale = out.stored_scale ? out.stored_scale[j.expert] : scale_for(out, of_group);
+        const uint32_t col = first + 64 * part;
+        if (token(which) < j.rows && col >> out.group_shift << out.group_shift == col)
+            out.scales[(j.first_row + token(which)) * out.groups + (col >> out.group_shift)] = scale;
+        return scale;
+    }
+
+    MOE_DEVICE void store_codes(const job &j, uint32_t first) const
+    {
+        const float own = 1 / store_scale(j, first);
+        float inverses[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            inverses[i] = __shfl_sync(all_lanes, own, i, 4);
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            if (token(which) >= j.rows)
+                break;
+            uint8_t *to =
+                args.activated.codes + ((j.first_row + token(which)) * args.activated.stride + first + output(0));
+#pragma unroll
+            for (int q = 0; q < 4; q++)
+                *reinterpret_cast<uint2 *>(to + 32 * q) = encode_8(sums[0][which] + 8 * q, inverses[2 * which + q / 2]);
+        }
+    }
+
+    MOE_DEVICE void activate(const job &j)
+    {
+        const bool gated = operands.epilogue == FP8_GATED;
+        if (gated && args.plain_silu) {
+#pragma unroll
+            for (int i = 0; i < 64; i++) {
+                float &gate = sums[0][i / 32][i % 32];
+                gate = times_sigmoid(gate, gate) * sums[1][i / 32][i % 32];
+            }
+        } else if (gated) {
+#pragma unroll
+            for (int i = 0; i < 64; i++)
+                sums[0][i / 32][i % 32] =
+                    glu_gate(args.glu, sums[0][i / 32][i % 32]) * glu_up(args.glu, sums[1][i / 32][i % 32]);
+        }
+        uint32_t first = j.tile * (gated ? FP8_HALF_ROWS : PIPELINE_TILE_ROWS);
+        const uint32_t end = min(first + PIPELINE_TILE_ROWS, args.activated.stride);
+#pragma unroll 1
+        for (; first < end; first += FP8_HALF_ROWS) {
+            if (!gated) {
+#pragma unroll
+                for (int i = 0; i < 64; i++) {
+                    float &v = sums[0][i / 32][i % 32];
+                    v = operands.epilogue == FP8_RELU2 ? square_relu(args.glu, v) : glu_gate(args.glu, v);
+                }
+            }
+            if (args.unrounded)
+                store_unrounded(j, first);
+            else
+                store_codes(j, first);
+            if (gated)
+                break;
+#pragma unroll
+            for (int i = 0; i < 64; i++)
+                sums[0][i / 32][i % 32] = sums[1][i / 32][i % 32];
+        }
+    }
+
+    MOE_DEVICE void finish(const job &j)
+    {
+        if (16 * warp >= j.rows)
+            return;
+        if (!j.finishes)
+            return publish(j);
+        if (j.first_chunk != 0)
+            add_partials(j);
+        apply_to_outputs(j, operands.row_scales, [](float sum, float scale) { return sum * scale; });
+        if (operands.epilogue < FP8_TO_BF16) {
+            weigh(j);
+            add_biases(j);
+            return activate(j);
+        }
+        add_biases(j);
+        weigh(j);
+        if (operands.epilogue == FP8_TO_BF16)
+            store_products<bf16>(j);
+        else
+            store_products<fp16>(j);
+    }
+};
+#endif
