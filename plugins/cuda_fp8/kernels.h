@@ -44,7 +44,7 @@ enum {
 /* The row that wgmma sees as its column n. It gives each thread runs of 8 neighbouring outputs. */
 MOE_FP8_FUNCTION uint32_t fp8_source_row(uint32_t n)
 {
-    return n / 32 * 32 + n % 8 / 2 * 8 + n % 32 / 8 * 2 + n % 2;
+    return n / FP8_SHUFFLED_ROWS * FP8_SHUFFLED_ROWS + n % 8 / 2 * 8 + n % FP8_SHUFFLED_ROWS / 8 * 2 + n % 2;
 }
 
 /* Rows of FP8 codes with their scales, and the rule that makes them. */
