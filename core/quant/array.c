@@ -10,8 +10,10 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored words are read
 #define TILE_BYTES 64
 #define TILE_WORDS (TILE_BYTES / 4)
 
-/* How many words ahead a transpose prefetches. */
+/* How many columns of words ahead a transpose prefetches. Each is on a page of its own, where the hardware does not. */
 #define LOOK_AHEAD 16
+
+typedef uint32_t quad __attribute__((vector_size(16)));
 
 typedef struct layout {
     const uint8_t *data;
@@ -118,7 +120,6 @@ transpose_words(const uint8_t *const *starts, uint32_t num_rows, int64_t stride,
         const size_t count = MOE_MIN(words - first, TILE_BYTES / size);
         for (size_t w = 0; w < count; w++) {
             const int64_t offset = (int64_t)(first + w) * stride;
-            /* Each column is on a page of its own, where the hardware does not look ahead. */
             for (size_t r = 0; first + w + LOOK_AHEAD < words && r < num_rows; r += TILE_BYTES / size / 2)
                 __builtin_prefetch(starts[r] + offset + LOOK_AHEAD * stride);
             for (uint32_t r = 0; r < num_rows; r++)
@@ -130,6 +131,77 @@ transpose_words(const uint8_t *const *starts, uint32_t num_rows, int64_t stride,
             else
                 memcpy(moe_row(to, r) + first * size, tile[r], count * size);
         }
+    }
+}
+
+/* Where each of a list of rows of 32-bit words starts. Fours that are neighbours in memory are read at once. */
+typedef struct word_rows {
+    const uint8_t *starts[MOE_REGION_ROWS];
+    int neighbours[MOE_REGION_ROWS / 4];
+    uint32_t count;
+} word_rows;
+
+/* Repeats the last row until there are whole fours. */
+static void find_neighbours(word_rows *rows)
+{
+    for (uint32_t r = rows->count; r % 4; r++)
+        rows->starts[r] = rows->starts[r - 1];
+    for (uint32_t r = 0; r < rows->count; r += 4) {
+        const uint8_t *const *at = rows->starts + r;
+        rows->neighbours[r / 4] = at[1] - at[0] == 4 && at[2] - at[0] == 8 && at[3] - at[0] == 12;
+    }
+}
+
+/* One column of the four rows from `first` on. */
+static inline quad load_quad(const word_rows *rows, uint32_t first, int64_t offset)
+{
+    const uint8_t *const *at = rows->starts + first;
+    if (!rows->neighbours[first / 4])
+        return (quad){load_word(at[0] + offset), load_word(at[1] + offset), load_word(at[2] + offset),
+                      load_word(at[3] + offset)};
+    quad words;
+    memcpy(&words, at[0] + offset, sizeof words);
+    return words;
+}
+
+/* Stores four columns of four rows, which are `stride` words apart. */
+static inline void store_columns(quad a, quad b, quad c, quad d, uint32_t *to, size_t stride)
+{
+    const quad pairs[4] = {
+        {a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]}, {a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
+    for (size_t i = 0; i < 4; i += 2) {
+        const quad left = pairs[i], right = pairs[i + 1];
+        memcpy(to + i * stride, &(quad){left[0], left[1], right[0], right[1]}, sizeof(quad));
+        memcpy(to + (i + 1) * stride, &(quad){left[2], left[3], right[2], right[3]}, sizeof(quad));
+    }
+}
+
+static void store_tile_row(uint8_t *to, const uint32_t *words, size_t count)
+{
+    if (count == TILE_WORDS)
+        memcpy(to, words, TILE_BYTES);
+    else
+        memcpy(to, words, count * 4);
+}
+
+/* Transposes a multiple of four 32-bit words of each row. */
+static void transpose_quads(const word_rows *rows, int64_t stride, size_t words, moe_rows to)
+{
+    uint32_t tile[MOE_REGION_ROWS][TILE_WORDS];
+    for (size_t first = 0; first < words; first += TILE_WORDS) {
+        const size_t count = MOE_MIN(words - first, TILE_WORDS);
+        for (size_t w = 0; w < count; w += 4) {
+            const int64_t offset = (int64_t)(first + w) * stride;
+            for (uint32_t r = 0; r < rows->count; r += 4) {
+                if (first + w + LOOK_AHEAD < words)
+                    __builtin_prefetch(rows->starts[r] + offset + (LOOK_AHEAD + r / 4 % 4) * stride);
+                store_columns(load_quad(rows, r, offset), load_quad(rows, r, offset + stride),
+                              load_quad(rows, r, offset + 2 * stride), load_quad(rows, r, offset + 3 * stride),
+                              &tile[r][w], TILE_WORDS);
+            }
+        }
+        for (uint32_t r = 0; r < rows->count; r++)
+            store_tile_row(moe_row(to, r) + first * 4, tile[r], count);
     }
 }
 
@@ -152,8 +224,9 @@ static void undo_awq_order(uint8_t *row, size_t words)
  * Returns the columns done. */
 static uint32_t copy_words(const layout *from, const moe_region *region, moe_rows to)
 {
-    const size_t words = region->cols / from->word_cols;
-    const uint8_t *starts[MOE_REGION_ROWS] = {0};
+    size_t words = region->cols / from->word_cols;
+    word_rows rows = {.count = region->num_rows};
+    const uint8_t **starts = rows.starts;
     for (uint32_t r = 0; r < region->num_rows; r++)
         starts[r] = word_at(from, region->rows[r], region->first_col);
 
@@ -161,7 +234,9 @@ static uint32_t copy_words(const layout *from, const moe_region *region, moe_row
         for (uint32_t r = 0; r < region->num_rows; r++)
             memcpy(moe_row(to, r), starts[r], words * from->word_bytes);
     } else if (from->word_bytes == 4) {
-        transpose_words(starts, region->num_rows, from->col_stride, words, 4, to);
+        words -= words % 4;
+        find_neighbours(&rows);
+        transpose_quads(&rows, from->col_stride, words, to);
     } else if (from->word_bytes == 2) {
         transpose_words(starts, region->num_rows, from->col_stride, words, 2, to);
     } else {
@@ -172,44 +247,61 @@ static uint32_t copy_words(const layout *from, const moe_region *region, moe_row
     return (uint32_t)words * from->word_cols;
 }
 
-/* Transposes the 8 x 8 nibbles of square[0..7][w] for every w, by swapping ever smaller off-diagonal blocks. */
-static void transpose_nibbles(uint32_t square[8][TILE_WORDS])
+/* Transposes 8 x 8 nibbles, in each of four words, by swapping ever smaller off-diagonal blocks. */
+static inline void transpose_nibbles(quad square[8])
 {
     static const uint32_t masks[] = {[1] = 0x0f0f0f0f, [2] = 0x00ff00ff, [4] = 0x0000ffff};
+#pragma GCC unroll 3
     for (uint32_t step = 4; step; step /= 2) {
+#pragma GCC unroll 8
         for (uint32_t i = 0; i < 8; i++) {
             if (i & step)
                 continue;
-            uint32_t *restrict low = square[i];
-            uint32_t *restrict high = square[i + step];
-            for (uint32_t w = 0; w < TILE_WORDS; w++) {
-                const uint32_t difference = (low[w] >> step * 4 ^ high[w]) & masks[step];
-                low[w] ^= difference << step * 4;
-                high[w] ^= difference;
-            }
+            const quad difference = (square[i] >> step * 4 ^ square[i + step]) & masks[step];
+            square[i] ^= difference << step * 4;
+            square[i + step] ^= difference;
         }
     }
+}
+
+/* Gives each nibble of four rows of words a row of its own in `tile`, for up to four words of that row. */
+static inline void spread_nibbles(const word_rows *rows, uint32_t first, int64_t offset, int64_t stride, size_t words,
+                                  uint32_t addend, uint32_t *tile)
+{
+    quad squares[4][8];
+    for (size_t w = 0; w < 4; w++) {
+        for (int64_t c = 0; c < 8; c++)
+            squares[w][c] = load_quad(rows, first, offset + c * stride) + addend;
+        offset += w + 1 < words ? 8 * stride : 0;
+        transpose_nibbles(squares[w]);
+    }
+    for (size_t field = 0; field < 8; field++)
+        store_columns(squares[0][field], squares[1][field], squares[2][field], squares[3][field],
+                      tile + field * TILE_WORDS, (size_t)8 * TILE_WORDS);
 }
 
 /* For words that hold eight rows, as AWQ's do. Rows that share a word share the work. Returns the columns done. */
 static uint32_t copy_row_nibbles(const layout *from, const moe_region *region, uint32_t addend, moe_rows to)
 {
-    const size_t words = region->cols / 8;
-    uint32_t square[8][TILE_WORDS] = {{0}};
-    uint32_t fields[MOE_REGION_ROWS] = {0};
-    for (uint32_t r = 0; r < region->num_rows; r++)
-        fields[r] = field_at(from, region->rows[r], 0);
+    word_rows rows = {0};
+    uint32_t places[MOE_REGION_ROWS] = {0}; /* 8 x the row of words, plus the field */
+    for (uint32_t r = 0; r < region->num_rows; r++) {
+        if (r == 0 || region->rows[r] / 8 != region->rows[r - 1] / 8)
+            rows.starts[rows.count++] = word_at(from, region->rows[r], region->first_col);
+        places[r] = 8 * (rows.count - 1) + field_at(from, region->rows[r], 0);
+    }
+    find_neighbours(&rows);
 
+    const size_t words = region->cols / 8;
+    uint32_t tile[4 * 8][TILE_WORDS];
     for (size_t first = 0; first < words; first += TILE_WORDS) {
         const size_t count = MOE_MIN(words - first, TILE_WORDS);
-        for (uint32_t r = 0; r < region->num_rows; r++) {
-            if (r == 0 || region->rows[r] / 8 != region->rows[r - 1] / 8) {
-                const uint8_t *start = word_at(from, region->rows[r], region->first_col + (uint32_t)first * 8);
-                for (size_t c = 0; c < count * 8; c++)
-                    square[c % 8][c / 8] = load_word(start + (int64_t)c * from->col_stride) + addend;
-                transpose_nibbles(square);
-            }
-            memcpy(moe_row(to, r) + first * 4, square[fields[r]], count * 4);
+        for (uint32_t four = 0, r = 0; four < rows.count; four += 4) {
+            for (size_t w = 0; w < count; w += 4)
+                spread_nibbles(&rows, four, (int64_t)(first + w) * 8 * from->col_stride, from->col_stride, count - w,
+                               addend, &tile[0][w]);
+            for (; r < region->num_rows && places[r] < 8 * (four + 4); r++)
+                store_tile_row(moe_row(to, r) + first * 4, tile[places[r] - 8 * four], count);
         }
     }
     return (uint32_t)words * 8;
