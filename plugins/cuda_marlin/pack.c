@@ -24,7 +24,8 @@ typedef struct tile_rows {
     float *scales;
     uint8_t *zeros;
     float global_scale[2];
-    float *biases[2]; /* of the whole matrix */
+    float *biases[2];      /* of the whole matrix */
+    uint16_t *scale_codes; /* of one strip, by place */
 } tile_rows;
 
 static uint32_t source_count(const projection *p)
@@ -42,8 +43,11 @@ static moe_status read_tile(const packer *k, uint32_t expert, uint32_t tile, til
 {
     const projection *p = k->p;
     const uint32_t height = TILE_ROWS / source_count(p), rows = MOE_MIN(height, p->rows - tile * height);
-    memset(t->codes, 0, TILE_ROWS * k->row_bytes);
-    memset(t->scales, 0, sizeof(float) * TILE_ROWS * k->source_groups);
+    if (rows < height || p->cols % CHUNK_COLS != 0) {
+        memset(t->codes, 0, TILE_ROWS * k->row_bytes);
+        memset(t->scales, 0, sizeof(float) * TILE_ROWS * k->source_groups);
+        memset(t->zeros, 0, (size_t)TILE_ROWS * k->source_groups);
+    }
     for (uint32_t i = 0; i < source_count(p); i++) {
         const uint64_t top = (uint64_t)i * height;
         moe_band band =
@@ -82,10 +86,10 @@ static int top_exponent(coding c, bool is_bf16)
 }
 
 /* For a scale below 2, relative to the top exponent. One that is more than 2^29 times smaller becomes 0. */
-static uint8_t small_scale(float relative)
+static uint16_t small_scale(float relative)
 {
     const int32_t bits = (int32_t)(moe_f32_bits(fabsf(relative)) >> 20) - (127 - SMALL_SCALE_TOP) * 8;
-    return (uint8_t)(bits < 8 ? 0 : bits);
+    return (uint16_t)(bits < 8 ? 0 : bits);
 }
 
 /* An 8-bit scale has no sign, so its codes take it. */
@@ -112,40 +116,51 @@ static float settle_scales(const packer *k, tile_rows *t, uint64_t row)
     return moe_f32_from_bits((uint32_t)largest);
 }
 
-/* Writes the scales and zero points of one half of a strip, and returns its factor. */
-static double pack_groups(const packer *k, tile_rows *t, uint32_t strip, uint32_t half, uint8_t *to, uint64_t stride)
+/* Fills in scale_codes for one half of a strip, and returns its factor. */
+static double encode_scales(const packer *k, tile_rows *t, uint32_t strip, uint32_t half)
 {
     const projection *p = k->p;
     const coding c = p->coding;
     const moe_dtype dtype = k->dtype;
     const bool is_bf16 = dtype == MOE_BF16;
-    const uint64_t first_row = row_at(p, strip, half), row_step = row_at(p, strip, half + 2) - first_row;
+    const size_t groups = k->source_groups;
     float largest = 0;
-    for (uint64_t i = 0; i < STRIP_ROWS / 2; i++)
-        largest = fmaxf(largest, settle_scales(k, t, first_row + i * row_step));
-    if (largest == 0)
-        return 0;
+    for (uint32_t place = half; place < STRIP_ROWS; place += 2)
+        largest = fmaxf(largest, settle_scales(k, t, row_at(p, strip, place)));
 
     /* A power of two keeps narrow scales exact. Wider ones must be rounded, and then the largest at least is exact. */
-    const bool exact = scale_bytes(c) == 1 || p->format.scale_type == k->dtype || p->format.scale_type == MOE_BF16;
-    const double inverse = exact ? ldexp(1, -ilogbf(largest)) : 1.0 / largest;
+    const bool exact = scale_bytes(c) == 1 || p->format.scale_type == dtype || p->format.scale_type == MOE_BF16;
+    const double inverse = largest == 0 ? 0 : exact ? ldexp(1, -ilogbf(largest)) : 1.0 / largest;
     const double top = ldexp(1, top_exponent(c, is_bf16));
-    const uint64_t step = row_step * k->source_groups;
-    for (uint64_t g = 0; g < p->groups; g++, to += stride) {
-        const uint64_t at =
-            first_row * k->source_groups + MOE_MIN(g * p->group_cols / p->format.block_cols, k->source_groups - 1);
-        double relative[STRIP_ROWS / 2];
-        for (size_t i = 0; i < STRIP_ROWS / 2; i++)
-            relative[i] = t->scales[at + i * step] * inverse;
-        for (size_t i = 0; i < STRIP_ROWS / 2 && scale_bytes(c) == 1; i++)
-            to[2 * i + half] = small_scale((float)relative[i]);
-        for (size_t i = 0; i < STRIP_ROWS / 2 && scale_bytes(c) == 2; i++)
-            moe_store_float(dtype, to, 2 * i + half, (float)(relative[i] * top));
-        for (size_t i = 0; i < STRIP_ROWS / 2 && zero_bytes(c); i++)
-            to[2 * (STRIP_ROWS + i) + half] =
-                (uint8_t)(t->zeros[at + i * step] << (c == CODING_INT4_ZEROS ? 4 * half : 0));
+    for (uint32_t place = half; place < STRIP_ROWS; place += 2) {
+        const float *from = t->scales + row_at(p, strip, place) * groups;
+        uint16_t *to = t->scale_codes + place * groups;
+        for (size_t g = 0; g < groups && scale_bytes(c) == 1; g++)
+            to[g] = small_scale((float)(from[g] * inverse));
+        for (size_t g = 0; g < groups && scale_bytes(c) == 2; g++)
+            to[g] = moe_half_encode(dtype, (float)(from[g] * inverse * top));
     }
-    return ldexp(t->global_scale[half] / (inverse * top), -decoded_exponent(c, is_bf16, half));
+    return largest == 0 ? 0 : ldexp(t->global_scale[half] / (inverse * top), -decoded_exponent(c, is_bf16, half));
+}
+
+/* Writes a strip's group records, which are `stride` apart. */
+static void pack_groups(const packer *k, const tile_rows *t, uint32_t strip, uint8_t *restrict to, uint64_t stride)
+{
+    const projection *p = k->p;
+    const coding c = p->coding;
+    const size_t groups = k->source_groups;
+    for (uint32_t g = 0; g < p->groups; g++, to += stride) {
+        const size_t from = MOE_MIN(
+            p->group_cols == p->format.block_cols ? g : (uint64_t)g * p->group_cols / p->format.block_cols, groups - 1);
+        const uint16_t *codes = t->scale_codes + from;
+        for (size_t place = 0; place < STRIP_ROWS && scale_bytes(c) == 1; place++)
+            to[place] = (uint8_t)codes[place * groups];
+        for (size_t place = 0; place < STRIP_ROWS && scale_bytes(c) == 2; place++)
+            memcpy(to + 2 * place, codes + place * groups, 2);
+        for (uint32_t place = 0; place < STRIP_ROWS && zero_bytes(c); place++)
+            to[2 * STRIP_ROWS + place] = (uint8_t)(t->zeros[row_at(p, strip, place) * groups + from]
+                                                   << (c == CODING_INT4_ZEROS ? place % 2 * 4 : 0));
+    }
 }
 
 /* Converts one half of a strip of float weights to the activations' type, in place, and returns its factor. */
@@ -175,13 +190,18 @@ static double convert_floats(const packer *k, tile_rows *t, uint32_t strip, uint
 /* A word for each step of a chunk. */
 typedef uint32_t step_words __attribute__((vector_size(4 * CHUNK_STEPS)));
 
+static inline step_words move_bits(step_words words, int from, int to, uint32_t mask)
+{
+    return (to >= from ? words << (to - from) : words >> (from - to)) & mask * 0x10001 << to;
+}
+
 /* Moves the bits of four FP4 codes from their nibbles to where layout.h wants them. */
 static inline step_words interlock(step_words nibbles, bool is_bf16)
 {
     step_words placed = {0};
     for (int reg = 0; reg < 4; reg++)
-        placed |= (nibbles >> 4 * reg & 0x00070007) << fp4_magnitude_bit(is_bf16, reg) |
-                  (nibbles >> (4 * reg + 3) & 0x00010001) << fp4_sign_bit(reg);
+        placed |= move_bits(nibbles, 4 * reg, fp4_magnitude_bit(is_bf16, reg), 7) |
+                  move_bits(nibbles, 4 * reg + 3, fp4_sign_bit(reg), 1);
     return placed;
 }
 
@@ -253,12 +273,12 @@ static void pack_tile(const packer *k, tile_rows *t, uint32_t tile, uint8_t *to)
                    record = strip_group_bytes(p->coding);
     const uint32_t height = TILE_ROWS / source_count(p);
     for (uint32_t strip = 0; strip < strips; strip++) {
-        float *factors = (float *)(to + strips * m->factors_at + (uint64_t)strip * FACTOR_BYTES);
+        float factors[FACTOR_BYTES / sizeof(float)] = {0};
         for (uint32_t half = 0; half < 2; half++)
-            factors[half] = (float)(p->coding == CODING_HALF
-                                        ? convert_floats(k, t, strip, half)
-                                        : pack_groups(k, t, strip, half, to + strips * m->groups_at + strip * record,
-                                                      strips * record));
+            factors[half] = (float)(p->coding == CODING_HALF ? convert_floats : encode_scales)(k, t, strip, half);
+        memcpy(to + strips * m->factors_at + (uint64_t)strip * FACTOR_BYTES, factors, FACTOR_BYTES);
+        if (p->coding != CODING_HALF)
+            pack_groups(k, t, strip, to + strips * m->groups_at + strip * record, strips * record);
         pack_codes(k, t, strip, to + strip * codes, strips * codes);
 
         float *biases = (float *)(to + strips * m->biases_at + (uint64_t)strip * BIAS_BYTES);
@@ -281,12 +301,15 @@ static moe_status pack_task(void *context, uint64_t index, uint32_t worker, moe_
     const uint64_t bytes = (uint64_t)(MOE_MIN(end * TILE_STRIPS, m->strips) - first * TILE_STRIPS) * m->strip_bytes;
     const uint64_t groups = (uint64_t)TILE_ROWS * k->source_groups, floats = groups + 2ULL * p->rows;
 
-    uint8_t *packed = calloc(1, bytes + floats * sizeof(float) + TILE_ROWS * k->row_bytes + groups);
+    const uint64_t codes_at = bytes + floats * sizeof(float), zeros_at = codes_at + TILE_ROWS * k->row_bytes;
+    uint8_t *packed = malloc(zeros_at + groups + sizeof(uint16_t) * STRIP_ROWS * k->source_groups);
     if (!packed)
         return cuda_host->fail(error, MOE_ERROR_MEMORY, "repacking %llu bytes: out of host memory",
                                (unsigned long long)bytes);
-    tile_rows t = {.scales = (float *)(packed + bytes), .codes = packed + bytes + floats * sizeof(float)};
-    t.zeros = t.codes + TILE_ROWS * k->row_bytes;
+    tile_rows t = {.scales = (float *)(packed + bytes),
+                   .codes = packed + codes_at,
+                   .zeros = packed + zeros_at,
+                   .scale_codes = (uint16_t *)(packed + zeros_at + groups)};
 
     moe_status status = MOE_OK;
     for (uint32_t i = 0; i < source_count(p) && p->biased && status == MOE_OK; i++) {
