@@ -166,9 +166,8 @@ static moe_status load_kernels(const fp8_experts *e, moe_error *error)
     cuda_load(&queue, fp8_quantize_kernel(e->config->dtype), 0);
     cuda_load(&queue, fp8_quantize_kernel(MOE_F32), 0);
     const uint32_t gemv_bytes = (uint32_t)e->config->device->shared_memory_bytes - GEMV_STATIC_BYTES;
-    cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, false, FP8_GEMV_STAGES), gemv_bytes);
-    for (uint32_t stages = FP8_GEMV_STAGES - 1; stages <= FP8_GEMV_STAGES; stages++)
-        cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, true, stages), gemv_bytes);
+    cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, false), gemv_bytes);
+    cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, true), gemv_bytes);
     cuda_load(&queue, gemm_kernel(&e->first), shared_bytes);
     const bool hopper = cuda_load(&queue, gemm_kernel(&e->down), shared_bytes);
     const moe_status status = cuda_end(&queue, "loading the kernels of cuda_fp8", error);
@@ -279,21 +278,12 @@ static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, uintpt
     batch_combine(b, at->products, args.product_stride, down.row_weight != NULL);
 }
 
-/* The second launch gives up a stage if only that lets all its blocks run at once. */
-static uint32_t second_stages(const batch *b, const fp8_matrix *m)
-{
-    const uint64_t blocks = (uint64_t)m->tiles * FP8_GEMV_UNITS * b->routing.tokens;
-    const uint64_t warps = moe_ceil_div(blocks, b->config->device->compute_units) * routing_slots(&b->routing);
-    const uint64_t bytes = warps * FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES;
-    return FP8_GEMV_STAGES - (warps <= GEMV_MAX_WARPS && bytes > b->config->device->shared_memory_bytes);
-}
-
 static void multiply_vectors(batch *b, const fp8_matrix *m, fp8_gemv_args args)
 {
     args.plan.tiles = m->tiles;
     args.plan.tile_units = FP8_GEMV_UNITS;
     args.plan.chunks = m->chunks;
-    args.plan.stages = args.plan.sum_slots ? second_stages(b, m) : FP8_GEMV_STAGES;
+    args.plan.stages = FP8_GEMV_STAGES;
     args.plan.warp_bytes = args.plan.stages * FP8_GEMV_STAGE_BYTES;
     args.weights = m->weights;
     args.row_scales = m->row_scales;
@@ -301,7 +291,7 @@ static void multiply_vectors(batch *b, const fp8_matrix *m, fp8_gemv_args args)
     args.chunk_bytes = fp8_chunk_bytes(m);
     args.groups = m->groups;
     args.scales_by_row = m->scales_by_row;
-    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sum_slots, args.plan.stages), &args.plan);
+    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sum_slots), &args.plan);
 }
 
 static void run_few_tokens(const fp8_experts *e, batch *b, const buffers *at)
@@ -328,7 +318,7 @@ static bool prefers_gemv(const fp8_experts *e, uint32_t tokens)
 {
     return e->first.cols % 8 == 0 && e->down.cols % 4 == 0 &&
            batch_prefers_gemv(e->config, tokens, expert_bytes(&e->first, false) + expert_bytes(&e->down, false),
-                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 1.03);
+                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 1.01);
 }
 
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)

@@ -19,10 +19,10 @@ MOE_DEVICE uint2 widen_codes(uint32_t word)
     return pairs;
 }
 
-// A stage is the codes, then each lane's two scales, then the token. The second launch's token is f32.
-template <typename T, bool Second, uint32_t Stages>
+// A stage is the codes, then each lane's scale, then the token. The second launch's token is f32.
+template <typename T, bool Second>
 struct stream {
-    static constexpr uint32_t stages = Stages, half_bytes = FP8_GEMV_CODE_BYTES / 2;
+    static constexpr uint32_t stages = FP8_GEMV_STAGES, half_bytes = FP8_GEMV_CODE_BYTES / 2;
     static constexpr uint32_t token_at = FP8_GEMV_CODE_BYTES + FP8_GEMV_SCALE_BYTES, stage_bytes = FP8_GEMV_STAGE_BYTES;
     static constexpr uint32_t token_bytes = FP8_CHUNK_COLS * (Second ? 4 : 2);
 
@@ -30,11 +30,11 @@ struct stream {
     const gemv_task &task;
     uint32_t g, t;
     const uint8_t *codes; // this lane's first piece
-    uint32_t scales_at;   // from there, the first of its two scales
+    uint32_t scale_at;    // from there
     input_piece token;
-    float row_scales[2], biases[2];
+    float row_scale, bias; // of row g of half t % 2, which this lane finishes
     float token_scale = 0; // unless it has one for each group
-    float sums[2] = {};
+    float sum = 0;
 
     MOE_DEVICE stream(const fp8_gemv_args &a, const gemv_task &own)
         : args(a), task(own), g(own.lane / 4), t(own.lane % 4),
@@ -45,18 +45,15 @@ struct stream {
         codes = a.weights +
                 static_cast<uint64_t>(own.expert() * a.plan.tiles + blockIdx.z) * a.plan.chunks * a.chunk_bytes +
                 codes_at;
-        scales_at =
-            FP8_CODE_BYTES + 4 * (a.scales_by_row ? group * PIPELINE_TILE_ROWS + output() : 2 * group) - codes_at;
+        const uint32_t half_group = 2 * group + t % 2;
+        scale_at =
+            FP8_CODE_BYTES + 4 * (a.scales_by_row ? half_group * FP8_HALF_ROWS + output() : half_group) - codes_at;
         pin(codes);
         pin(token.from);
-        pin(token.chunks);
-#pragma unroll
-        for (uint32_t half = 0; half < 2; half++) {
-            const uint32_t at =
-                (own.expert() * a.plan.tiles + blockIdx.z) * PIPELINE_TILE_ROWS + half * FP8_HALF_ROWS + output();
-            row_scales[half] = a.row_scales ? __ldg(a.row_scales + at) : 1;
-            biases[half] = a.biases && own.part == 0 ? __ldg(a.biases + at) : 0;
-        }
+        const uint32_t at =
+            (own.expert() * a.plan.tiles + blockIdx.z) * PIPELINE_TILE_ROWS + t % 2 * FP8_HALF_ROWS + output();
+        row_scale = a.row_scales ? __ldg(a.row_scales + at) : 1;
+        bias = a.biases && own.part == 0 ? __ldg(a.biases + at) : 0;
     }
 
     MOE_DEVICE uint32_t output() const
@@ -75,12 +72,10 @@ struct stream {
         const uint8_t *from = codes + chunk * args.chunk_bytes;
 #pragma unroll
         for (uint32_t i = 0; i < 4 && with_weights; i++)
-            copy_16(stage + place(task.lane / 8, task.lane % 8) + i * 512,
-                    from + i / 2 * (FP8_CODE_BYTES / 2) + i % 2 * 512);
-#pragma unroll
-        for (uint32_t half = 0; half < 2 && with_weights; half++)
-            copy_4(stage + FP8_GEMV_CODE_BYTES + task.lane * 8 + half * 4,
-                   from + (scales_at + 4 * half * (args.scales_by_row ? FP8_HALF_ROWS : 1)));
+            copy_16_once(stage + place(task.lane / 8, task.lane % 8), i * 512,
+                         from + i / 2 * (FP8_CODE_BYTES / 2) + i % 2 * 512);
+        if (with_weights)
+            copy_4(stage + FP8_GEMV_CODE_BYTES + task.lane * 4, from + scale_at);
         if (with_token && task.lane * 16 < token_bytes)
             token.fetch(stage + token_at + task.lane * 16, chunk, chunk * token_bytes);
     }
@@ -141,12 +136,12 @@ struct stream {
         return scale;
     }
 
-    // All eight columns of B are the one token. Lanes with t = 0 keep the sums of the early 64 columns, and those with
-    // t = 2 of the late.
+    // All eight columns of B are the one token. Lanes with t < 2 keep the sums of the early 64 columns, and the others
+    // of the late.
     MOE_DEVICE void multiply(uint32_t from)
     {
         const float scale = __shfl_sync(all_lanes, quantize_token(from + token_at), 8 * t);
-        const float2 scales = bit_cast<float2>(load_shared_8(from + FP8_GEMV_CODE_BYTES + task.lane * 8));
+        const float weight_scale = __uint_as_float(load_shared_4(from + FP8_GEMV_CODE_BYTES + task.lane * 4));
         float parts[2][4] = {};
 #pragma unroll
         for (uint32_t part = 0; part < 2; part++) {
@@ -163,20 +158,21 @@ struct stream {
                 mma<fp16>(parts[part], a, b + 2 * step);
             }
         }
-        sums[0] += (t < 2 ? parts[0][0] : parts[1][0]) * scales.x * scale;
-        sums[1] += (t < 2 ? parts[0][2] : parts[1][2]) * scales.y * scale;
+        const float2 halves = t < 2 ? float2{parts[0][0], parts[0][2]} : float2{parts[1][0], parts[1][2]};
+        sum += (t % 2 ? halves.y : halves.x) * weight_scale * scale;
     }
 
-    // Of this lane's row of a half, with the routing weights and the bias.
-    MOE_DEVICE float total(int half) const
+    // With the routing weights and the bias.
+    MOE_DEVICE float total() const
     {
-        const float sum = (sums[half] + __shfl_xor_sync(all_lanes, sums[half], 2)) * row_scales[half];
-        return Second ? (sum + biases[half]) * task.slot.output_weight : sum * task.slot.input_weight + biases[half];
+        const float both = (sum + __shfl_xor_sync(all_lanes, sum, 2)) * row_scale;
+        return Second ? (both + bias) * task.slot.output_weight : both * task.slot.input_weight + bias;
     }
 };
 #endif
 
-template <typename T, bool Second, uint32_t Stages>
+// This fits gemv_registers unasked. Given that limit, ptxas would spill.
+template <typename T, bool Second>
 __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_constant__ fp8_gemv_args args)
 {
 #if MOE_HOPPER
@@ -186,14 +182,14 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_con
     if (top + fp8_source_row(8 * blockIdx.x) >= args.cols)
         return;
     const gemv_task task(args.plan, shared);
-    stream<T, Second, Stages> s(args, task);
+    stream<T, Second> s(args, task);
     task.start(s);
     if (args.rule.stored_scale)
         s.token_scale = args.rule.stored_scale[task.expert()];
     else if (args.rule.group_shift == 31)
         s.find_token_scale();
     task.finish(s);
-    const float sum = task.block_sum({s.total(0), s.total(1), 0, 0}, shared);
+    const float sum = task.block_sum(s.total(), shared);
     if (task.warp != 0)
         return;
 
@@ -209,17 +205,14 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_con
 }
 
 template <typename T>
-const void *kernel_of(bool second, uint32_t stages)
+const void *kernel_of(bool second)
 {
-    if (!second)
-        return reinterpret_cast<const void *>(fp8_gemv<T, false, FP8_GEMV_STAGES>);
-    return reinterpret_cast<const void *>(stages == FP8_GEMV_STAGES ? fp8_gemv<T, true, FP8_GEMV_STAGES>
-                                                                    : fp8_gemv<T, true, FP8_GEMV_STAGES - 1>);
+    return reinterpret_cast<const void *>(second ? fp8_gemv<T, true> : fp8_gemv<T, false>);
 }
 
 } // namespace
 
-const void *fp8_gemv_kernel(moe_dtype type, int second, uint32_t stages)
+const void *fp8_gemv_kernel(moe_dtype type, int second)
 {
-    return type == MOE_F16 ? kernel_of<fp16>(second, stages) : kernel_of<bf16>(second, stages);
+    return type == MOE_F16 ? kernel_of<fp16>(second) : kernel_of<bf16>(second);
 }

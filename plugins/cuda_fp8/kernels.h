@@ -36,9 +36,9 @@ enum {
     FP8_QUANTIZE_THREADS = 256,
     FP8_GEMV_UNITS = FP8_HALF_ROWS / 8,
     FP8_GEMV_CODE_BYTES = FP8_CODE_BYTES / FP8_GEMV_UNITS,
-    FP8_GEMV_SCALE_BYTES = 32 * 8,
+    FP8_GEMV_SCALE_BYTES = 32 * 4,
     FP8_GEMV_STAGE_BYTES = FP8_GEMV_CODE_BYTES + FP8_GEMV_SCALE_BYTES + 4 * FP8_CHUNK_COLS,
-    FP8_GEMV_STAGES = 3
+    FP8_GEMV_STAGES = 2
 };
 
 /* The row that wgmma sees as its column n. It gives each thread runs of 8 neighbouring outputs. */
@@ -117,8 +117,7 @@ typedef struct fp8_quantize_args {
 
 /* `groups` is the number of scales along a chunk: 1 or 2. */
 const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row);
-/* The second launch may have one stage less than FP8_GEMV_STAGES. */
-const void *fp8_gemv_kernel(moe_dtype type, int second, uint32_t stages);
+const void *fp8_gemv_kernel(moe_dtype type, int second);
 const void *fp8_quantize_kernel(moe_dtype input_type);
 
 MOE_END_DECLS

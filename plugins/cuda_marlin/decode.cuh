@@ -19,15 +19,18 @@
         kernel<T, CODING_MXFP8, 4>, kernel<T, CODING_FP4, 4>, kernel<T, CODING_HALF, 4>, kernel<T, CODING_INT4, 1>,    \
         kernel<T, CODING_INT4_ZEROS, 1>, kernel<T, CODING_FP4, 2>
 
-// For each step of a chunk, where the lane's scales lie, from the strip's first group record.
-struct step_groups {
-    uint32_t offset[CHUNK_STEPS];
+// For each of the groups that a kernel reads with a chunk, where the lane's scales lie, from the strip's first group
+// record. If the chunk has fewer, some are read twice.
+template <int Groups>
+struct group_offsets {
+    uint32_t offset[Groups];
 
-    MOE_DEVICE step_groups(coding c, uint32_t chunk_groups, uint32_t group_stride)
+    MOE_DEVICE group_offsets(coding c, uint32_t chunk_groups, uint32_t group_stride)
     {
 #pragma unroll
-        for (uint32_t step = 0; step < CHUNK_STEPS; step++)
-            offset[step] = step * chunk_groups / CHUNK_STEPS * group_stride + threadIdx.x % 32 / 4 * 4 * scale_bytes(c);
+        for (uint32_t group = 0; group < Groups; group++)
+            offset[group] = group * (CHUNK_STEPS / Groups) * chunk_groups / CHUNK_STEPS * group_stride +
+                            threadIdx.x % 32 / 4 * 4 * scale_bytes(c);
     }
 };
 
@@ -45,7 +48,7 @@ struct decoder {
     // `codes` is the lane's first piece, and `records` the strip's first group record. A lone fragment, which is `only`
     // of its strip, becomes fragment 0.
     template <int Fragments = 2>
-    MOE_DEVICE void load(uint32_t codes, uint32_t records, const step_groups &groups, uint32_t only = 0)
+    MOE_DEVICE void load(uint32_t codes, uint32_t records, const group_offsets<Groups> &groups, uint32_t only = 0)
     {
 #pragma unroll
         for (int piece = 0; piece < step_words; piece++)
@@ -54,7 +57,7 @@ struct decoder {
                 load_shared_16(words[f] + 4 * piece, codes + (f * step_words + piece) * PIECE_BYTES);
 #pragma unroll
         for (int group = 0; group < Groups; group++) {
-            const uint32_t from = records + groups.offset[group * group_steps];
+            const uint32_t from = records + groups.offset[group];
             if constexpr (scale_bytes(C) == 2 && Fragments == 2)
                 scales[group] = load_shared_8(from);
             if constexpr (scale_bytes(C) == 2 && Fragments == 1)

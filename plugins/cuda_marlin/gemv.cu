@@ -60,7 +60,7 @@ struct stream {
         const uint8_t *from = codes + chunk * (strips * strip_code_bytes(C));
 #pragma unroll
         for (uint32_t at = 0; at < code_bytes && with_weights; at += PIECE_BYTES)
-            copy_16(to + at, from + at);
+            copy_16_once(to, at, from + at);
         if ((with_weights && has_record) || (T::is_bf16 && with_token && has_token))
             record.fetch(to + code_bytes, chunk,
                          __umulhi(chunk << (32 - GROUP_RATE_SHIFT), record_rate) * record_stride);
@@ -89,7 +89,7 @@ struct stream {
     {
         if (unrounded())
             round_token(from + token_at);
-        const step_groups groups(C, CHUNK_STEPS, record_bytes);
+        const group_offsets<Groups> groups(C, CHUNK_STEPS, record_bytes);
         decoder<T, C, Groups> w;
         w.template load<Fragments>(from + task.lane * 16, from + code_bytes, groups, fragment);
         uint32_t b[2 * CHUNK_STEPS];
@@ -108,7 +108,7 @@ struct stream {
 };
 
 template <typename T, coding C, int Groups, int Fragments>
-__global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void grouped_gemv(const __grid_constant__ gemv_args args)
+__global__ __maxnreg__(gemv_registers) void grouped_gemv(const __grid_constant__ gemv_args args)
 {
     extern __shared__ __align__(16) uint8_t shared[];
     const packed_matrix &m = args.weights;
@@ -117,18 +117,23 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void grouped_gemv(const __grid
         return;
     const gemv_task task(args.plan, shared);
     stream<T, C, Groups, Fragments> s(args, task);
-    const float2 factors =
-        __ldg(reinterpret_cast<const float2 *>(s.tile + s.strips * m.factors_at + s.strip * FACTOR_BYTES));
-    const float4 biases = task.part == 0 ? load_biases(m, task.expert(), strip, task.lane / 4) : float4{0, 0, 0, 0};
+    // The four lanes of a row get the same sums, so each finishes the place that has its number.
+    const auto own_float = [&](uint32_t section_at, uint32_t bytes, uint32_t index) {
+        return __ldg(reinterpret_cast<const float *>(s.tile + s.strips * section_at + s.strip * bytes) + index);
+    };
+    const float factor = own_float(m.factors_at, FACTOR_BYTES, task.lane % 2);
+    const float bias =
+        task.part == 0 && m.biases_at != m.strip_bytes ? own_float(m.biases_at, BIAS_BYTES, task.lane) : 0;
     task.start(s);
     task.finish(s);
 
     const bool last = args.plan.sum_slots;
     const float scale = last ? __uint_as_float((s.exponent - 14) << 23) : task.slot.input_weight;
     const float weight = last ? task.slot.output_weight : 1;
-    const float *high = s.sums[Fragments - 1];
-    const float4 v = scale_places({s.sums[0][0], s.sums[0][2], high[0], high[2]}, factors, scale, biases);
-    const float sum = task.block_sum({v.x * weight, v.y * weight, v.z * weight, v.w * weight}, shared);
+    const float *first = s.sums[0], *second = s.sums[Fragments - 1];
+    const float2 halves = task.lane / 2 % 2 ? float2{second[0], second[2]} : float2{first[0], first[2]};
+    const float own = (task.lane % 2 ? halves.y : halves.x) * (factor * scale) + bias;
+    const float sum = task.block_sum(own * weight, shared);
     if (task.warp != 0)
         return;
 

@@ -12,7 +12,7 @@ struct mainloop {
     ring_of<C> &r;
     const job &j;
     uint32_t warp, lane, codes_at;
-    step_groups groups;
+    group_offsets<Groups> groups;
     decoder<T, C, Groups> codes;
     float sums[2][N / 2] = {};
     float2 factors;
@@ -24,8 +24,7 @@ struct mainloop {
     {
         pin(codes_at);
 #pragma unroll
-        for (int step = 0; step < CHUNK_STEPS; step += CHUNK_STEPS / Groups) {
-            uint32_t &offset = groups.offset[step];
+        for (uint32_t &offset : groups.offset) {
             offset += warp * strip_group_bytes(C);
             if (scale_bytes(C) != 0)
                 pin(offset);

@@ -5,7 +5,7 @@
 enum {
     RESERVED_BYTES = 1024, /* of shared memory, for each block */
     INT4_WARP_BYTES = 5632,
-    FP8_WARP_BYTES = 8448
+    FP8_WARP_BYTES = 5376
 };
 
 static const moe_device_info h100 = {.compute_units = 132, .shared_memory_bytes = 227 << 10};
@@ -56,7 +56,7 @@ static void every_warp_has_chunks_and_every_block_fits(void **state)
                     const gemv_plan plan = {.tiles = tiles,
                                             .tile_units = 8,
                                             .chunks = chunks,
-                                            .stages = i & 1 ? 3 : 4,
+                                            .stages = i & 1 ? 2 : 4,
                                             .warp_bytes = i & 1 ? FP8_WARP_BYTES : INT4_WARP_BYTES,
                                             .sum_slots = i / 2 % 2};
                     check_plan(i & 4 ? &h100 : &small, i & 8 ? 1 : 7, slots, plan);
@@ -64,13 +64,28 @@ static void every_warp_has_chunks_and_every_block_fits(void **state)
 }
 
 /* Gate and up of deepseek-v3-tp8 in FP8, at one token. */
-static void two_blocks_that_share_a_multiprocessor_fit_together(void **state)
+static void a_multiprocessor_takes_two_first_blocks_and_has_room_for_a_second(void **state)
 {
     (void)state;
     launch(&h100, 1, 8,
-           (gemv_plan){.tiles = 2, .tile_units = 16, .chunks = 56, .stages = 3, .warp_bytes = FP8_WARP_BYTES});
+           (gemv_plan){.tiles = 2, .tile_units = 16, .chunks = 56, .stages = 2, .warp_bytes = FP8_WARP_BYTES});
     assert_int_equal(launched.blocks[0] * launched.blocks[1] * launched.blocks[2], 256);
-    assert_in_range(2 * launched.shared_bytes + RESERVED_BYTES, h100.shared_memory_bytes / 2, h100.shared_memory_bytes);
+    assert_in_range(2 * launched.threads / 32, 16, GEMV_MAX_WARPS - 8);
+    const uint32_t block_bytes = launched.shared_bytes + RESERVED_BYTES,
+                   all_bytes = h100.shared_memory_bytes + RESERVED_BYTES;
+    assert_in_range(all_bytes, 2 * block_bytes + 8 * FP8_WARP_BYTES + RESERVED_BYTES, 3 * block_bytes - 1);
+}
+
+/* Down of deepseek-v3-tp8 in int4. */
+static void many_second_blocks_fill_fewer_stages_early(void **state)
+{
+    (void)state;
+    gemv_plan plan = {
+        .tiles = 28, .tile_units = 8, .chunks = 4, .stages = 4, .warp_bytes = INT4_WARP_BYTES, .sum_slots = 1};
+    assert_int_equal(launch(&h100, 1, 8, plan).early_stages, 4);
+    assert_int_equal(launch(&h100, 4, 8, plan).early_stages, 2);
+    plan.sum_slots = 0;
+    assert_int_equal(launch(&h100, 1, 8, plan).early_stages, 0);
 }
 
 static void few_slots_share_their_rows_among_more_warps(void **state)
@@ -88,8 +103,10 @@ static void few_slots_share_their_rows_among_more_warps(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_warp_has_chunks_and_every_block_fits),
-                                       cmocka_unit_test(two_blocks_that_share_a_multiprocessor_fit_together),
-                                       cmocka_unit_test(few_slots_share_their_rows_among_more_warps)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_warp_has_chunks_and_every_block_fits),
+        cmocka_unit_test(a_multiprocessor_takes_two_first_blocks_and_has_room_for_a_second),
+        cmocka_unit_test(many_second_blocks_fill_fewer_stages_early),
+        cmocka_unit_test(few_slots_share_their_rows_among_more_warps)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -217,6 +217,8 @@ static void add_routers(case_list *list, const char *format)
     ADD("router/extreme-logits", .experts = 32, .routing = ROUTING_EXTREME_LOGITS, .router = ROUTER());
     ADD("router/top-22-of-512", .experts = 512, .top_k = 22, .hidden = 64, .intermediate = 32, .tokens = {1, 9, 33},
         .routing = ROUTING_HIDDEN_STATES, .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = biased));
+    ADD("router/top-64-of-1100", .experts = 1100, .top_k = 64, .hidden = 32, .intermediate = 32, .tokens = {1, 33},
+        .routing = ROUTING_HIDDEN_STATES, .router = ROUTER());
     ADD("router/f32-matrix-odd-sizes", .experts = 7, .hidden = 203, .dtype = MOE_F16, .tokens = {1, 5, 300},
         .routing = ROUTING_HIDDEN_STATES, .router = MOE_INIT(moe_router, .format = find_format("f32")));
     ADD("router/quantized-matrix", .experts = 9, .routing = ROUTING_HIDDEN_STATES,

@@ -1,6 +1,8 @@
 // From logits to ids and weights, as moe/config.h defines them, by a block for each token.
 #pragma once
 
+#include <cfloat>
+
 #include "common/cuda/ptx.cuh"
 #include "common/cuda/route_kernels.h"
 
@@ -42,43 +44,56 @@ MOE_DEVICE uint32_t first_lane_with(bool condition)
     return __ffs(__ballot_sync(all_lanes, condition)) - 1;
 }
 
-// The block scores the experts, and its first warp then picks the best. A run is 32 experts, one for each lane.
+// The start of the block's shared memory. The arrays with an entry for each expert follow.
+struct choice_notes {
+    uint64_t bucket_best[MOE_MAX_TOP_K];
+    uint64_t threshold;
+    float2 of_warps[32]; // the largest logit, and the sum of the exponentials relative to it
+    uint32_t num_candidates;
+    uint16_t chosen[MOE_MAX_TOP_K];
+};
+
+static_assert(sizeof(choice_notes) <= CHOOSE_FIXED_BYTES, "the host makes room for them");
+
+// Latency is what counts, so no step takes the experts one at a time.
 struct chooser {
     const choose_args &args;
     const moe_router &router;
     uint64_t token;
     const float *biases;
+    choice_notes &notes;
     float *logits;  // [experts], as are the two below
     uint32_t *keys; // of the groups, and then of the experts
-    uint16_t *kept; // for each group
-    uint32_t *run_keys;
+    uint16_t *list; // whether each group is kept, and then the candidates
     uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    float largest = 0, sum = 0;
+    float largest = -FLT_MAX, sum = 0;
+
+    MOE_DEVICE void share_largest()
+    {
+        largest = value_of(__reduce_max_sync(all_lanes, key_of(largest)));
+    }
 
     MOE_DEVICE void read_logits(const float *sums)
     {
-        __shared__ uint32_t warp_keys[32];
-        __shared__ float warp_sums[32];
-        uint32_t key = excluded;
-#pragma unroll 2
+#pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x) {
             logits[e] = args.logits ? args.logits[token * args.experts + e] : sums[e] + biases[e];
-            key = max(key, key_of(logits[e]));
+            largest = fmaxf(largest, logits[e]);
         }
-        key = __reduce_max_sync(all_lanes, key);
-        if (lane == 0)
-            warp_keys[warp] = key;
-        __syncthreads();
         if (router.scoring == MOE_SCORE_SIGMOID)
-            return;
-        largest = value_of(__reduce_max_sync(all_lanes, lane < warps ? warp_keys[lane] : excluded));
+            return __syncthreads();
+        share_largest();
+#pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x)
             sum += expf(logits[e] - largest);
         sum = warp_sum(sum);
         if (lane == 0)
-            warp_sums[warp] = sum;
+            notes.of_warps[warp] = {largest, sum};
         __syncthreads();
-        sum = warp_sum(lane < warps ? warp_sums[lane] : 0);
+        const float2 of_warp = lane < warps ? notes.of_warps[lane] : float2{-FLT_MAX, 0};
+        largest = of_warp.x;
+        share_largest();
+        sum = warp_sum(of_warp.y * expf(of_warp.x - largest));
     }
 
     MOE_DEVICE float score(uint32_t e) const
@@ -89,6 +104,23 @@ struct chooser {
     MOE_DEVICE uint32_t biased_key(uint32_t e) const
     {
         return key_of(score(e) + biases[args.experts + e]);
+    }
+
+    // Of equal keys, the first is the greatest.
+    MOE_DEVICE uint64_t order(uint32_t index) const
+    {
+        return uint64_t{keys[index]} << 32 | ~index;
+    }
+
+    // A whole warp counts, for one value.
+    template <typename Values>
+    MOE_DEVICE uint32_t count_greater(uint64_t value, uint32_t count, Values value_at) const
+    {
+        uint32_t greater = 0;
+#pragma unroll 1
+        for (uint32_t i = lane; i - lane < count; i += 32)
+            greater += __popc(__ballot_sync(all_lanes, i < count && value_at(i) > value));
+        return greater;
     }
 
     MOE_DEVICE void keep_groups(uint32_t size) const
@@ -107,30 +139,66 @@ struct chooser {
         }
         __syncthreads();
         for (uint32_t group = warp; group < router.num_groups; group += warps) {
-            uint32_t better = 0;
-            for (uint32_t other = lane; other < router.num_groups; other += 32)
-                better += keys[other] > keys[group] || (keys[other] == keys[group] && other < group);
-            better = __reduce_add_sync(all_lanes, better);
+            const uint32_t better =
+                count_greater(order(group), router.num_groups, [&](uint32_t i) { return order(i); });
             if (lane == 0)
-                kept[group] = better < router.top_groups;
+                list[group] = better < router.top_groups;
         }
         __syncthreads();
     }
 
-    MOE_DEVICE void rank_experts() const
+    MOE_DEVICE void find_keys() const
     {
         const uint32_t size = router.num_groups > 1 ? args.experts / router.num_groups : 0;
         if (size)
             keep_groups(size);
-        for (uint32_t e = threadIdx.x; e - lane < args.experts; e += blockDim.x) {
-            uint32_t key = excluded;
-            if (e < args.experts && (!size || kept[e / size]))
-                key = router.flags & MOE_ROUTER_CHOICE_BIAS ? biased_key(e) : key_of(logits[e]);
-            if (e < args.experts)
-                keys[e] = key;
-            key = __reduce_max_sync(all_lanes, key);
-            if (lane == e / 32 % 32)
-                run_keys[e / 32] = key;
+#pragma unroll 1
+        for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x)
+            keys[e] = size && !list[e / size]                 ? excluded
+                      : router.flags & MOE_ROUTER_CHOICE_BIAS ? biased_key(e)
+                                                              : key_of(logits[e]);
+        __syncthreads();
+    }
+
+    // The experts are dealt into at least top_k buckets. None that is below the best of top_k buckets can be chosen,
+    // which mostly leaves only a few more than top_k.
+    MOE_DEVICE void list_candidates() const
+    {
+        const uint32_t buckets = min(args.top_k <= 16 ? 32 : MOE_MAX_TOP_K, args.experts);
+        for (uint32_t bucket = threadIdx.x; bucket < buckets; bucket += blockDim.x) {
+            uint64_t best = 0;
+#pragma unroll 4
+            for (uint32_t e = bucket; e < args.experts; e += buckets)
+                best = max(best, order(e));
+            notes.bucket_best[bucket] = best;
+        }
+        if (threadIdx.x == 0)
+            notes.num_candidates = 0;
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t bucket = warp; bucket < buckets; bucket += warps) {
+            const uint64_t best = notes.bucket_best[bucket];
+            if (count_greater(best, buckets, [&](uint32_t i) { return notes.bucket_best[i]; }) == args.top_k - 1 &&
+                lane == 0)
+                notes.threshold = best;
+        }
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x)
+            if (order(e) >= notes.threshold)
+                list[atomicAdd(&notes.num_candidates, 1)] = e;
+        __syncthreads();
+    }
+
+    MOE_DEVICE void rank_candidates() const
+    {
+        const uint32_t count = notes.num_candidates;
+#pragma unroll 1
+        for (uint32_t candidate = warp; candidate < count; candidate += warps) {
+            const uint32_t e = list[candidate];
+            const uint32_t slot = count_greater(order(e), count, [&](uint32_t i) { return order(list[i]); });
+            if (slot < args.top_k && lane == 0)
+                notes.chosen[slot] = e;
         }
         __syncthreads();
     }
@@ -140,56 +208,30 @@ struct chooser {
         const float m = logits[chosen];
         float total = 0;
         for (uint32_t e = lane; e < args.experts; e += 32)
-            if ((keys[e] != excluded || e == chosen) &&
+            if (keys[e] != excluded && order(e) <= order(chosen) &&
                 !((m - logits[e]) / fmaxf(fabsf(logits[e]), m) > 2 * router.jitter))
                 total += expf(logits[e] - m);
         return 1 / warp_sum(total);
     }
 
-    // Takes out the greatest key, and of equals the first. A lane touches only the keys that are its own, modulo 32.
-    MOE_DEVICE uint32_t take_best() const
-    {
-        uint32_t own = excluded, run = 0;
-#pragma unroll 1
-        for (uint32_t i = lane; 32 * i < args.experts; i += 32)
-            if (run_keys[i] > own) {
-                own = run_keys[i];
-                run = i;
-            }
-        const uint32_t best = __reduce_max_sync(all_lanes, own);
-        run = __reduce_min_sync(all_lanes, own == best ? run : UINT32_MAX);
-        const uint32_t e = 32 * run + lane, key = e < args.experts ? keys[e] : excluded;
-        const uint32_t holder = first_lane_with(key == best);
-        const uint32_t rest = __reduce_max_sync(all_lanes, lane == holder ? excluded : key);
-        if (lane == holder)
-            keys[e] = excluded;
-        if (lane == run % 32)
-            run_keys[run] = rest;
-        return 32 * run + holder;
-    }
-
-    // Lane l keeps slots l and l + 32.
-    MOE_DEVICE void choose() const
+    // For the first warp. Lane l has slots l and l + 32.
+    MOE_DEVICE void write_slots() const
     {
         static_assert(MOE_MAX_TOP_K <= 64, "two slots for each lane");
         const bool mixes = router.scoring == MOE_SCORE_SPARSEMIXER;
-        uint32_t ids[2] = {};
         float weights[2] = {};
 #pragma unroll 1
-        for (uint32_t slot = 0; slot < args.top_k; slot++) {
-            const uint32_t e = take_best();
-            const float weight = mixes ? sparsemixer_weight(e) : 0;
+        for (uint32_t slot = 0; slot < args.top_k && mixes; slot++) {
+            const float weight = sparsemixer_weight(notes.chosen[slot]);
 #pragma unroll
             for (uint32_t i = 0; i < 2; i++)
-                if (slot == lane + 32 * i) {
-                    ids[i] = e;
+                if (slot == lane + 32 * i)
                     weights[i] = weight;
-                }
         }
 #pragma unroll
         for (uint32_t i = 0; i < 2; i++)
             if (!mixes && lane + 32 * i < args.top_k)
-                weights[i] = score(ids[i]);
+                weights[i] = score(notes.chosen[lane + 32 * i]);
         const float total = warp_sum(weights[0] + weights[1]);
         const float divisor =
             router.flags & MOE_ROUTER_NORMALIZE ? fmaxf(total + router.norm_epsilon, router.norm_min) : 1;
@@ -197,32 +239,41 @@ struct chooser {
         for (uint32_t i = 0; i < 2; i++)
             if (lane + 32 * i < args.top_k) {
                 const uint64_t at = token * args.top_k + lane + 32 * i;
-                args.ids[at] = static_cast<int32_t>(ids[i]);
+                args.ids[at] = notes.chosen[lane + 32 * i];
                 args.weights[at] = weights[i] / divisor * router.scaling;
             }
     }
 };
 
-// `sums` are those of the router's rows and then the shared gate's. `scratch` is CHOOSE_BYTES_PER_EXPERT of shared
-// memory for each expert.
-MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, const float *biases,
-                                 uint32_t *scratch)
+// The block's dynamic shared memory. ptxas would work out its address anew, and slowly, at each use.
+MOE_DEVICE uint8_t *dynamic_shared_memory()
 {
-    __shared__ uint32_t run_keys[MOE_MAX_EXPERTS / 32];
+    extern __shared__ __align__(16) uint8_t shared[];
+    return static_cast<uint8_t *>(__cvta_shared_to_generic(uniform(shared_address(shared))));
+}
+
+// `sums` are those of the router's rows and then the shared gate's. `scratch` is shared memory: CHOOSE_FIXED_BYTES, and
+// CHOOSE_BYTES_PER_EXPERT for each expert.
+MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, const float *biases,
+                                 uint8_t *scratch)
+{
     if (args.shared_weights && threadIdx.x == blockDim.x - 1)
         args.shared_weights[token] = sigmoid(sums[args.experts]);
     if (!args.ids)
         return;
+    uint32_t *arrays = reinterpret_cast<uint32_t *>(scratch + CHOOSE_FIXED_BYTES);
     chooser c = {args,
                  args.router,
                  token,
                  biases,
-                 reinterpret_cast<float *>(scratch),
-                 scratch + args.experts,
-                 reinterpret_cast<uint16_t *>(scratch + 2 * args.experts),
-                 run_keys};
+                 *reinterpret_cast<choice_notes *>(scratch),
+                 reinterpret_cast<float *>(arrays),
+                 arrays + args.experts,
+                 reinterpret_cast<uint16_t *>(arrays + 2 * args.experts)};
     c.read_logits(sums);
-    c.rank_experts();
+    c.find_keys();
+    c.list_candidates();
+    c.rank_candidates();
     if (threadIdx.x < 32)
-        c.choose();
+        c.write_slots();
 }

@@ -3,7 +3,8 @@
 #include "common/numeric.h"
 
 enum {
-    EVEN_SHARES = 4 /* up to this many blocks on each multiprocessor, it matters that none gets more */
+    ROOMY_SHARES = 2, /* up to this many, the first launch leaves room for the second */
+    EVEN_SHARES = 4   /* up to this many blocks on each multiprocessor, it matters that none gets more */
 };
 
 static uint32_t most_warps(const moe_op_config *config, uint32_t warp_bytes)
@@ -27,17 +28,18 @@ bool batch_prefers_gemv(const moe_op_config *config, uint32_t tokens, uint64_t e
 
 /* These two choose the warps that share a row's columns. `share` is the most blocks that a multiprocessor gets.
  *
- * The first launch has about as many as lets all blocks run at once. A block that has a multiprocessor to itself leaves
- * room for the other launch. Where blocks must take turns, short-lived ones even out the end, which matters more the
+ * The first launch has about as many as lets all blocks run at once.
+ * Where blocks must take turns, short-lived ones even out the end, which matters more the
  * fewer turns there are. */
 static uint32_t first_parts(const batch *b, const gemv_plan *plan, uint64_t blocks, uint32_t share)
 {
     const uint32_t most = most_warps(b->config, plan->warp_bytes), few_turns = 12;
-    const uint64_t fitting = share == 1 ? most * 3 / 4 : (uint64_t)most * b->config->device->compute_units / blocks;
+    const uint64_t fitting =
+        share <= ROOMY_SHARES ? most * 3 / 4 / share : (uint64_t)most * b->config->device->compute_units / blocks;
     const uint32_t at_once = (uint32_t)MOE_MIN(fitting, plan->chunks / 2);
     const uint32_t longest = share <= few_turns ? plan->stages : 2 * plan->stages;
-    const uint32_t in_turns = (uint32_t)MOE_MIN(moe_ceil_div(plan->chunks, longest), most / 2);
-    return at_once > most / 4 ? at_once : MOE_MAX(MOE_MAX(at_once, in_turns), 1);
+    const uint64_t short_lived = MOE_MAX(moe_ceil_div(plan->chunks, longest), MOE_MIN(plan->chunks / plan->stages, 8));
+    return at_once >= most / 4 ? MOE_MAX(at_once, 1) : MOE_MAX(at_once, (uint32_t)MOE_MIN(short_lived, most / 2));
 }
 
 /* A block of the second has all of a token's slots. Small blocks start sooner, beside those of the first launch, but
@@ -62,12 +64,15 @@ void batch_gemv(batch *b, const void *kernel, gemv_plan *plan)
     plan->parts = (uint32_t)moe_ceil_div(plan->chunks, plan->part_chunks);
     plan->per_part = (uint32_t)moe_ceil_div(1 << 16, plan->parts);
     plan->per_slot = (uint32_t)moe_ceil_div(1 << 16, slots);
+    /* Many blocks that fill all their stages early hold up the end of the first launch. */
+    plan->early_stages = !plan->sum_slots ? 0 : share < EVEN_SHARES ? plan->stages : MOE_MIN(plan->stages, 2);
     plan->routing = b->routing;
     plan->accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0;
-    plan->trigger = plan->sum_slots ? TRIGGER_AT_END : share <= 2 ? TRIGGER_AFTER_LOADS : TRIGGER_AT_START;
+    plan->trigger = plan->sum_slots ? TRIGGER_AT_END : share <= ROOMY_SHARES ? TRIGGER_AFTER_LOADS : TRIGGER_AT_START;
     shape.threads = 32 * block_rows * plan->parts;
     shape.shared_bytes = block_rows * plan->parts * plan->warp_bytes;
-    if (plan->sum_slots && share <= EVEN_SHARES) /* ask for so much that no multiprocessor takes more than its share */
+    /* Ask for so much that no multiprocessor takes more than its share. */
+    if (plan->sum_slots ? share <= EVEN_SHARES : share == ROOMY_SHARES)
         shape.shared_bytes = MOE_MAX(shape.shared_bytes, (uint32_t)device->shared_memory_bytes / (share + 1) + 512);
     cuda_launch(&b->queue, kernel, shape, plan);
 }

@@ -6,6 +6,9 @@
 #include "common/cuda/halves.cuh"
 #include "common/cuda/routing.cuh"
 
+// With more, a multiprocessor would hold 32 warps rather than 36, which costs one token up to a quarter more time.
+constexpr int gemv_registers = 56;
+
 // A lane's 16 bytes of every chunk of a row of the input, which are zeros past the row's end.
 struct input_piece {
     const uint8_t *from;
@@ -65,14 +68,14 @@ struct gemv_task {
     {
         if (plan.sum_slots) {
 #pragma unroll 1
-            for (uint32_t i = 0; i < min(Stream::stages, end - begin); i++)
+            for (uint32_t i = 0; i < min(plan.early_stages, end - begin); i++)
                 s.fetch(stages + i * Stream::stage_bytes, begin + i, true, false);
             wait_for_previous_kernel();
         }
 #pragma unroll 1
         for (uint32_t i = 0; i < Stream::stages; i++) {
             if (begin + i < end)
-                s.fetch(stages + i * Stream::stage_bytes, begin + i, !plan.sum_slots, true);
+                s.fetch(stages + i * Stream::stage_bytes, begin + i, i >= plan.early_stages, true);
             commit_copies();
         }
     }
@@ -98,12 +101,10 @@ struct gemv_task {
         let_next_kernel_start();
     }
 
-    // Adds up the warps' values of the lanes with t = 0. Lane 4g + i of warp 0 gets element i of lane 4g.
-    MOE_DEVICE float block_sum(float4 v, uint8_t *shared) const
+    // Warp 0 gets the sum of each lane's value over the warps.
+    MOE_DEVICE float block_sum(float value, uint8_t *shared) const
     {
-        if (lane % 4 == 0)
-            reinterpret_cast<float4 *>(shared + warp * plan.warp_bytes)[lane / 4] =
-                slot.expert < 0 ? float4{0, 0, 0, 0} : v;
+        reinterpret_cast<float *>(shared + warp * plan.warp_bytes)[lane] = slot.expert < 0 ? 0 : value;
         __syncthreads();
         float sum = 0;
 #pragma unroll 8

@@ -34,6 +34,7 @@ typedef struct gemv_plan {
     uint32_t part_chunks;
     uint32_t per_part; /* this and the next: 2^16 over the number, rounded up, since divisions are slow */
     uint32_t per_slot;
+    uint32_t early_stages; /* that get their weights before the input is ready */
     uint32_t accumulate;
     gemv_trigger trigger;
 } gemv_plan;

@@ -117,15 +117,6 @@ void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const 
     cuda_launch_with(queue, kernel, shape, NULL, argument);
 }
 
-uint32_t cuda_allow_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape)
-{
-    const cudaLaunchConfig_t config = config_of(queue, shape);
-    int blocks = 0;
-    CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    CUDA_TRY(queue, cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config));
-    return (uint32_t)blocks;
-}
-
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes)
 {
     struct cudaFuncAttributes attributes = {0};

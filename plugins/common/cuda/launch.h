@@ -66,9 +66,6 @@ static inline cudaLaunchAttribute cuda_clusters_of(uint32_t blocks)
     return (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {blocks, 1, 1}};
 }
 
-/* Lets a loaded kernel have the largest clusters that the device can run, and returns their size. */
-uint32_t cuda_allow_clusters(cuda_queue *queue, const void *kernel, cuda_shape shape);
-
 /* Loads a kernel now, so that no run has to, and lets it have `shared_bytes` of dynamic shared memory if that is not 0.
  * Returns whether the driver chose its Hopper build, which alone uses wgmma and may be chained. */
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes);

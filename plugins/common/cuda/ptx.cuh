@@ -127,9 +127,31 @@ MOE_DEVICE float block_largest(float own)
 
 // ---- Asynchronous copies ----
 
+// Data that is read once should not push activations out of the L2 cache.
+MOE_DEVICE uint64_t cache_policy(bool read_once)
+{
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
 MOE_DEVICE void copy_16(uint32_t to, const void *from)
 {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The same for data that is read once, to `base` + `offset`. The mask changes no address. Without it, ptxas 13.0 may
+// keep a part of `base` in a uniform register, and then encodes the policy wrongly.
+MOE_DEVICE void copy_16_once(uint32_t base, uint32_t offset, const void *from)
+{
+#if MOE_HOPPER
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((base & ~15U) + offset),
+                 "l"(from), "l"(cache_policy(true))
+                 : "memory");
+#else
+    copy_16(base + offset, from);
+#endif
 }
 
 MOE_DEVICE void copy_4(uint32_t to, const void *from)
@@ -231,25 +253,24 @@ MOE_DEVICE uint32_t load_acquire(const uint32_t *flag)
     return value;
 }
 
-// ---- Hopper's clusters of blocks ----
-
-#if MOE_HOPPER
-MOE_DEVICE void cluster_arrive()
+// These two move their 16 bytes as one, so a flag among them needs no fence.
+MOE_DEVICE void store_whole(uint4 *to, uint4 v)
 {
-    asm volatile("barrier.cluster.arrive;" ::: "memory");
+    asm volatile("{ .reg .b128 v; mov.b128 v, {%1,%2,%3,%4}; st.relaxed.gpu.global.b128 [%0], v; }"
+                 :
+                 : "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
 }
 
-MOE_DEVICE void cluster_wait()
+MOE_DEVICE uint4 load_whole(const uint4 *from)
 {
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+    uint4 v;
+    asm volatile("{ .reg .b128 v; ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {%0,%1,%2,%3}, v; }"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
 }
-
-// `to` is the same place in this block's shared memory.
-MOE_DEVICE void store_in_block(uint32_t block, float *to, float value)
-{
-    *static_cast<float *>(__cluster_map_shared_rank(to, block)) = value;
-}
-#endif
 
 // ---- Hopper's copy engine ----
 
@@ -265,15 +286,6 @@ MOE_DEVICE void fence_async_proxy()
 MOE_DEVICE void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes)
 {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-// Data that is read once should not push activations out of the L2 cache.
-MOE_DEVICE uint64_t cache_policy(bool read_once)
-{
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return read_once ? first : normal;
 }
 
 MOE_DEVICE void prefetch_bulk(const void *from, uint32_t bytes)

@@ -6,10 +6,8 @@
 
 enum {
     FEW_TOKENS = 256,    /* up to here, small blocks keep more of the GPU busy */
-    CLUSTER_TOKENS = 32, /* and up to here, a cluster for each 8 tokens does both steps, if the matrix is small: */
-    CLUSTER_ROWS = 1024,
-    CLUSTER_BYTES = 6 << 20, /* a cluster shares one path to memory, of about 0.5 TB/s */
-    CLUSTER_BLOCKS = 16,
+    AT_ONCE_TOKENS = 32, /* and up to here, one launch does both steps */
+    AT_ONCE_ROWS = 1536, /* whose shared memory this bounds */
     BATCH_TOKENS = 16384 /* bounds the workspace */
 };
 
@@ -52,7 +50,8 @@ void cuda_route_measure(const moe_op_config *config, uint32_t num_tokens, moe_op
 {
     const router_matrix m = describe_matrix(config);
     sizes->resident_bytes = matrix_bytes(&m) + sizeof(float) * bias_count(config->route);
-    sizes->workspace_bytes = sizeof(float) * m.rows * MOE_MIN(num_tokens, BATCH_TOKENS);
+    const uint64_t packet_bytes = PACKET_BYTES_PER_ROW * AT_ONCE_MAX_PARTS * MOE_MIN(num_tokens, AT_ONCE_TOKENS);
+    sizes->workspace_bytes = m.rows * MOE_MAX(sizeof(float) * MOE_MIN(num_tokens, BATCH_TOKENS), packet_bytes);
 }
 
 static moe_status read_weights(const moe_route_config *route, moe_source *source, float *values, float *biases,
@@ -88,31 +87,13 @@ static void fill_planes(const moe_op_config *config, const router_matrix *m, con
         }
 }
 
-static cuda_shape cluster_shape(uint32_t blocks, uint32_t rows, uint32_t tokens)
-{
-    return (cuda_shape){
-        {blocks, (uint32_t)moe_ceil_div(tokens, LOGITS_SMALL_TOKENS)}, CLUSTER_THREADS, 4 * (blocks + 2) * rows};
-}
-
-static uint32_t load_cluster_kernel(const cuda_route *route, cuda_queue *queue)
-{
-    if (!route->chained || route->config->needs & MOE_NEEDS_BATCH_INVARIANCE || route->matrix.rows > CLUSTER_ROWS ||
-        route->config->route->hidden_size % 8 != 0 || matrix_bytes(&route->matrix) > CLUSTER_BYTES)
-        return 0;
-    const void *kernel = cluster_route_kernel(route->config->dtype);
-    const cuda_shape largest = cluster_shape(CLUSTER_BLOCKS, CLUSTER_ROWS, 1);
-    cuda_load(queue, kernel, largest.shared_bytes);
-    const uint32_t blocks = MOE_MIN(cuda_allow_clusters(queue, kernel, largest), CLUSTER_BLOCKS);
-    return blocks / LOGITS_SMALL_TOKENS * LOGITS_SMALL_TOKENS;
-}
-
 static moe_status load_kernels(cuda_route *route, moe_error *error)
 {
     cuda_queue queue = cuda_begin(route->config->device->index, NULL, false);
     cuda_load(&queue, logits_kernel(route->config->dtype, 0), 0);
     cuda_load(&queue, logits_kernel(route->config->dtype, 1), 0);
+    cuda_load(&queue, at_once_kernel(route->config->dtype), 0);
     route->chained = cuda_load(&queue, choose_kernel(), 0);
-    route->cluster_blocks = load_cluster_kernel(route, &queue);
     return cuda_end(&queue, "loading the routing kernels", error);
 }
 
@@ -138,6 +119,19 @@ moe_status cuda_route_prepare(const moe_op_config *config, moe_source *source, c
     return status == MOE_OK ? load_kernels(route, error) : status;
 }
 
+/* The columns are cut so that each multiprocessor has about one block, and each warp two steps at least. */
+static void launch_at_once(const cuda_route *route, at_once_args args, cuda_queue *queue)
+{
+    const router_matrix *m = &route->matrix;
+    const uint32_t whole = (uint32_t)moe_ceil_div(args.logits.tokens, LOGITS_SMALL_TOKENS) * args.row_blocks;
+    const uint32_t most_parts = MOE_MIN(m->stride / (2 * AT_ONCE_WARPS * LOGITS_STEP_COLS), AT_ONCE_MAX_PARTS);
+    args.parts = MOE_MAX(MOE_MIN(route->config->device->compute_units / whole, most_parts), 1);
+    const cuda_shape shape = {{whole * args.parts + args.logits.tokens},
+                              32 * AT_ONCE_WARPS,
+                              CHOOSE_FIXED_BYTES + AT_ONCE_BYTES_PER_ROW * m->rows};
+    cuda_launch(queue, at_once_kernel(route->config->dtype), shape, &args);
+}
+
 static void launch_batch(const cuda_route *route, const moe_op_args *args, uint64_t first, uint32_t tokens,
                          const choose_args *choose, cuda_queue *queue)
 {
@@ -153,21 +147,21 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
                                 .tokens = tokens,
                                 .cols = r->hidden_size,
                                 .first_row = begin / block_rows * block_rows};
-    if (begin != end && route->cluster_blocks && tokens <= CLUSTER_TOKENS) {
-        const cudaLaunchAttribute cluster = cuda_clusters_of(route->cluster_blocks);
-        cuda_launch_with(queue, cluster_route_kernel(config->dtype),
-                         cluster_shape(route->cluster_blocks, route->matrix.rows, tokens), &cluster,
-                         &(cluster_route_args){logits, *choose, end});
+    const uint32_t row_blocks = (uint32_t)moe_ceil_div(end - logits.first_row, block_rows);
+    if (begin != end && tokens <= AT_ONCE_TOKENS && route->matrix.rows <= AT_ONCE_ROWS &&
+        !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
+        launch_at_once(route, (at_once_args){logits, *choose, args->workspace, .row_blocks = row_blocks}, queue);
         return;
     }
-    const cuda_shape shape = {{(uint32_t)moe_ceil_div(tokens, large ? LOGITS_LARGE_TOKENS : LOGITS_SMALL_TOKENS),
-                               (uint32_t)moe_ceil_div(end - logits.first_row, block_rows)},
-                              32 * LOGITS_WARPS,
-                              0};
+    const cuda_shape shape = {
+        {(uint32_t)moe_ceil_div(tokens, large ? LOGITS_LARGE_TOKENS : LOGITS_SMALL_TOKENS), row_blocks},
+        32 * LOGITS_WARPS,
+        0};
     if (begin != end)
         cuda_launch(queue, logits_kernel(config->dtype, large), shape, &logits);
     const uint32_t threads = (uint32_t)MOE_MIN(moe_round_up(end, 32), CHOOSE_MAX_THREADS);
-    cuda_launch(queue, choose_kernel(), (cuda_shape){{tokens}, threads, CHOOSE_BYTES_PER_EXPERT * choose->experts},
+    cuda_launch(queue, choose_kernel(),
+                (cuda_shape){{tokens}, threads, CHOOSE_FIXED_BYTES + CHOOSE_BYTES_PER_EXPERT * choose->experts},
                 choose);
 }
 

@@ -1,4 +1,4 @@
-// The router's kernels: router_logits and then choose_experts, or for a few tokens on Hopper, route_in_cluster alone.
+// The router's kernels: router_logits and then choose_experts, or for a few tokens, route_at_once alone.
 //
 // Logits are fp32. The matrix is small, so operands go straight from memory to the tensor cores. A lane loads 8
 // neighbouring columns of a row at once; that shuffles the columns, but alike for A and B, so the sums are the same.
@@ -40,20 +40,15 @@ struct step_weights {
     }
 };
 
-// The weights are cold, and need not wait for the input.
-MOE_DEVICE void prefetch_step(const uint16_t *top, uint32_t stride)
-{
-    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(top), "l"(top + 8 * stride));
-}
-
-// Adds the steps from column `begin` to `end`, `col_step` apart. Few tokens leave only latency to count, so the loads
+// Adds the steps from column `begin` on, `col_step` apart. Few tokens leave only latency to count, so the loads
 // of several steps go out together.
 template <typename T, bool Aligned, int Fragments, int Octets>
 MOE_DEVICE void multiply_steps(float (&sums)[Fragments][Octets][4], const logits_args &args, uint32_t row,
-                               uint32_t token, uint32_t begin, uint32_t end, uint32_t col_step)
+                               uint32_t token, uint32_t begin, uint32_t col_step)
 {
     constexpr uint32_t batch = Aligned && Fragments == 1 ? 4 : 1;
     const router_matrix &m = args.matrix;
+    const uint32_t end = m.stride;
     for (uint32_t plane = 0; plane < m.planes; plane++) {
         const uint16_t *top = m.data + static_cast<uint64_t>(plane * m.rows + row) * m.stride;
 #pragma unroll 1
@@ -78,27 +73,33 @@ MOE_DEVICE void multiply_steps(float (&sums)[Fragments][Octets][4], const logits
     }
 }
 
+// The same, from the start of a kernel. The weights are cold, and need not wait for the input.
+template <typename T, int Fragments, int Octets>
+MOE_DEVICE void join_and_multiply(float (&sums)[Fragments][Octets][4], const logits_args &args, uint32_t row,
+                                  uint32_t token, uint32_t begin, uint32_t col_step)
+{
+    const router_matrix &m = args.matrix;
+    const uint16_t *top = m.data + static_cast<uint64_t>(row) * m.stride;
+    for (uint32_t col = begin; col < m.stride && Fragments == 1; col += col_step)
+        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(top + col),
+                     "l"(top + col + 8 * m.stride));
+    join_chain();
+    if (args.cols % 8 == 0)
+        multiply_steps<T, true>(sums, args, row, token, begin, col_step);
+    else
+        multiply_steps<T, false>(sums, args, row, token, begin, col_step);
+}
+
 template <typename T, int Rows, int Tokens>
-__global__ __launch_bounds__(32 * LOGITS_WARPS) void router_logits(const __grid_constant__ logits_args args)
+__global__ __launch_bounds__(32 * LOGITS_WARPS, 2) void router_logits(const __grid_constant__ logits_args args)
 {
     constexpr int fragments = Rows / 16, octets = Tokens / 8;
     __shared__ float4 warp_sums[LOGITS_WARPS][octets][32];
     const router_matrix &m = args.matrix;
     const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
     const uint32_t row = args.first_row + blockIdx.y * Rows + g, token = blockIdx.x * Tokens;
-    const uint32_t first_col = warp * LOGITS_STEP_COLS + 8 * t;
-    const uint32_t col_step = LOGITS_WARPS * LOGITS_STEP_COLS;
-    const uint16_t *top = m.data + static_cast<uint64_t>(row) * m.stride;
-    if (Rows == LOGITS_SMALL_ROWS)
-        for (uint32_t col = first_col; col < m.stride; col += col_step)
-            prefetch_step(top + col, m.stride);
-    join_chain();
-
     float sums[fragments][octets][4] = {};
-    if (args.cols % 8 == 0)
-        multiply_steps<T, true>(sums, args, row, token + g, first_col, m.stride, col_step);
-    else
-        multiply_steps<T, false>(sums, args, row, token + g, first_col, m.stride, col_step);
+    join_and_multiply<T>(sums, args, row, token + g, warp * LOGITS_STEP_COLS + 8 * t, LOGITS_WARPS * LOGITS_STEP_COLS);
 
 #pragma unroll
     for (int f = 0; f < fragments; f++) {
@@ -120,56 +121,92 @@ __global__ __launch_bounds__(32 * LOGITS_WARPS) void router_logits(const __grid_
 
 __global__ __launch_bounds__(CHOOSE_MAX_THREADS) void choose_experts(const __grid_constant__ choose_args args)
 {
-    extern __shared__ uint32_t shared[];
+    uint8_t *shared = dynamic_shared_memory();
     join_chain();
     choose_for_token(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, args.biases, shared);
 }
 
-// A cluster takes 8 tokens. Each block multiplies a part of the columns, and hands the sums of token i to block i.
-template <typename T>
-__global__ __launch_bounds__(CLUSTER_THREADS) void route_in_cluster(const __grid_constant__ cluster_route_args args)
+// In route_at_once, a block that multiplies hands its sums to one that chooses in packets: those of rows g and g + 8,
+// and this tag. There is no launch before it that could clear the workspace, so the tag is four NaNs that no arithmetic
+// makes, and whoever reads a packet wipes it.
+constexpr uint2 packet_tag = {0xffd37fa9, 0x7fe5ff97};
+
+MOE_DEVICE uint4 *packets_of(const at_once_args &args, uint32_t token, uint32_t part)
 {
-#if MOE_HOPPER
-    extern __shared__ uint32_t shared[];
-    const router_matrix &m = args.logits.matrix;
-    const uint32_t lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, first_token = blockIdx.y * LOGITS_SMALL_TOKENS;
-    const uint32_t steps = m.stride / LOGITS_STEP_COLS, first_row = args.logits.first_row + threadIdx.x / 32 * 16 + g;
-    const uint32_t begin = blockIdx.x * steps / gridDim.x * LOGITS_STEP_COLS + 8 * t;
-    const uint32_t end = (blockIdx.x + 1) * steps / gridDim.x * LOGITS_STEP_COLS;
-    float *parts = reinterpret_cast<float *>(shared); // [blocks][m.rows]
-    float *biases = parts + gridDim.x * m.rows;
-    cluster_arrive();
-    for (uint32_t row = first_row; row - g < args.end_row; row += CLUSTER_THREADS / 2)
-        for (uint32_t col = begin; col < end; col += LOGITS_STEP_COLS)
-            prefetch_step(m.data + row * m.stride + col, m.stride);
-    for (uint32_t i = threadIdx.x; i < 2 * args.choose.experts; i += CLUSTER_THREADS)
-        biases[i] = __ldg(args.choose.biases + i);
-    cluster_wait(); // a block must have started before another writes to it
-    join_chain();
+    return static_cast<uint4 *>(args.packets) + (token * args.parts + part) * args.row_blocks * 8;
+}
 
-    for (uint32_t row = first_row; row - g < args.end_row; row += CLUSTER_THREADS / 2) {
-        float sums[1][1][4] = {};
-        multiply_steps<T, true>(sums, args.logits, row, first_token + g, begin, end, LOGITS_STEP_COLS);
-#pragma unroll
-        for (uint32_t i = 0; i < 4; i++)
-            if (first_token + 2 * t + i % 2 < args.logits.tokens)
-                store_in_block(2 * t + i % 2, parts + blockIdx.x * m.rows + row + i / 2 * 8, sums[0][0][i]);
-    }
-    cluster_arrive();
-    cluster_wait();
-    if (blockIdx.x >= LOGITS_SMALL_TOKENS || first_token + blockIdx.x >= args.logits.tokens)
+template <typename T>
+MOE_DEVICE void send_sums(const at_once_args &args)
+{
+    __shared__ float2 warp_sums[2][AT_ONCE_WARPS][32];
+    const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const uint32_t part = blockIdx.x % args.parts, row_block = blockIdx.x / args.parts % args.row_blocks;
+    const uint32_t first_token = blockIdx.x / args.parts / args.row_blocks * LOGITS_SMALL_TOKENS;
+    float sums[1][1][4] = {};
+    join_and_multiply<T>(sums, args.logits, args.logits.first_row + row_block * LOGITS_SMALL_ROWS + g, first_token + g,
+                         (part * AT_ONCE_WARPS + warp) * LOGITS_STEP_COLS + 8 * t,
+                         args.parts * AT_ONCE_WARPS * LOGITS_STEP_COLS);
+    warp_sums[0][warp][lane] = {sums[0][0][0], sums[0][0][2]};
+    warp_sums[1][warp][lane] = {sums[0][0][1], sums[0][0][3]};
+    __syncthreads();
+    const uint32_t token = first_token + 2 * t + warp;
+    if (warp >= 2 || token >= args.logits.tokens)
         return;
+    float2 sum = {0, 0};
+    for (const auto &of_warp : warp_sums[warp])
+        sum = {sum.x + of_warp[lane].x, sum.y + of_warp[lane].y};
+    store_whole(packets_of(args, token, part) + row_block * 8 + g,
+                {__float_as_uint(sum.x), __float_as_uint(sum.y), packet_tag.x, packet_tag.y});
+}
 
-    for (uint32_t row = args.logits.first_row + threadIdx.x; row < args.end_row; row += CLUSTER_THREADS) {
-        float sum = 0;
-#pragma unroll 8
-        for (uint32_t part = 0; part < gridDim.x; part++)
-            sum += parts[part * m.rows + row];
-        parts[row] = sum;
+// Waits for one packet of each part, and adds them in order.
+MOE_DEVICE float2 receive_sums(const at_once_args &args, uint32_t token, uint32_t index)
+{
+    uint4 *places[AT_ONCE_MAX_PARTS], packets[AT_ONCE_MAX_PARTS];
+#pragma unroll
+    for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++)
+        places[part] = packets_of(args, token, min(part, args.parts - 1)) + index;
+    for (uint32_t differences = 1; differences != 0;) {
+#pragma unroll
+        for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++)
+            packets[part] = load_whole(places[part]);
+        differences = 0;
+#pragma unroll
+        for (const uint4 &packet : packets)
+            differences |= (packet.z ^ packet_tag.x) | (packet.w ^ packet_tag.y);
+    }
+    float2 sum = {0, 0};
+#pragma unroll
+    for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++) {
+        if (part < args.parts)
+            sum = {sum.x + __uint_as_float(packets[part].x), sum.y + __uint_as_float(packets[part].y)};
+        store_whole(places[part], {0, 0, 0, 0});
+    }
+    return sum;
+}
+
+// The blocks that wait are the last, and too few to keep the others from a GPU.
+template <typename T>
+__global__ __launch_bounds__(32 * AT_ONCE_WARPS) void route_at_once(const __grid_constant__ at_once_args args)
+{
+    const uint32_t senders = gridDim.x - args.logits.tokens, token = blockIdx.x - senders,
+                   rows = args.logits.matrix.rows;
+    if (blockIdx.x < senders)
+        return send_sums<T>(args);
+
+    float *sums = reinterpret_cast<float *>(dynamic_shared_memory()), *biases = sums + rows;
+    for (uint32_t i = threadIdx.x; i < 2 * args.choose.experts; i += blockDim.x)
+        biases[i] = __ldg(args.choose.biases + i);
+    join_chain();
+    for (uint32_t i = threadIdx.x; i < args.row_blocks * 8; i += blockDim.x) {
+        const float2 sum = receive_sums(args, token, i);
+        const uint32_t row = args.logits.first_row + i / 8 * LOGITS_SMALL_ROWS + i % 8;
+        sums[row] = sum.x;
+        sums[row + 8] = sum.y;
     }
     __syncthreads();
-    choose_for_token(args.choose, first_token + blockIdx.x, parts, biases, shared + m.rows);
-#endif
+    choose_for_token(args.choose, token, sums, biases, reinterpret_cast<uint8_t *>(biases + 2 * rows));
 }
 
 template <typename T>
@@ -191,7 +228,7 @@ const void *choose_kernel(void)
     return reinterpret_cast<const void *>(choose_experts);
 }
 
-const void *cluster_route_kernel(moe_dtype type)
+const void *at_once_kernel(moe_dtype type)
 {
-    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_in_cluster<bf16> : route_in_cluster<fp16>);
+    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_at_once<bf16> : route_at_once<fp16>);
 }

@@ -1,4 +1,4 @@
-/* The route op on CUDA, for bf16 and fp16 inputs: one kernel makes the logits and a second chooses experts. */
+/* The route op on CUDA, for bf16 and fp16 inputs: see route.cu for its kernels. */
 #ifndef MOE_CUDA_ROUTE_H
 #define MOE_CUDA_ROUTE_H
 
@@ -8,8 +8,7 @@
 typedef struct cuda_route {
     const moe_op_config *config;
     router_matrix matrix;
-    const float *biases;     /* of the logits, and then for the choice */
-    uint32_t cluster_blocks; /* 0 if a few tokens take two launches too */
+    const float *biases; /* of the logits, and then for the choice */
     bool chained;
 } cuda_route;
 

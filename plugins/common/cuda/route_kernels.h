@@ -14,9 +14,13 @@ enum {
     LOGITS_SMALL_TOKENS = 8,
     LOGITS_LARGE_ROWS = 64,
     LOGITS_LARGE_TOKENS = 32,
+    CHOOSE_FIXED_BYTES = 1024, /* of shared memory */
     CHOOSE_BYTES_PER_EXPERT = 10,
     CHOOSE_MAX_THREADS = 128,
-    CLUSTER_THREADS = 512
+    AT_ONCE_WARPS = 16,
+    AT_ONCE_MAX_PARTS = 4,
+    AT_ONCE_BYTES_PER_ROW = CHOOSE_BYTES_PER_EXPERT + 12, /* a sum and two biases */
+    PACKET_BYTES_PER_ROW = 8
 };
 
 /* The router's rows, then the shared gate's. Rounding a router's weights would change its choices, so a router of
@@ -52,15 +56,17 @@ typedef struct choose_args {
     moe_router router;
 } choose_args;
 
-/* Launch with a cluster of 8 or 16 blocks x token blocks, and for each row a float of shared memory for each block and
- * two more. The sums stay there, so their pointers are not used. */
-typedef struct cluster_route_args {
+/* Launch with token blocks x row_blocks x parts blocks that multiply, all small, and then one for each token that
+ * chooses. The pointers to the sums are not used. */
+typedef struct at_once_args {
     logits_args logits;
     choose_args choose;
-    uint32_t end_row;
-} cluster_route_args;
+    void *packets; /* [tokens][parts][row_blocks x LOGITS_SMALL_ROWS] */
+    uint32_t row_blocks;
+    uint32_t parts; /* of the columns */
+} at_once_args;
 
-const void *cluster_route_kernel(moe_dtype type);
+const void *at_once_kernel(moe_dtype type);
 const void *logits_kernel(moe_dtype type, int large);
 const void *choose_kernel(void);
 
