@@ -148,8 +148,8 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
                                 .cols = r->hidden_size,
                                 .first_row = begin / block_rows * block_rows};
     const uint32_t row_blocks = (uint32_t)moe_ceil_div(end - logits.first_row, block_rows);
-    if (begin != end && tokens <= AT_ONCE_TOKENS && route->matrix.rows <= AT_ONCE_ROWS &&
-        !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
+    if (begin != end && tokens <= MOE_MIN(AT_ONCE_TOKENS, config->device->compute_units / 2) &&
+        route->matrix.rows <= AT_ONCE_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
         launch_at_once(route, (at_once_args){logits, *choose, args->workspace, .row_blocks = row_blocks}, queue);
         return;
     }

@@ -90,8 +90,10 @@ MOE_DEVICE void join_and_multiply(float (&sums)[Fragments][Octets][4], const log
         multiply_steps<T, false>(sums, args, row, token, begin, col_step);
 }
 
+// Unless it is told that one small block is enough, ptxas saves registers by sending the loads one at a time.
 template <typename T, int Rows, int Tokens>
-__global__ __launch_bounds__(32 * LOGITS_WARPS, 2) void router_logits(const __grid_constant__ logits_args args)
+__global__ __launch_bounds__(32 * LOGITS_WARPS,
+                             Rows == LOGITS_SMALL_ROWS) void router_logits(const __grid_constant__ logits_args args)
 {
     constexpr int fragments = Rows / 16, octets = Tokens / 8;
     __shared__ float4 warp_sums[LOGITS_WARPS][octets][32];
@@ -186,9 +188,9 @@ MOE_DEVICE float2 receive_sums(const at_once_args &args, uint32_t token, uint32_
     return sum;
 }
 
-// The blocks that wait are the last, and too few to keep the others from a GPU.
+// The blocks that wait are too few to keep the others from the GPU: route.c allows one for two multiprocessors.
 template <typename T>
-__global__ __launch_bounds__(32 * AT_ONCE_WARPS) void route_at_once(const __grid_constant__ at_once_args args)
+__global__ __maxnreg__(56) void route_at_once(const __grid_constant__ at_once_args args)
 {
     const uint32_t senders = gridDim.x - args.logits.tokens, token = blockIdx.x - senders,
                    rows = args.logits.matrix.rows;

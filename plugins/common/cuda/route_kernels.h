@@ -61,7 +61,7 @@ typedef struct choose_args {
 typedef struct at_once_args {
     logits_args logits;
     choose_args choose;
-    void *packets; /* [tokens][parts][row_blocks x LOGITS_SMALL_ROWS] */
+    void *packets; /* [tokens][parts][row_blocks][8], each of two rows */
     uint32_t row_blocks;
     uint32_t parts; /* of the columns */
 } at_once_args;

@@ -98,13 +98,14 @@ def other_shapes(results: Results) -> Verdict:
 def load_rate(results: Results) -> Verdict:
     if not (load := results.raw.get("loading")):
         return None
-    return load["bytes_per_second"] >= 5e9, f"{load['bytes_per_second'] / 1e9:.1f} GB/s"
+    rates = load["layouts"]
+    return min(rates.values()) >= 5e9, ", ".join(f"{rate / 1e9:.1f} for {name}" for name, rate in rates.items())
 
 
 def first_output(results: Results) -> Verdict:
     if not (load := results.raw.get("loading")):
         return None
-    whole, cuda, weights = load["run_seconds"], load["cuda_seconds"], load["bytes"] / load["bytes_per_second"]
+    whole, cuda, weights = load["run_seconds"], load["cuda_seconds"], load["weights_seconds"]
     figures = (
         f"`moe run` takes {whole:.2f} s in all; CUDA alone starts in {cuda:.2f} s, and the weights take {weights:.2f}"
     )
