@@ -8,6 +8,7 @@ add_library(moe_harness STATIC
   harness/cases.c
   harness/compare.c
   harness/conformance.c
+  harness/rotation.c
   harness/single.c
   harness/synthetic.c
 )

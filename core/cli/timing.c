@@ -2,6 +2,7 @@
 
 #include "harness/call.h"
 #include "harness/compare.h"
+#include "harness/rotation.h"
 #include "output.h"
 
 #include <stdlib.h>
@@ -14,7 +15,6 @@ enum {
 };
 
 static const double budget_microseconds = 2e4;
-static const double unknown_cache_bytes = 64 << 20;
 
 /* One cell's graph. The calls share their output and workspace, as the layers of a model do. */
 typedef struct graph {
@@ -176,24 +176,17 @@ static void separate_calls(graph *self)
     }
 }
 
-/* Sees that twice the cache is read between two uses of a weight, and returns whether at least the cache is. Groups
- * come before further copies, which are slow to prepare. */
+/* Returns whether the weights are cold. */
 static bool keep_cold(graph *self, double call_bytes)
 {
-    uint64_t known_bytes = moe_device_get_info(self->load->device)->cache_bytes;
-    double cache_bytes = known_bytes ? (double)known_bytes : unknown_cache_bytes;
-    uint32_t most = most_groups(self);
-    uint32_t period = self->num_copies = 2;
-    self->num_groups = 1;
-    for (; period < self->num_calls && (period - 1) * call_bytes < 2 * cache_bytes; period *= 2) {
-        if (2 * self->num_groups <= most)
-            self->num_groups *= 2;
-        else
-            self->num_copies *= 2;
-    }
+    const rotation_needs needs = {self->num_calls, most_groups(self), call_bytes,
+                                  moe_plan_get_info(self->load->plan)->resident_bytes};
+    const rotation planned = plan_rotation(moe_device_get_info(self->load->device), needs);
+    self->num_copies = planned.copies;
+    self->num_groups = planned.groups;
     if (self->num_groups > 1)
         separate_calls(self);
-    return (period - 1) * call_bytes >= cache_bytes;
+    return planned.cold;
 }
 
 /* Sets the floor, and the number of copies. */

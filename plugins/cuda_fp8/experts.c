@@ -318,7 +318,7 @@ static bool prefers_gemv(const fp8_experts *e, uint32_t tokens)
 {
     return e->first.cols % 8 == 0 && e->down.cols % 4 == 0 &&
            batch_prefers_gemv(e->config, tokens, expert_bytes(&e->first, false) + expert_bytes(&e->down, false),
-                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 1.01);
+                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 0.97);
 }
 
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)

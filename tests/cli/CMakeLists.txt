@@ -25,3 +25,6 @@ foreach(name IN ITEMS bad_input bench inspect run selection usage verify)
   target_link_libraries(test_cli_${name} PRIVATE moe_test_support PkgConfig::COMMAND_JSON)
   add_dependencies(test_cli_${name} moe_command moe_reference cli_faulty cli_future cli_stranger)
 endforeach()
+
+moe_test(cli_rotation rotation.c)
+target_link_libraries(test_cli_rotation PRIVATE moe_harness)
