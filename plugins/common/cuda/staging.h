@@ -8,7 +8,7 @@
 #include "common/cuda/launch.h"
 
 enum {
-    STAGING_BUFFERS = 4, /* more take longer to pin than they save */
+    STAGING_BUFFERS = 8, /* 16 threads queue for fewer, and more take longer to pin than they save */
     STAGING_BYTES = 1 << 20
 };
 
