@@ -28,6 +28,11 @@ function(moe_skip_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
+# Sets MOE_CUOBJDUMP. Call it after find_package(CUDAToolkit).
+function(moe_find_cuobjdump)
+  find_program(MOE_CUOBJDUMP cuobjdump HINTS ${PROJECT_SOURCE_DIR}/.toolchains/fp4/bin ${CUDAToolkit_BIN_DIR})
+endfunction()
+
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 file(GLOB first RELATIVE ${here} CONFIGURE_DEPENDS support/CMakeLists.txt)
 file(GLOB emulators RELATIVE ${here} CONFIGURE_DEPENDS emulators/*/CMakeLists.txt)

@@ -111,6 +111,15 @@ static void copy_fields(const layout *from, const moe_region *region, uint32_t d
     }
 }
 
+/* A whole row has a constant size, which makes it a few moves. */
+static void store_tile_row(uint8_t *to, const void *row, size_t bytes)
+{
+    if (bytes == TILE_BYTES)
+        memcpy(to, row, TILE_BYTES);
+    else
+        memcpy(to, row, bytes);
+}
+
 /* Always inlined, so that `size` is a constant and each memcpy is one move. */
 static inline __attribute__((always_inline)) void
 transpose_words(const uint8_t *const *starts, uint32_t num_rows, int64_t stride, size_t words, size_t size, moe_rows to)
@@ -125,12 +134,8 @@ transpose_words(const uint8_t *const *starts, uint32_t num_rows, int64_t stride,
             for (uint32_t r = 0; r < num_rows; r++)
                 memcpy(&tile[r][w * size], starts[r] + offset, size);
         }
-        for (uint32_t r = 0; r < num_rows; r++) {
-            if (count * size == TILE_BYTES)
-                memcpy(moe_row(to, r) + first * size, tile[r], TILE_BYTES);
-            else
-                memcpy(moe_row(to, r) + first * size, tile[r], count * size);
-        }
+        for (uint32_t r = 0; r < num_rows; r++)
+            store_tile_row(moe_row(to, r) + first * size, tile[r], count * size);
     }
 }
 
@@ -176,14 +181,6 @@ static inline void store_columns(quad a, quad b, quad c, quad d, uint32_t *to, s
     }
 }
 
-static void store_tile_row(uint8_t *to, const uint32_t *words, size_t count)
-{
-    if (count == TILE_WORDS)
-        memcpy(to, words, TILE_BYTES);
-    else
-        memcpy(to, words, count * 4);
-}
-
 /* Transposes a multiple of four 32-bit words of each row. */
 static void transpose_quads(const word_rows *rows, int64_t stride, size_t words, moe_rows to)
 {
@@ -201,7 +198,7 @@ static void transpose_quads(const word_rows *rows, int64_t stride, size_t words,
             }
         }
         for (uint32_t r = 0; r < rows->count; r++)
-            store_tile_row(moe_row(to, r) + first * 4, tile[r], count);
+            store_tile_row(moe_row(to, r) + first * 4, tile[r], count * 4);
     }
 }
 
@@ -301,7 +298,7 @@ static uint32_t copy_row_nibbles(const layout *from, const moe_region *region, u
                 spread_nibbles(&rows, four, (int64_t)(first + w) * 8 * from->col_stride, from->col_stride, count - w,
                                addend, &tile[0][w]);
             for (; r < region->num_rows && places[r] < 8 * (four + 4); r++)
-                store_tile_row(moe_row(to, r) + first * 4, tile[places[r] - 8 * four], count);
+                store_tile_row(moe_row(to, r) + first * 4, tile[places[r] - 8 * four], count * 4);
         }
     }
     return (uint32_t)words * 8;

@@ -6,7 +6,7 @@
 
 MOE_DEVICE float4 load_biases(const packed_matrix &m, uint32_t expert, uint32_t strip, uint32_t g)
 {
-    if (m.biases_at == m.strip_bytes)
+    if (!has_biases(&m))
         return {0, 0, 0, 0};
     const uint32_t tile = strip / TILE_STRIPS;
     const uint8_t *biases = m.data + tile_offset(&m, expert, tile) + tile_strips(&m, tile) * m.biases_at;

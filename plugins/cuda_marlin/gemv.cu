@@ -122,8 +122,7 @@ __global__ __maxnreg__(gemv_registers) void grouped_gemv(const __grid_constant__
         return __ldg(reinterpret_cast<const float *>(s.tile + s.strips * section_at + s.strip * bytes) + index);
     };
     const float factor = own_float(m.factors_at, FACTOR_BYTES, task.lane % 2);
-    const float bias =
-        task.part == 0 && m.biases_at != m.strip_bytes ? own_float(m.biases_at, BIAS_BYTES, task.lane) : 0;
+    const float bias = task.part == 0 && has_biases(&m) ? own_float(m.biases_at, BIAS_BYTES, task.lane) : 0;
     task.start(s);
     task.finish(s);
 

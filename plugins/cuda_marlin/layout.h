@@ -110,6 +110,11 @@ typedef struct packed_matrix {
     uint32_t strip_bytes;
 } packed_matrix;
 
+LAYOUT_FUNCTION int has_biases(const packed_matrix *m)
+{
+    return m->biases_at != m->strip_bytes;
+}
+
 LAYOUT_FUNCTION uint32_t tile_count(const packed_matrix *m)
 {
     return (m->strips + TILE_STRIPS - 1) / TILE_STRIPS;

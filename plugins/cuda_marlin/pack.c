@@ -150,8 +150,7 @@ static void pack_groups(const packer *k, const tile_rows *t, uint32_t strip, uin
     const coding c = p->coding;
     const size_t groups = k->source_groups;
     for (uint32_t g = 0; g < p->groups; g++, to += stride) {
-        const size_t from = MOE_MIN(
-            p->group_cols == p->format.block_cols ? g : (uint64_t)g * p->group_cols / p->format.block_cols, groups - 1);
+        const size_t from = MOE_MIN((uint64_t)g * p->group_cols / p->format.block_cols, groups - 1);
         const uint16_t *codes = t->scale_codes + from;
         for (size_t place = 0; place < STRIP_ROWS && scale_bytes(c) == 1; place++)
             to[place] = (uint8_t)codes[place * groups];

@@ -17,7 +17,7 @@ add_test(NAME cuda_serialized_wgmma COMMAND sh ${PROJECT_SOURCE_DIR}/plugins/com
   ${CMAKE_CUDA_COMPILER} -gencode=arch=compute_90a,code=sm_90a -cubin ${CMAKE_CURRENT_SOURCE_DIR}/serialized.cu)
 set_tests_properties(cuda_serialized_wgmma PROPERTIES PASS_REGULAR_EXPRESSION "error: ptxas reports a loss")
 
-find_program(MOE_CUOBJDUMP cuobjdump HINTS ${PROJECT_SOURCE_DIR}/.toolchains/fp4/bin ${CUDAToolkit_BIN_DIR})
+moe_find_cuobjdump()
 if(MOE_CUOBJDUMP AND MOE_CUDA_GENCODE MATCHES "^$|sm_90a")
   add_test(NAME cuda_machine_code COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/machine_code.sh ${MOE_CUOBJDUMP}
     $<TARGET_FILE:moe_cuda_marlin> $<TARGET_FILE:moe_cuda_fp8>)

@@ -33,7 +33,7 @@ moe_test(fp4_arguments arguments.c $<TARGET_OBJECTS:fp4_cutlass_types>)
 target_link_libraries(test_fp4_arguments PRIVATE moe_fp4)
 target_link_options(test_fp4_arguments PRIVATE LINKER:--wrap=fp4_encode_tensor_map)
 
-find_program(MOE_CUOBJDUMP cuobjdump HINTS ${PROJECT_SOURCE_DIR}/.toolchains/fp4/bin ${CUDAToolkit_BIN_DIR})
+moe_find_cuobjdump()
 if(MOE_CUOBJDUMP)
   moe_test(fp4_binary binary.c)
   target_link_libraries(test_fp4_binary PRIVATE moe_test_support)

@@ -28,9 +28,9 @@ bool batch_prefers_gemv(const moe_op_config *config, uint32_t tokens, uint64_t e
 
 /* These two choose the warps that share a row's columns. `share` is the most blocks that a multiprocessor gets.
  *
- * The first launch has about as many as lets all blocks run at once.
- * Where blocks must take turns, short-lived ones even out the end, which matters more the
- * fewer turns there are. */
+ * The first launch has about as many as lets all blocks run at once. Where blocks must take turns, short-lived ones
+ * even out the end, which matters more the fewer turns there are; they have 8 warps at least, if that fills the stages.
+ */
 static uint32_t first_parts(const batch *b, const gemv_plan *plan, uint64_t blocks, uint32_t share)
 {
     const uint32_t most = most_warps(b->config, plan->warp_bytes), few_turns = 12;
