@@ -7,7 +7,7 @@ function(moe_plugin name)
   set_target_properties(moe_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/moe)
   target_include_directories(moe_${name} PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
-  target_link_libraries(moe_${name} PRIVATE moe_headers m)
+  target_link_libraries(moe_${name} PRIVATE moe_base m)
   target_link_options(moe_${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/plugin.map)
   install(TARGETS moe_${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/moe)
   # A project that has fetched us may build only its own targets, and the library is of no use without its plugins.

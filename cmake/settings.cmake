@@ -19,3 +19,8 @@ endif()
 add_library(moe_headers INTERFACE)
 add_library(moe::headers ALIAS moe_headers)
 target_include_directories(moe_headers INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include>)
+
+# The private headers of core/base, included as "base/numeric.h". Plugins use them too, so that all round alike.
+add_library(moe_base INTERFACE)
+target_include_directories(moe_base INTERFACE ${PROJECT_SOURCE_DIR}/core)
+target_link_libraries(moe_base INTERFACE moe_headers)

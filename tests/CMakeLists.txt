@@ -1,4 +1,5 @@
-# Every sub-folder with a CMakeLists.txt is a suite. "support" and the emulators come first, since others use them.
+# Every folder with a CMakeLists.txt in core/, backends/, suites/ and hosts/ holds tests, and so does bench/.
+# "support" and the emulators come first, since others use them.
 
 find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
@@ -10,11 +11,11 @@ if(NOT CMOCKA_FOUND)
 endif()
 
 # Builds the CMocka program test_NAME, in the calling folder's build folder, and registers it as the test NAME.
-# It links the library, may include "support/..." and "common/numeric.h", and skips by exiting with 77.
+# It links the library, may include "support/..." and "base/numeric.h", and skips by exiting with 77.
 function(moe_test name)
   add_executable(test_${name} ${ARGN})
   set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/plugins)
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/plugins ${PROJECT_SOURCE_DIR}/core)
   target_compile_definitions(test_${name} PRIVATE
     MOE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MOE_BINARY_DIR="${PROJECT_BINARY_DIR}")
   target_link_libraries(test_${name} PRIVATE moe::moe PkgConfig::CMOCKA m)
@@ -35,8 +36,9 @@ endfunction()
 
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 file(GLOB first RELATIVE ${here} CONFIGURE_DEPENDS support/CMakeLists.txt)
-file(GLOB emulators RELATIVE ${here} CONFIGURE_DEPENDS emulators/*/CMakeLists.txt)
-file(GLOB others RELATIVE ${here} CONFIGURE_DEPENDS */CMakeLists.txt)
+file(GLOB emulators RELATIVE ${here} CONFIGURE_DEPENDS backends/emulators/*/CMakeLists.txt)
+file(GLOB others RELATIVE ${here} CONFIGURE_DEPENDS
+  core/*/CMakeLists.txt backends/*/CMakeLists.txt suites/*/CMakeLists.txt hosts/*/CMakeLists.txt bench/CMakeLists.txt)
 set(suites ${first} ${emulators} ${others})
 list(REMOVE_DUPLICATES suites)
 list(TRANSFORM suites REPLACE "/CMakeLists.txt" "")

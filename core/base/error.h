@@ -4,7 +4,7 @@
 #ifndef MOE_BASE_ERROR_H
 #define MOE_BASE_ERROR_H
 
-#include "common/try.h"
+#include "base/try.h"
 #include "moe/base.h"
 
 #include <stdarg.h>

@@ -1,11 +1,11 @@
 /* The public functions on a model. Layers are described, and loaded, when they are first asked for. */
 #include "moe/checkpoint.h"
 
+#include "base/numeric.h"
 #include "base/sized.h"
 #include "checkpoint/json_text.h"
 #include "checkpoint/layer.h"
 #include "checkpoint/plain_locale.h"
-#include "common/numeric.h"
 
 #include <ctype.h>
 #include <pthread.h>

@@ -1,6 +1,6 @@
 #include "checkpoint/families.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 #include "checkpoint/json.h"
 
+#include "base/numeric.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/json_memory.h"
-#include "common/numeric.h"
 
 #include <float.h>
 #include <math.h>

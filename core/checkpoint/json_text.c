@@ -1,9 +1,9 @@
 #include "checkpoint/json_text.h"
 
+#include "base/numeric.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/files.h"
 #include "checkpoint/json_memory.h"
-#include "common/numeric.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "checkpoint/quantization.h"
 
+#include "base/numeric.h"
 #include "checkpoint/json_text.h"
-#include "common/numeric.h"
 #include "moe/config.h"
 
 #include <stdlib.h>

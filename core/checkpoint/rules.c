@@ -1,8 +1,8 @@
 #include "checkpoint/rules.h"
 
+#include "base/numeric.h"
 #include "checkpoint/pattern_scope.h"
 #include "checkpoint/rule_list.h"
-#include "common/numeric.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "checkpoint/safetensors.h"
 
+#include "base/numeric.h"
 #include "checkpoint/json_text.h"
-#include "common/numeric.h"
 
 #include <endian.h>
 #include <inttypes.h>

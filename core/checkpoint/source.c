@@ -1,6 +1,6 @@
 #include "checkpoint/source.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <math.h>
 #include <stdio.h>

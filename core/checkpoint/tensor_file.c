@@ -1,8 +1,8 @@
 /* Activations in safetensors files. */
+#include "base/numeric.h"
 #include "base/sized.h"
 #include "checkpoint/json_text.h"
 #include "checkpoint/safetensors.h"
-#include "common/numeric.h"
 #include "moe/checkpoint.h"
 
 #include <endian.h>

@@ -1,7 +1,7 @@
 /* Finds a layer's tensors, under whichever names and layout its writer chose, and makes a view of each matrix. */
 #include "checkpoint/layer.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,19 +1,4 @@
-# bin/moe, and the harness that it shares with tests/conformance. Both reach the library through its public headers.
-
-add_library(moe_harness STATIC
-  harness/basics.c
-  harness/batch.c
-  harness/call.c
-  harness/case_list.c
-  harness/cases.c
-  harness/compare.c
-  harness/conformance.c
-  harness/rotation.c
-  harness/single.c
-  harness/synthetic.c
-)
-target_include_directories(moe_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/plugins)
-target_link_libraries(moe_harness PUBLIC moe::moe m)
+# bin/moe. It reaches the library through its public headers.
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(COMMAND_JSON REQUIRED IMPORTED_TARGET GLOBAL json-c)

@@ -1,7 +1,7 @@
-#include "harness/compare.h"
-#include "harness/synthetic.h"
 #include "model.h"
 #include "timing.h"
+#include "verify/compare.h"
+#include "verify/synthetic.h"
 
 static const uint32_t default_tokens[] = {1, 4, 16, 64, 256, 1024, 4096};
 static const size_t default_count_on_cpu = 4;

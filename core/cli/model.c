@@ -1,6 +1,6 @@
 #include "model.h"
 
-#include "harness/call.h"
+#include "verify/call.h"
 
 #include <stdlib.h>
 

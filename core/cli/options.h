@@ -2,7 +2,7 @@
 #ifndef MOE_CLI_OPTIONS_H
 #define MOE_CLI_OPTIONS_H
 
-#include "harness/batch.h"
+#include "verify/batch.h"
 
 #define EXIT_USAGE 2
 

@@ -2,7 +2,7 @@
 #ifndef MOE_CLI_OUTPUT_H
 #define MOE_CLI_OUTPUT_H
 
-#include "harness/basics.h"
+#include "verify/basics.h"
 
 #include <json.h>
 #include <stdio.h>

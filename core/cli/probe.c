@@ -1,5 +1,5 @@
-#include "harness/call.h"
 #include "model.h"
+#include "verify/call.h"
 
 static void put_choice(json_object *object, const choice *chosen, bool runs)
 {

@@ -1,5 +1,5 @@
-#include "harness/call.h"
 #include "model.h"
+#include "verify/call.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

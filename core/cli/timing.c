@@ -1,9 +1,9 @@
 #include "timing.h"
 
-#include "harness/call.h"
-#include "harness/compare.h"
-#include "harness/rotation.h"
 #include "output.h"
+#include "verify/call.h"
+#include "verify/compare.h"
+#include "verify/rotation.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 #ifndef MOE_CLI_TIMING_H
 #define MOE_CLI_TIMING_H
 
-#include "harness/batch.h"
+#include "verify/batch.h"
 
 enum {
     MAX_CALLS = 16

@@ -1,7 +1,7 @@
-#include "harness/call.h"
-#include "harness/compare.h"
-#include "harness/conformance.h"
 #include "model.h"
+#include "verify/call.h"
+#include "verify/compare.h"
+#include "verify/conformance.h"
 
 #include <stdlib.h>
 

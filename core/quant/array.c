@@ -1,6 +1,6 @@
 #include "quant/array.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/dtype.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored words are read as they lie");

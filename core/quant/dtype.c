@@ -2,7 +2,7 @@
 #include "quant/dtype.h"
 
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 static const struct {
     const char *name;

@@ -4,7 +4,7 @@
  * is rounded where PyTorch would round it. A block is always judged whole, even where a rank reads part of it, so
  * shards agree with the whole. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/dtype.h"
 #include "quant/stored.h"
 

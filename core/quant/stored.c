@@ -1,8 +1,8 @@
 #include "quant/stored.h"
 
 #include "base/error.h"
+#include "base/numeric.h"
 #include "base/sized.h"
-#include "common/numeric.h"
 #include "quant/dtype.h"
 #include "quant/format.h"
 

@@ -1,6 +1,6 @@
 /* Canonical rows from a matrix that is stored in the config's format. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/dtype.h"
 #include "quant/stored.h"
 

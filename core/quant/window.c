@@ -1,7 +1,7 @@
 #include "quant/window.h"
 
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/dtype.h"
 
 #include <inttypes.h>

@@ -1,8 +1,8 @@
 #include "runtime/config.h"
 
+#include "base/block_inputs.h"
 #include "base/error.h"
 #include "base/sized.h"
-#include "common/block_inputs.h"
 #include "quant/dtype.h"
 #include "quant/format.h"
 

@@ -1,6 +1,6 @@
 /* The CPU as a device. It is built in, since the self-check needs it whatever plugins there are. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "runtime/device.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /* Cuts one rank's share of a layer into ops: banks of experts, the router and the latent projections. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/format.h"
 #include "runtime/op.h"
 #include "runtime/split.h"

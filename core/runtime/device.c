@@ -3,8 +3,8 @@
 #include "runtime/device.h"
 
 #include "base/error.h"
+#include "base/numeric.h"
 #include "base/sized.h"
-#include "common/numeric.h"
 
 #include <stdlib.h>
 #include <time.h>

@@ -1,8 +1,8 @@
 /* The table of services that plugins are given. */
 #include "base/error.h"
 #include "base/sized.h"
+#include "base/threads.h"
 #include "runtime/source.h"
-#include "runtime/threads.h"
 
 MOE_PRINTF(3) static moe_status fail(moe_error *error, moe_status status, const char *format, ...)
 {

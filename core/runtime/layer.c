@@ -1,8 +1,8 @@
 /* Layers: prepares a plan's ops, and runs them one after another on the host's stream. */
+#include "base/block_inputs.h"
 #include "base/error.h"
+#include "base/silu_quantize.h"
 #include "base/sized.h"
-#include "common/block_inputs.h"
-#include "common/silu_quantize.h"
 #include "quant/dtype.h"
 #include "runtime/plan.h"
 #include "runtime/source.h"

@@ -1,7 +1,7 @@
 /* Opens one plugin file. Whatever is wrong with it becomes a reason, never a failure or a crash. */
 #include "base/error.h"
+#include "base/numeric.h"
 #include "base/sized.h"
-#include "common/numeric.h"
 #include "runtime/runtime.h"
 
 #include <dlfcn.h>

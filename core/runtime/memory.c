@@ -1,7 +1,7 @@
 #include "runtime/memory.h"
 
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

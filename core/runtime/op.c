@@ -1,7 +1,7 @@
 /* What follows from an op's fields. cut.c and single.c fill them in. */
 #include "runtime/op.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "quant/format.h"
 
 moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device, moe_part_kind part, moe_op_kind kind)

@@ -1,7 +1,7 @@
 #include "runtime/plan.h"
 
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <stdlib.h>
 

@@ -2,9 +2,9 @@
 #include "runtime/runtime.h"
 
 #include "base/error.h"
+#include "base/numeric.h"
 #include "base/sized.h"
-#include "common/numeric.h"
-#include "runtime/threads.h"
+#include "base/threads.h"
 
 #include <dirent.h>
 #include <dlfcn.h>

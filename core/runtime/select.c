@@ -1,8 +1,8 @@
 /* Chooses a backend for each op, and keeps every reason. */
 #include "base/error.h"
-#include "common/numeric.h"
-#include "runtime/check.h"
+#include "base/numeric.h"
 #include "runtime/plan.h"
+#include "verify/self_check/check.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* The ops of moe/ops.h. Each becomes a plan with one part, under a layer config that says what a run must check. */
 #include "base/error.h"
+#include "base/numeric.h"
 #include "base/sized.h"
-#include "common/numeric.h"
 #include "quant/dtype.h"
 #include "quant/format.h"
 #include "runtime/plan.h"

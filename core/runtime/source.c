@@ -1,8 +1,8 @@
 #include "runtime/source.h"
 
 #include "base/error.h"
-#include "common/numeric.h"
-#include "runtime/threads.h"
+#include "base/numeric.h"
+#include "base/threads.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "runtime/split.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 /* Matrix units take 16 columns a step, and kernels are at their best with multiples of 64. */
 #define LEAST_UNIT 16

@@ -1,7 +1,7 @@
 /* Typical devices, to plan for hardware that is not there. The figures are the nominal ones of the product
  * named. Shared memory is the most for one block, which from sm_80 on is 1 KiB less than a multiprocessor has. */
 #include "base/error.h"
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "runtime/device.h"
 
 #include <stdio.h>

@@ -11,7 +11,7 @@ target_link_options(moe_cpu PRIVATE LINKER:-z,nodelete)
 # Only these objects may use an instruction set's flags: the rest of the plugin runs before the CPU is known.
 function(moe_cpu_kernels isa)
   add_library(moe_cpu_${isa} OBJECT kernels/kernels.c)
-  target_include_directories(moe_cpu_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+  target_include_directories(moe_cpu_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/plugins ${PROJECT_SOURCE_DIR}/core)
   target_compile_definitions(moe_cpu_${isa} PRIVATE CPU_ISA=${isa})
   # The kernels say where to fuse a multiply and an add; left to the compiler, bits would differ from tile to tile.
   # They are unrolled and vectorized already, so -O3 would only take longer.

@@ -1,6 +1,6 @@
 #include "batches.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <omp.h>
 

@@ -1,6 +1,6 @@
 /* Rounding inputs to FP8 as a checkpoint declares, for hosts that insist on it. The values go back to f32 at once, so
  * this gives a GPU's numbers and saves no time. */
-#include "common/fp8_inputs.h"
+#include "base/fp8_inputs.h"
 #include "batches.h"
 
 static float group_scale(const moe_format *format, const cpu_matrix *matrix, const float *values, uint32_t count)

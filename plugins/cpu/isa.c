@@ -1,6 +1,6 @@
 #include "isa.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cpu.h"
 
 #include <stdio.h>

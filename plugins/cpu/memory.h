@@ -2,7 +2,7 @@
 #ifndef MOE_CPU_MEMORY_H
 #define MOE_CPU_MEMORY_H
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <sys/mman.h>
 

@@ -1,6 +1,6 @@
 /* The `cpu` backend: its entry point, and what it accepts. docs/cpu.md has the design. */
-#include "common/block_inputs.h"
-#include "common/silu_quantize.h"
+#include "base/block_inputs.h"
+#include "base/silu_quantize.h"
 #include "cpu.h"
 
 const moe_host *cpu_host;

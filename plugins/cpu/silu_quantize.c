@@ -1,5 +1,5 @@
 /* Fused SiLU, multiply and quantize. A gate has 16 bits and so has its SiLU, so a table gives that exactly. */
-#include "common/silu_quantize.h"
+#include "base/silu_quantize.h"
 #include "cpu.h"
 
 enum {

@@ -1,6 +1,6 @@
 #include "cuda_fp8/experts.h"
 
-#include "common/fp8_inputs.h"
+#include "base/fp8_inputs.h"
 
 /* ---- Probe ---- */
 

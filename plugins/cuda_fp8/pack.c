@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cuda_fp8/experts.h"
 
 typedef struct packer {

@@ -3,8 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include "base/fp8_inputs.h"
 #include "common/cuda/halves.cuh"
-#include "common/fp8_inputs.h"
 #include "cuda_fp8/kernels.h"
 
 MOE_DEVICE float scale_for(const fp8_rows &rule, float largest)

@@ -1,6 +1,6 @@
 #include "cuda_fp8/silu.h"
 
-#include "common/silu_quantize.h"
+#include "base/silu_quantize.h"
 #include "cuda_fp8/silu_kernel.h"
 
 const char *silu_probe(const moe_op_config *config, moe_error *reason)

@@ -3,8 +3,8 @@
 // Edges:    values past the width read as zeros, and groups in the scales' padding write zero bits.
 #include <cuda_fp8.h>
 
+#include "base/silu_quantize.h"
 #include "common/cuda/halves.cuh"
-#include "common/silu_quantize.h"
 #include "cuda_fp8/silu_kernel.h"
 
 namespace

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 /* CODING_COUNT if there is none. */
 static coding coding_of(const moe_format *format)

@@ -1,7 +1,7 @@
 /* From canonical bands to the layout of layout.h, a tile at a time. The device never holds anything but the result. */
 #include <stdlib.h>
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cuda_marlin/bank.h"
 
 enum {

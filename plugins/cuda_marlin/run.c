@@ -5,7 +5,7 @@
  *
  * `gather` comes before a GEMM whose input needs reordering or padding. `activate` comes before the GEMM of
  * `down` if the activation is not fused, and with fp16, whose range the activations may exceed. */
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cuda_marlin/bank.h"
 
 typedef struct buffers {

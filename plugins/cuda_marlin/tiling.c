@@ -1,5 +1,5 @@
 /* Which kernels take a batch, and how they cut it up: a small model of the work and the device. */
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cuda_marlin/bank.h"
 
 bool prefers_wide(const bank *b, uint32_t tokens)

@@ -28,7 +28,7 @@ endforeach()
 function(fp4_kernels target archs)
   add_library(${target} OBJECT ${ARGN})
   list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1a,code=sm_\\1a")
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/plugins ${PROJECT_SOURCE_DIR}/core)
   target_compile_features(${target} PRIVATE cuda_std_17)
   target_compile_options(${target} PRIVATE ${archs} -Xcompiler=-fvisibility=hidden -Xfatbin=-compress-all
     $<$<BOOL:${MOE_WERROR}>:-Werror=all-warnings>)

@@ -1,6 +1,6 @@
 #include "cutlass_fp4/experts.h"
 
-#include "common/try.h"
+#include "base/try.h"
 
 /* Up to here an expert's time is that of reading its weights, and a wider tile only multiplies more padding. */
 static const double few_rows = 128;

@@ -7,7 +7,7 @@
 #ifndef MOE_FP4_KERNELS_H
 #define MOE_FP4_KERNELS_H
 
-#include "common/block_inputs.h"
+#include "base/block_inputs.h"
 #include "common/cuda/glu.h"
 #include "common/cuda/rows.h"
 #include "cutlass_fp4/gemm.h"

@@ -1,7 +1,7 @@
 /* From canonical bands to the layout of kernels.h, a tile's rows at a time. */
 #include <stdlib.h>
 
-#include "common/try.h"
+#include "base/try.h"
 #include "cutlass_fp4/experts.h"
 
 typedef struct packer {

@@ -1,6 +1,6 @@
 /* cutlass_fp4: FP4 weights times FP4 or FP8 activations, on Blackwell's block-scaled tensor cores. */
+#include "base/try.h"
 #include "common/cuda/route.h"
-#include "common/try.h"
 #include "cutlass_fp4/experts.h"
 
 typedef struct fp4_op {

@@ -1,6 +1,6 @@
 #include "device.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "module.h"
 
 #include <stdlib.h>

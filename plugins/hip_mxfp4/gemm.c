@@ -1,6 +1,6 @@
 #include "gemm.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 /* None of these thresholds has been tuned on hardware. Each follows from the arithmetic beside it. */
 enum {

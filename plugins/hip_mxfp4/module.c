@@ -1,6 +1,6 @@
 #include "module.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <pthread.h>
 #include <stdlib.h>

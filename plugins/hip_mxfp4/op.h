@@ -4,7 +4,7 @@
 
 #include "gemm.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 typedef struct rocm_op {
     const moe_op_config *config;

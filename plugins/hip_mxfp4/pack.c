@@ -1,6 +1,6 @@
 #include "pack.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <limits.h>
 #include <stdlib.h>

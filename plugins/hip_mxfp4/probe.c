@@ -1,6 +1,6 @@
 #include "probe.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "module.h"
 
 enum {

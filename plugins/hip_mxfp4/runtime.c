@@ -1,6 +1,6 @@
 #include "runtime.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -2,7 +2,7 @@
 #ifndef MOE_HIP_RUNTIME_H
 #define MOE_HIP_RUNTIME_H
 
-#include "common/try.h"
+#include "base/try.h"
 #include "moe/plugin.h"
 
 #include <hip/hip_runtime_api.h>

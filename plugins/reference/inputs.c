@@ -1,5 +1,5 @@
 /* Inputs as a matrix's format declares them: rounded to codes, and multiplied by their scales again. */
-#include "common/block_inputs.h"
+#include "base/block_inputs.h"
 #include "reference.h"
 
 static float scale_of(const matrix *m, const lanes *group, uint32_t cols, uint32_t lane)

@@ -1,5 +1,5 @@
 /* The entry point, which hands each op to its kind. */
-#include "common/silu_quantize.h"
+#include "base/silu_quantize.h"
 #include "reference.h"
 
 const moe_host *reference_host;

@@ -3,7 +3,7 @@
 #ifndef REFERENCE_H
 #define REFERENCE_H
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "moe/plugin.h"
 
 extern const moe_host *reference_host;

@@ -1,5 +1,5 @@
 /* Fused SiLU, multiply and quantize, step by step as moe/ops.h gives them. */
-#include "common/silu_quantize.h"
+#include "base/silu_quantize.h"
 #include "reference.h"
 
 static float rounded(moe_dtype type, double value)

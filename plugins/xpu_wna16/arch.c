@@ -1,6 +1,6 @@
 #include "arch.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 /* A matrix instruction at the wrong width is undefined, so a GPU that is not listed runs without. */
 static const struct {

@@ -2,8 +2,8 @@
 #ifndef XPU_HOST_H
 #define XPU_HOST_H
 
-#include "common/numeric.h"
-#include "common/try.h"
+#include "base/numeric.h"
+#include "base/try.h"
 #include "moe/plugin.h"
 
 extern const moe_host *xpu_host;

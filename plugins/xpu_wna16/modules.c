@@ -1,6 +1,6 @@
 #include "modules.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #define MODULE(name, entry, options, path)                                                                             \
     __asm__(".pushsection .rodata\n.balign 4\n" #name "_begin:\n.incbin \"" path "\"\n" #name "_end:\n.popsection");   \

@@ -2,9 +2,9 @@
 #ifndef MOE_TESTS_SUPPORT_SUBJECT_H
 #define MOE_TESTS_SUPPORT_SUBJECT_H
 
-#include "harness/call.h"
-#include "harness/conformance.h"
 #include "support/test.h"
+#include "verify/call.h"
+#include "verify/conformance.h"
 
 typedef struct test_subject {
     moe_runtime *runtime; /* without the self-check, which would turn a wrong answer into a skip */

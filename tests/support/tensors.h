@@ -2,9 +2,9 @@
 #ifndef MOE_TESTS_SUPPORT_TENSORS_H
 #define MOE_TESTS_SUPPORT_TENSORS_H
 
-#include "harness/batch.h"
 #include "moe/checkpoint.h"
 #include "support/test.h"
+#include "verify/batch.h"
 
 /* A matrix of a safetensors file as floats, for the caller to free. `shape` receives its sizes and stored type. */
 static inline float *read_floats(const char *path, const char *name, batch *shape)

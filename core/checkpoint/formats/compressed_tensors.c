@@ -1,7 +1,7 @@
 /* compressed-tensors, as llm-compressor writes it. */
 #include "checkpoint/quantization.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* NVIDIA's Model Optimizer, from hf_quant_config.json or from config.json. */
 #include "checkpoint/quantization.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "moe/config.h"
 
 typedef enum input_kind {

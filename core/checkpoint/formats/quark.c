@@ -1,7 +1,7 @@
 /* AMD Quark's own format. What it exports as "awq" or "fp8" is read as those. */
 #include "checkpoint/quantization.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 #include "common/cuda/batch.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 enum {
     MAX_BATCH_ROWS = 1 << 17, /* the sort's work grows with the square of this */

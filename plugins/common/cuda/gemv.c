@@ -1,6 +1,6 @@
 /* When a batch takes the matrix-vector kernels, and how they divide it. */
+#include "base/numeric.h"
 #include "common/cuda/batch.h"
-#include "common/numeric.h"
 
 enum {
     ROOMY_SHARES = 2, /* up to this many, the first launch leaves room for the second */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 const moe_host *cuda_host;
 

@@ -1,6 +1,6 @@
 /* The host's side of the sort and of the grouped GEMMs that follow it. */
+#include "base/numeric.h"
 #include "common/cuda/batch.h"
-#include "common/numeric.h"
 
 enum {
     MAX_PARTIAL_SLOTS = 512,

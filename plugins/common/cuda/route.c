@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 enum {
     FEW_TOKENS = 256,    /* up to here, small blocks keep more of the GPU busy */

@@ -1,6 +1,6 @@
 #include "common/cuda/staging.h"
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 
 void staging_open(staging *s)
 {

@@ -24,7 +24,7 @@
 #ifndef MOE_CPU_VECTOR_H
 #define MOE_CPU_VECTOR_H
 
-#include "common/numeric.h"
+#include "base/numeric.h"
 #include "cpu/isa.h"
 
 #if defined(CPU_PORTABLE)

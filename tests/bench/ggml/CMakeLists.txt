@@ -10,7 +10,7 @@ set(MOE_PLUGINS "cpu;reference" CACHE STRING "")
 add_subdirectory(../../.. moe)
 
 add_executable(against_ggml main.c ours.c peer.c weights.c)
-target_include_directories(against_ggml PRIVATE ../../../plugins)
+target_include_directories(against_ggml PRIVATE ../../../core ../../../plugins)
 target_compile_definitions(against_ggml PRIVATE _GNU_SOURCE)
 target_compile_options(against_ggml PRIVATE -Wall -Wextra)
 target_link_libraries(against_ggml PRIVATE moe::moe ggml-base ggml-cpu m)

@@ -1,6 +1,6 @@
 /* Prints the side-by-side table of docs/performance.md. */
+#include "base/numeric.h"
 #include "bench.h"
-#include "common/numeric.h"
 
 #include <getopt.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
+#include "base/numeric.h"
 #include "bench.h"
-#include "common/numeric.h"
 
 #include <stdlib.h>
 

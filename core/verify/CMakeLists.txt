@@ -1,0 +1,18 @@
+# The self-check is part of the library. The conformance suite reaches the library through its public headers, and serves
+# both the command and the tests.
+
+target_sources(moe PRIVATE self_check/check.c self_check/sample.c self_check/trial.c)
+
+add_library(moe_harness STATIC
+  basics.c
+  batch.c
+  call.c
+  case_list.c
+  cases.c
+  compare.c
+  conformance.c
+  rotation.c
+  single.c
+  synthetic.c
+)
+target_link_libraries(moe_harness PUBLIC moe::moe moe_base m)

@@ -1,0 +1,62 @@
+/* Tokens and their routing, in host memory. */
+#ifndef MOE_VERIFY_BATCH_H
+#define MOE_VERIFY_BATCH_H
+
+#include "base/block_inputs.h"
+#include "basics.h"
+#include "moe/ops.h"
+
+typedef enum routing {
+    /* The batch has ids and weights. */
+    ROUTING_UNIFORM = 0,
+    ROUTING_SKEWED,       /* the expert of rank r is picked in proportion to 1 / r */
+    ROUTING_LAST_EXPERTS, /* every token picks the last top_k, and the others stay empty */
+    ROUTING_LADDER,       /* with top-1: experts get 7, 8, 9, 15, 16, 17, 23 tokens and so on */
+    ROUTING_REPEATED,     /* every slot of a token names the same expert */
+    ROUTING_SOME_SKIPPED, /* ids out of range, with NaN weights; some tokens have no others */
+    ROUTING_ALL_SKIPPED,
+    /* It has logits. */
+    ROUTING_LOGITS,
+    ROUTING_TIED_LOGITS,
+    ROUTING_NEGATIVE_LOGITS,
+    ROUTING_EXTREME_LOGITS, /* far beyond the range of exp, or minus infinity */
+    /* It has neither. */
+    ROUTING_HIDDEN_STATES
+} routing;
+
+typedef struct batch {
+    uint32_t tokens;
+    uint32_t hidden_size;
+    uint32_t top_k;
+    uint32_t num_experts;
+    moe_dtype dtype;
+    float *input; /* values that `dtype` holds exactly */
+    int32_t *ids;
+    float *weights;
+    float *logits;
+    /* If this is set, a call quantizes the input as a host would, and is loaded whole. */
+    moe_block_kind codes;
+    moe_scale_layout scale_layout;
+    /* For the single ops. The fused op's output is read as rows of decoded codes, each followed by its scales. */
+    uint32_t output_size; /* 0 means hidden_size */
+    const moe_silu_quantize_config *fused;
+} batch;
+
+static inline uint32_t batch_output_size(const batch *tokens)
+{
+    return tokens->output_size ? tokens->output_size : tokens->hidden_size;
+}
+
+/* A batch for a layer, with no arrays yet. */
+batch batch_for(const moe_layer_config *config, uint32_t tokens);
+
+/* These allocate the arrays that they fill. */
+void batch_draw_input(batch *tokens, uint64_t seed);
+void batch_draw_routing(batch *tokens, routing kind, uint64_t seed);
+
+/* A view of some tokens, which is not to be freed. */
+batch batch_window(const batch *whole, uint32_t first, uint32_t count);
+
+void batch_free(batch *tokens);
+
+#endif

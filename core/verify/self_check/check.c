@@ -1,0 +1,195 @@
+/* Shrinks an op for its self-check, and remembers the outcomes. */
+#include "verify/self_check/check.h"
+
+#include "base/error.h"
+#include "base/numeric.h"
+
+#include <stdlib.h>
+
+#define SMALL_HIDDEN 256
+#define SMALL_WIDTH 128
+#define SMALL_EXPERTS 3
+#define SMALL_TOP_K 2
+#define SMALL_SHARED 2
+
+/* An op with room for what it would own. */
+typedef struct small_op {
+    moe_op op;
+    int32_t expert_map[SMALL_EXPERTS + 1];
+    moe_slice pieces[SMALL_SHARED];
+} small_op;
+
+/* All that an outcome depends on. It has no pointers into an op and no padding, and is compared as bytes. */
+typedef struct signature {
+    const moe_backend *backend;
+    int64_t device_index;
+    const void *native_device; /* a tile of a GPU has no index of its own */
+    moe_op_config config;
+    moe_experts_config experts;
+    moe_route_config route;
+    moe_linear_config linear;
+    moe_silu_quantize_config silu_quantize;
+    uint32_t unused;
+    moe_router router;
+} signature;
+
+typedef struct outcome {
+    unsigned char key[sizeof(signature)];
+    char reason[]; /* empty if it passed */
+} outcome;
+
+/* At least `least` columns, in at least two whole groups. */
+static uint32_t small_cols(uint32_t least, uint32_t cols, const moe_format *a, const moe_format *b)
+{
+    const uint32_t group = MOE_MAX(a->block_cols % MOE_WHOLE, b->block_cols % MOE_WHOLE);
+    if (!group)
+        return least;
+    const uint64_t two_groups = moe_round_up(MOE_MAX(least, 2 * group), group);
+    return (uint32_t)MOE_MIN(two_groups, MOE_MAX(cols, least));
+}
+
+static void shrink_bank(small_op *small, int shrink_matrices)
+{
+    moe_op *op = &small->op;
+    moe_experts_config *bank = &op->experts;
+    if (shrink_matrices) {
+        bank->hidden_size = small_cols(SMALL_HIDDEN, bank->hidden_size, &bank->format.gate, &bank->format.up);
+        bank->intermediate_size =
+            small_cols(SMALL_WIDTH, bank->intermediate_size, &bank->format.down, &bank->format.down);
+    }
+    bank->num_experts = bank->num_experts ? SMALL_EXPERTS : 0;
+    bank->num_ids = bank->num_experts + (op->expert_map != NULL);
+    bank->top_k = MOE_MIN(bank->top_k, SMALL_TOP_K);
+    bank->num_shared = MOE_MIN(bank->num_shared, SMALL_SHARED);
+
+    const uint32_t width = bank->intermediate_size;
+    const uint32_t group = bank->format.down.block_cols % MOE_WHOLE;
+    const uint32_t piece_stride = (uint32_t)moe_round_up(width, MOE_MAX(group, 1));
+    op->stored = bank->format;
+    op->routed_width = width;
+    op->routed = (moe_slice){0, bank->num_experts ? width : 0};
+    op->shared_width = bank->num_shared * piece_stride;
+    op->pieces = small->pieces;
+    for (uint32_t i = 0; i < SMALL_SHARED; i++)
+        small->pieces[i] = (moe_slice){i * piece_stride, width};
+    if (op->expert_map)
+        op->expert_map = small->expert_map;
+}
+
+/* The same formats, activation, needs and types, but few experts and, if asked, small matrices. */
+static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
+{
+    *small = (small_op){.op = *real, .expert_map = {2, -1, 0, 1}};
+    moe_op *op = &small->op;
+    op->config.flags |= MOE_OP_FORCED; /* or it may decline so small an op on grounds of speed */
+    op->config.max_tokens = MOE_MIN(op->config.max_tokens, MOE_TRIAL_TOKENS);
+    op->adds_bias = 1;
+    op->may_quantize = 0;
+    if (op->config.kind == MOE_OP_EXPERTS) {
+        shrink_bank(small, shrink_matrices);
+    } else if (op->config.kind == MOE_OP_ROUTE) {
+        op->stored.up = op->router.format;
+        if (shrink_matrices)
+            op->route.hidden_size = small_cols(SMALL_HIDDEN, op->route.hidden_size, &op->stored.up, &op->stored.up);
+    } else if (op->config.kind == MOE_OP_SILU_QUANTIZE) {
+        op->silu_quantize.max_tokens = op->config.max_tokens;
+        if (shrink_matrices) /* the last group stays as short as it is */
+            op->silu_quantize.width = SMALL_HIDDEN + op->silu_quantize.width % op->silu_quantize.group_size;
+    } else {
+        op->stored.up = op->linear.format;
+        if (shrink_matrices) {
+            op->linear.input_size = small_cols(SMALL_HIDDEN, op->linear.input_size, &op->stored.up, &op->stored.up);
+            op->linear.output_size = SMALL_WIDTH;
+        }
+    }
+    moe_op_link(op);
+}
+
+static void sign(const moe_op *op, const moe_backend *backend, unsigned char key[sizeof(signature)])
+{
+    const moe_device_info *device = op->config.device;
+    signature s = {backend,   device->index, device->native_device, op->config, op->experts,
+                   op->route, op->linear,    op->silu_quantize,     0,          op->router};
+    s.config.device = NULL;
+    s.config.experts = NULL;
+    s.config.route = NULL;
+    s.config.linear = NULL;
+    s.config.silu_quantize = NULL;
+    s.experts.expert_map = NULL;
+    s.route.router = NULL;
+    memcpy(key, &s, sizeof s);
+}
+
+static moe_status remember(moe_runtime *runtime, const unsigned char *key, const char *reason, moe_error *error)
+{
+    void **grown = (void **)realloc((void *)runtime->checks, (runtime->num_checks + 1) * sizeof *grown);
+    if (grown)
+        runtime->checks = grown;
+    const size_t size = strlen(reason) + 1;
+    outcome *added = grown ? malloc(sizeof *added + size) : NULL;
+    if (!added)
+        return moe_out_of_memory(error, "the outcome of a self-check");
+    memcpy(added->key, key, sizeof added->key);
+    memcpy(added->reason, reason, size);
+    runtime->checks[runtime->num_checks++] = added;
+    return MOE_OK;
+}
+
+static moe_status check_once(const moe_op *op, moe_device *device, const moe_backend *backend, moe_error *reason,
+                             moe_error *error)
+{
+    moe_runtime *runtime = device->runtime;
+    unsigned char key[sizeof(signature)];
+    sign(op, backend, key);
+    for (size_t i = 0; i < runtime->num_checks; i++) {
+        const outcome *known = runtime->checks[i];
+        if (memcmp(known->key, key, sizeof key) == 0) {
+            moe_set_message(reason, "%s", known->reason);
+            return MOE_OK;
+        }
+    }
+
+    moe_error cause = {""};
+    const moe_status status = moe_trial(op, device, backend, moe_backend_reference(runtime), &cause);
+    /* A lack of memory says nothing of the backend, and may pass. */
+    if (status == MOE_ERROR_MEMORY)
+        return moe_fail(error, status, "the self-check of %s: %s", backend->info.name, cause.message);
+    if (status != MOE_OK) {
+        moe_set_message(reason, "failed its self-check on %s: %s", device->info.name, cause.message);
+        moe_log(runtime, MOE_LOG_WARNING, "%s %s", backend->info.name, reason->message);
+    }
+    return remember(runtime, key, reason->message, error);
+}
+
+moe_status moe_self_check(const moe_op *op, moe_device *device, const moe_backend *backend, moe_error *reason,
+                          moe_error *error)
+{
+    moe_runtime *runtime = device->runtime;
+    const moe_backend *reference = moe_backend_reference(runtime);
+    reason->message[0] = '\0';
+    if (!moe_device_is_real(device) || runtime->flags & MOE_RUNTIME_NO_SELF_CHECK || backend == reference)
+        return MOE_OK;
+    if (!reference) {
+        moe_set_message(reason, "its self-check needs the reference plugin, which did not load; install that, or set "
+                                "MOE_RUNTIME_NO_SELF_CHECK");
+        return MOE_OK;
+    }
+
+    /* A backend that takes only certain shapes is checked at the real one. */
+    small_op small;
+    moe_error refusal;
+    shrink(&small, op, 1);
+    if (backend->plugin.probe(&small.op.config, &refusal))
+        shrink(&small, op, 0);
+    const char *refused = backend->plugin.probe(&small.op.config, &refusal);
+    if (refused) {
+        moe_set_message(reason, "cannot be checked, since it refuses the same op with few experts: %s", refused);
+        return MOE_OK;
+    }
+
+    /* Holding the lock throughout means that threads which plan alike share one trial. */
+    pthread_mutex_lock(&runtime->checks_lock);
+    const moe_status status = check_once(&small.op, device, backend, reason, error);
+    pthread_mutex_unlock(&runtime->checks_lock);
+    return status;
+}

@@ -1,0 +1,31 @@
+# lib/libmoe_nccl.so. It needs NCCL's header alone: its calls bind to the NCCL that made the host's communicator.
+
+if(MOE_NCCL STREQUAL AUTO AND NOT TARGET moe_cuda)
+  set(missing "no CUDA plugin is built")
+else()
+  include(${PROJECT_SOURCE_DIR}/plugins/common/cuda/cuda.cmake)
+  find_package(CUDAToolkit QUIET)
+  find_path(MOE_NCCL_INCLUDE nccl.h HINTS $ENV{NCCL_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
+  set(missing ${cuda_missing})
+  if(NOT missing AND NOT MOE_NCCL_INCLUDE)
+    set(missing "nccl.h was not found; set NCCL_ROOT")
+  endif()
+endif()
+if(missing AND MOE_NCCL STREQUAL AUTO)
+  message(STATUS "libmoe_nccl: left out (${missing})")
+  return()
+elseif(missing)
+  message(FATAL_ERROR "MOE_NCCL is ${MOE_NCCL}, but ${missing}")
+endif()
+
+add_library(moe_nccl SHARED all_to_all.c kernels.cu layer.c rows.c ../../core/base/error.c ../../core/base/sized.c)
+add_library(moe::nccl ALIAS moe_nccl)
+set_target_properties(moe_nccl PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} EXPORT_NAME nccl INSTALL_RPATH $ORIGIN)
+target_include_directories(moe_nccl PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_include_directories(moe_nccl SYSTEM PRIVATE ${MOE_NCCL_INCLUDE})
+target_link_libraries(moe_nccl PUBLIC moe PRIVATE moe_cuda)
+target_link_options(moe_nccl PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/core/exports.map)
+
+install(TARGETS moe_nccl EXPORT moe)
+install(DIRECTORY include/moe TYPE INCLUDE)

@@ -1,0 +1,81 @@
+# The cpu backend on each instruction set: natively where the CPU has it, and under qemu for other CPUs.
+
+if(NOT TARGET moe_cpu)
+  moe_skip_test(cpu "the cpu plugin is not built")
+  return()
+endif()
+
+add_library(cpu_checks STATIC checks.c)
+target_link_libraries(cpu_checks PUBLIC moe_harness)
+add_executable(isa_checks isa_checks.c)
+target_link_libraries(isa_checks PRIVATE cpu_checks)
+add_executable(test_cpu_sets sets.c)
+target_link_libraries(test_cpu_sets PRIVATE moe_test_support)
+set_target_properties(isa_checks test_cpu_sets PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+moe_test(cpu_device device.c)
+target_link_libraries(test_cpu_device PRIVATE cpu_checks)
+
+# The checks use more threads than there may be cores, where spinning would only delay the thread that is waited for.
+function(moe_test_cpu_set name)
+  add_test(NAME ${name} COMMAND test_cpu_sets ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
+# All the cases would take minutes for each set under an emulator or a sanitizer. These reach every kernel.
+# "ctest -C whole" adds the tests cpu_whole_SET, which leave nothing out.
+set(cases own "format/odd-sizes/*" "format/f16/f16" "format/f32/nvfp4" "activation/*-f32/mxfp4" "range/subnormal*"
+  "int8-inputs/*")
+if(CMAKE_C_FLAGS MATCHES "-fsanitize")
+  set(sanitized ON)
+  set(native_cases ${cases} "rows/1-to-9/*")
+endif()
+
+get_target_property(sets moe_cpu MOE_INSTRUCTION_SETS)
+foreach(isa IN LISTS sets)
+  moe_test_cpu_set(cpu_${isa} ${isa} native $<TARGET_FILE:isa_checks> ${native_cases})
+  moe_test_cpu_set(cpu_whole_${isa} ${isa} native $<TARGET_FILE:isa_checks> CONFIGURATIONS whole)
+endforeach()
+
+if(NOT "avx2" IN_LIST sets)
+  return()
+endif()
+find_program(QEMU_X86_64 qemu-x86_64)
+find_program(QEMU_AARCH64 qemu-aarch64)
+find_program(AARCH64_GCC aarch64-linux-gnu-gcc)
+if(CMAKE_C_FLAGS MATCHES "-march")
+  moe_skip_test(cpu_emulated "this build has -march, which an emulated CPU cannot run")
+  return()
+elseif(NOT QEMU_X86_64 OR NOT QEMU_AARCH64 OR NOT AARCH64_GCC)
+  moe_skip_test(cpu_emulated "the packages of tests/backends/cpu/packages.txt are not installed")
+  return()
+endif()
+
+if(sanitized)
+  set(only_whole CONFIGURATIONS whole)
+else()
+  # No vector instruction may have leaked into the code that runs before the CPU is known.
+  moe_test_cpu_set(cpu_without_avx portable emulated ${QEMU_X86_64} -cpu Nehalem $<TARGET_FILE:isa_checks>
+    own "bias/odd-sizes/*")
+endif()
+
+set(cross ${CMAKE_CURRENT_BINARY_DIR}/aarch64)
+string(REGEX MATCHALL "-f(no-)?sanitize[^ ]*" sanitizer_flags "${CMAKE_C_FLAGS}")
+list(JOIN sanitizer_flags " " sanitizer_flags)
+add_test(NAME cpu_aarch64_build ${only_whole} COMMAND ${CMAKE_CTEST_COMMAND}
+  --build-and-test ${CMAKE_CURRENT_SOURCE_DIR}/aarch64 ${cross} --build-generator ${CMAKE_GENERATOR} --build-noclean
+  --build-options -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=${AARCH64_GCC}
+  "-DCMAKE_C_FLAGS=-O1 ${sanitizer_flags}" -DMOE_WERROR=${MOE_WERROR})
+set_tests_properties(cpu_aarch64_build PROPERTIES FIXTURES_SETUP aarch64)
+
+function(moe_test_arm_set isa cpu)
+  set(command ${isa} emulated ${QEMU_AARCH64} -L /usr/aarch64-linux-gnu -cpu ${cpu} ${cross}/bin/isa_checks)
+  moe_test_cpu_set(cpu_${isa} ${command} ${cases} ${only_whole})
+  moe_test_cpu_set(cpu_whole_${isa} ${command} CONFIGURATIONS whole)
+  # The leak checker stops threads with ptrace, which qemu lacks.
+  set_tests_properties(cpu_${isa} cpu_whole_${isa} PROPERTIES
+    FIXTURES_REQUIRED aarch64 ENVIRONMENT_MODIFICATION ASAN_OPTIONS=set:detect_leaks=0)
+endfunction()
+
+moe_test_arm_set(neon cortex-a53)
+moe_test_arm_set(neon_dot neoverse-n1)

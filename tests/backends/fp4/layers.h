@@ -1,0 +1,54 @@
+/* The layers that the tests of cutlass_fp4 share. */
+#ifndef MOE_TESTS_FP4_LAYERS_H
+#define MOE_TESTS_FP4_LAYERS_H
+
+#include "verify/call.h"
+#include "verify/case_list.h"
+
+typedef struct shape {
+    const char *name;
+    uint32_t experts, top_k, hidden, intermediate;
+} shape;
+
+/* Those of `moe bench`. */
+static const shape shapes[] = {{"qwen3-30b", 128, 8, 2048, 768},
+                               {"mixtral", 8, 2, 4096, 14336},
+                               {"deepseek-v3-tp8", 256, 8, 7168, 256},
+                               {"qwen3-next", 512, 10, 2048, 512},
+                               {"gpt-oss-20b", 32, 4, 2880, 2880}};
+
+static const char *const block_scaled[] = {"w4a4-nv", "w4a4-mx", "w4a8-mx"};
+
+static inline moe_layer_config layer_of(shape size, const moe_expert_format *format)
+{
+    return MOE_INIT(moe_layer_config, .dtype = MOE_BF16, .hidden_size = size.hidden,
+                    .intermediate_size = size.intermediate, .num_experts = size.experts, .top_k = size.top_k,
+                    .num_formats = 1, .formats = format);
+}
+
+/* Prepares random weights on cutlass_fp4, and opens a call of random tokens. */
+static inline moe_status open_random_call(moe_device *device, const moe_layer_config *config, uint32_t weight_flags,
+                                          uint32_t num_tokens, call *opened, moe_error *error)
+{
+    moe_weights weights = synthetic_open(config, (synthetic_options){.flags = weight_flags});
+    batch tokens = batch_for(config, num_tokens);
+    batch_draw_input(&tokens, 1);
+    batch_draw_routing(&tokens, ROUTING_UNIFORM, 1);
+    moe_layer *layer = NULL;
+    *opened = (call){0};
+    moe_status status = prepare_on(device, config, "cutlass_fp4", &weights, NULL, &layer, error);
+    if (status == MOE_OK)
+        status = call_open(opened, device, layer, &tokens, error);
+    batch_free(&tokens);
+    synthetic_close(&weights);
+    return status;
+}
+
+static inline void close_random_call(call *opened)
+{
+    moe_layer *layer = (moe_layer *)opened->layer;
+    call_close(opened);
+    moe_layer_free(layer);
+}
+
+#endif

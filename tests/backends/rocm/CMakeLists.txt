@@ -1,0 +1,45 @@
+# hip_mxfp4: its code objects as built, and its behaviour under emulation.
+
+if(NOT TARGET rocm7_emulator)
+  moe_skip_test(rocm "hip_mxfp4 or its emulator is not built: see the output of cmake")
+  return()
+endif()
+
+include_directories(${PROJECT_SOURCE_DIR}/tests/backends/emulators/rocm)
+set(emulate ${PROJECT_BINARY_DIR}/emulators/rocm/run)
+get_filename_component(clang_folder ${MOE_HIP_CLANG} REALPATH)
+get_filename_component(clang_folder ${clang_folder} DIRECTORY)
+find_program(MOE_HIP_OBJDUMP llvm-objdump PATHS ${clang_folder} NO_DEFAULT_PATH DOC "llvm-objdump of the HIP compiler")
+
+moe_test(rocm_code_objects code_objects.c)
+target_link_libraries(test_rocm_code_objects PRIVATE moe_test_support rocm_emulator_parts)
+target_compile_definitions(test_rocm_code_objects PRIVATE OBJDUMP="${MOE_HIP_OBJDUMP}")
+
+moe_test(rocm_emulator emulator.c)
+target_link_libraries(test_rocm_emulator PRIVATE moe_test_support rocm_emulator_parts rocm7_emulator)
+
+moe_test(rocm_selection selection.c)
+target_link_libraries(test_rocm_selection PRIVATE moe_harness moe_test_support)
+
+# These link an emulator, which the plugin then finds loaded, as it would the host's own HIP runtime.
+foreach(version 5 7)
+  moe_test(rocm${version}_device device.c rig.c)
+  target_link_libraries(test_rocm${version}_device PRIVATE moe_harness rocm${version}_emulator)
+endforeach()
+set_tests_properties(rocm5_device PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=gfx90a)
+
+foreach(suite kernels fp4)
+  add_executable(test_rocm_${suite} ${suite}.c rig.c)
+  set_target_properties(test_rocm_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(test_rocm_${suite} PRIVATE moe_harness moe_test_support rocm7_emulator)
+endforeach()
+
+foreach(arch gfx942 gfx950)
+  add_test(NAME rocm_kernels_${arch} COMMAND test_rocm_kernels)
+  add_test(NAME rocm_fp4_${arch} COMMAND test_rocm_fp4)
+  add_test(NAME rocm_conformance_${arch} COMMAND ${emulate} $<TARGET_FILE:test_conformance> hip_mxfp4)
+  add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(rocm_kernels_${arch} rocm_fp4_${arch} rocm_conformance_${arch} rocm_models_${arch} PROPERTIES
+    ENVIRONMENT MOE_EMULATE_ARCH=${arch})
+endforeach()

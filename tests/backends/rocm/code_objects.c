@@ -1,0 +1,203 @@
+/* Reads the real code objects: what the compiler made of the kernels is all that we can know of their speed.
+ * It prints the figures that docs/backends.md gives. */
+#include "base/numeric.h"
+#include "metadata.h"
+#include "support/files.h"
+#include "support/process.h"
+#include "support/test.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct architecture {
+    const char *name;
+    uint32_t version;
+    uint32_t gemms;
+    uint32_t lds_bytes;     /* of a compute unit */
+    uint32_t mfma_depth;    /* with 16-bit operands */
+    double most_per_weight; /* vector instructions in the MXFP4 decode loop */
+    code_metadata metadata;
+    process listing;
+} architecture;
+
+/* The instructions of a main loop. */
+typedef struct loop {
+    uint32_t mfma;
+    uint32_t scaled_mfma;
+    uint32_t vector; /* other vector arithmetic */
+    uint32_t conversions;
+    uint32_t wide_loads;
+    uint32_t narrow_loads;
+    uint32_t full_waits; /* for all loads in flight */
+    uint32_t barriers;
+    uint32_t total;
+} loop;
+
+enum {
+    SIMDS = 4,
+    REGISTERS_PER_SIMD = 512,
+    EXIT_SKIPPED = 77
+};
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool is_gemm(const kernel_metadata *kernel)
+{
+    return starts_with(kernel->name, "decode_") || starts_with(kernel->name, "prefill_");
+}
+
+static loop count_instructions(const char *from, const char *to)
+{
+    loop counts = {0};
+    for (const char *line = strchr(from, '\t'); line && line < to; line = strchr(line, '\t')) {
+        line++;
+        const bool mfma = starts_with(line, "v_mfma");
+        const bool wide = starts_with(line, "global_load_dwordx4");
+        counts.mfma += mfma;
+        counts.scaled_mfma += starts_with(line, "v_mfma_scale_f32_16x16x128");
+        counts.vector += starts_with(line, "v_") && !mfma;
+        counts.conversions += starts_with(line, "v_cvt_scalef32_pk_");
+        counts.wide_loads += wide;
+        counts.narrow_loads += starts_with(line, "global_load") && !wide;
+        counts.full_waits += starts_with(line, "s_waitcnt vmcnt(0)");
+        counts.barriers += starts_with(line, "s_barrier");
+        counts.total++;
+    }
+    return counts;
+}
+
+/* The next symbol that is not a branch target such as <L12>, or else the listing's end. */
+static const char *next_kernel(const char *from)
+{
+    const char *symbol = strchr(from + 1, '<');
+    while (symbol && symbol[1] == 'L')
+        symbol = strchr(symbol + 1, '<');
+    return symbol ? symbol : from + strlen(from);
+}
+
+/* The shortest backward branch over an MFMA. */
+static loop main_loop(const architecture *arch, const char *kernel)
+{
+    char label[80];
+    snprintf(label, sizeof label, "<%s>:", kernel);
+    const char *start = strstr(arch->listing.out, label);
+    assert_non_null(start);
+    const char *end = next_kernel(start);
+    loop found = {0};
+    for (const char *branch = start; (branch = strstr(branch + 1, "branch")) && branch < end;) {
+        const char *target = strchr(branch, ' ') + 1;
+        snprintf(label, sizeof label, "<%.*s>:", (int)strcspn(target, " \n"), target);
+        const char *head = memmem(start, branch - start, label, strlen(label));
+        const loop candidate = head ? count_instructions(head, branch) : (loop){0};
+        if (candidate.mfma && (!found.mfma || candidate.total < found.total))
+            found = candidate;
+    }
+    if (!found.mfma)
+        fail_msg("%s has no loop with an MFMA on %s", kernel, arch->name);
+    return found;
+}
+
+static uint32_t waves_per_simd(const architecture *arch, const kernel_metadata *kernel)
+{
+    const uint32_t by_registers = MOE_MIN(REGISTERS_PER_SIMD / moe_round_up(kernel->vector_registers, 8), 8);
+    const uint32_t by_lds =
+        kernel->lds_bytes ? arch->lds_bytes / kernel->lds_bytes * kernel->max_threads / 64 / SIMDS : 8;
+    return MOE_MIN(by_registers, by_lds);
+}
+
+static void kernels_fit_two_waves_without_scratch(void **state)
+{
+    const architecture *arch = *state;
+    assert_contains(arch->metadata.target, arch->name);
+    assert_int_equal(arch->metadata.version, arch->version);
+    assert_null(strstr(arch->listing.out, "\tflat_"));
+    uint32_t gemms = 0;
+    for (uint32_t i = 0; i < arch->metadata.num_kernels; i++) {
+        const kernel_metadata *kernel = &arch->metadata.kernels[i];
+        if (kernel->scratch_bytes || kernel->spills || waves_per_simd(arch, kernel) < 2)
+            fail_msg("%s has %u bytes of scratch, %u spills and %u waves a SIMD", kernel->name, kernel->scratch_bytes,
+                     kernel->spills, waves_per_simd(arch, kernel));
+        assert_int_equal(kernel->wave_lanes, 64);
+        assert_int_equal(kernel->hidden_arguments, 0);
+        gemms += is_gemm(kernel);
+    }
+    assert_int_equal(gemms, arch->gemms);
+}
+
+static void check_loop(const architecture *arch, const kernel_metadata *kernel)
+{
+    const loop counts = main_loop(arch, kernel->name);
+    const bool decode = starts_with(kernel->name, "decode_");
+    const bool mxfp4 = strstr(kernel->name, "code_mxfp4") || strstr(kernel->name, "fill_mxfp4");
+    const bool fp4_input = strstr(kernel->name, "mxfp4_mxfp4");
+    const uint32_t groups = strtoul(strrchr(kernel->name, 'n') + 1, NULL, 10) / 16;
+    /* What one lane does in one trip round the loop. */
+    const uint32_t weights = counts.mfma / groups * (fp4_input ? 128 : arch->mfma_depth) / 4;
+    const uint32_t weight_loads = weights / (mxfp4 ? 32 : 8);
+    const double per_weight = (double)(counts.vector + counts.mfma) / weights;
+    print_message("%s %-25s %3u registers, %u waves a SIMD; a weight: %.2f vector and MFMA, %.2f in all\n", arch->name,
+                  kernel->name, kernel->vector_registers, waves_per_simd(arch, kernel), per_weight,
+                  (double)counts.total / weights);
+
+    /* Everything is loaded 128 bits at a time but the scales, of which a panel has one load a step. */
+    const uint32_t input_loads = decode ? 8 : fp4_input ? groups / 4 : groups;
+    assert_int_equal(counts.wide_loads, weight_loads + input_loads);
+    assert_int_equal(counts.narrow_loads, (mxfp4 ? weight_loads / 2 : 0) + (fp4_input ? input_loads : 0));
+    assert_int_equal(counts.barriers, !decode);
+    assert_int_equal(counts.scaled_mfma, fp4_input ? counts.mfma : 0);
+    assert_int_equal(counts.conversions, mxfp4 && !fp4_input && arch->mfma_depth == 32 ? weights / 2 : 0);
+    if (decode) {
+        assert_int_equal(counts.full_waits, 0);
+        assert_true(per_weight <= arch->most_per_weight);
+    }
+}
+
+static void gemm_loops_are_lean(void **state)
+{
+    const architecture *arch = *state;
+    for (uint32_t i = 0; i < arch->metadata.num_kernels; i++) {
+        if (is_gemm(&arch->metadata.kernels[i]))
+            check_loop(arch, &arch->metadata.kernels[i]);
+    }
+}
+
+static architecture *current;
+
+static int read_code_object(void **state)
+{
+    char path[512];
+    snprintf(path, sizeof path, MOE_BINARY_DIR "/plugins/hip_mxfp4/%s.hsaco", current->name);
+    char *image = file_read(path, NULL);
+    assert_true(read_code_metadata(image, &current->metadata));
+    free(image);
+    current->listing = process_run((const char *[]){OBJDUMP, "-d", "--symbolize-operands", path, NULL}, 0);
+    *state = current;
+    return current->listing.status;
+}
+
+int main(void)
+{
+    static architecture archs[] = {
+        {.name = "gfx90a", .version = 4, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
+        {.name = "gfx942", .version = 5, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
+        {.name = "gfx950", .version = 5, .gemms = 14, .lds_bytes = 160 << 10, .mfma_depth = 32, .most_per_weight = 1},
+    };
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(kernels_fit_two_waves_without_scratch),
+        cmocka_unit_test(gemm_loops_are_lean),
+    };
+    if (access(OBJDUMP, X_OK) != 0) {
+        puts("there is no llvm-objdump beside the HIP compiler; on Debian, install llvm-22");
+        return EXIT_SKIPPED;
+    }
+    int failed = 0;
+    for (current = archs; current < archs + MOE_COUNT_OF(archs); current++) {
+        failed += cmocka_run_group_tests_name(current->name, tests, read_code_object, NULL);
+        process_free(&current->listing);
+    }
+    return failed;
+}
