@@ -11,6 +11,7 @@ enum {
     MOE_MAX_HEADER_BYTES = 100 << 20,
     MOE_MAX_TENSORS = 1000000, /* in one header */
     MOE_MAX_SHARDS = 4096,
+    MOE_MAX_VARIANT_BYTES = 200, /* so that the files of a variant have legal names */
     MOE_MAX_RANK = 8,
     MOE_MAX_RULES = 200000, /* also the most entries of any list or object that is gone through */
     MOE_MAX_PATTERN_BYTES = 65536,

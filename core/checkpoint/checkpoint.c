@@ -9,6 +9,7 @@
 
 #include <ctype.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,8 @@ struct moe_checkpoint {
     moe_checkpoint_info info;
     char *folder;
     char *config_path;
+    char variant[MOE_MAX_VARIANT_BYTES + 1];
+    moe_weights_choice weights;
     char model_type[32];
     json_object *root;
     moe_json config; /* the text model's part of `root`, with no fault */
@@ -83,6 +86,10 @@ static void read_model(moe_checkpoint *checkpoint, moe_json root)
     moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
     moe_quantization_read(&model->quantization, moe_setting(root, config, "quantization_config|compression_config"),
                           checkpoint->folder, model->dtype);
+    const moe_json weights = moe_json_get(root, "transformers_weights");
+    checkpoint->weights.file = moe_json_text(weights, NULL);
+    if (checkpoint->weights.file && moe_leaves_folder(checkpoint->weights.file))
+        moe_json_invalid(weights, "it must name a file inside the model's folder");
     checkpoint->config = config;
     checkpoint->config.fault = NULL;
 }
@@ -100,21 +107,56 @@ static const moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t laye
     return checkpoint->described[layer];
 }
 
+static moe_status read_options(moe_checkpoint_options *ours, const moe_checkpoint_options *theirs, moe_error *error)
+{
+    *ours = MOE_INIT(moe_checkpoint_options, .reserved = 0);
+    if (theirs)
+        MOE_TRY(MOE_STRUCT_READ(moe_checkpoint_options, ours, theirs, error));
+    const char *variant = ours->variant;
+    if (variant && (!variant[0] || strchr(variant, '/') || strlen(variant) > MOE_MAX_VARIANT_BYTES))
+        return moe_fail(
+            error, MOE_ERROR_ARGUMENT,
+            "the variant is \"%.200s\"; it is part of a file's name, so it must have 1 to %d bytes and no /", variant,
+            MOE_MAX_VARIANT_BYTES);
+    return moe_check_flags("moe_checkpoint_options", 0, 0, ours->reserved, error);
+}
+
+static moe_json read_config(moe_checkpoint *checkpoint, const char *text, moe_fault *fault)
+{
+    if (!text || fault->status)
+        return moe_json_read(checkpoint->config_path, fault);
+    /* Messages must not blame a file that was never read. */
+    free(checkpoint->config_path);
+    if (asprintf(&checkpoint->config_path, "the config given for %s", checkpoint->folder) < 0)
+        checkpoint->config_path = moe_allocated(fault, NULL);
+    return moe_json_read_text(text, strlen(text), checkpoint->config_path, fault);
+}
+
 moe_status moe_checkpoint_open(const char *path, moe_checkpoint **checkpoint, moe_error *error)
+{
+    return moe_checkpoint_open_with(path, NULL, checkpoint, error);
+}
+
+moe_status moe_checkpoint_open_with(const char *path, const moe_checkpoint_options *options,
+                                    moe_checkpoint **checkpoint, moe_error *error)
 {
     if (checkpoint)
         *checkpoint = NULL;
     if (!path || !checkpoint)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_checkpoint_open: path and checkpoint must not be NULL");
+    moe_checkpoint_options asked;
+    MOE_TRY(read_options(&asked, options, error));
     moe_checkpoint *opened = calloc(1, sizeof *opened);
     if (!opened)
         return moe_out_of_memory(error, "a checkpoint");
     pthread_mutex_init(&opened->lock, NULL);
+    if (asked.variant)
+        opened->weights.variant = memcpy(opened->variant, asked.variant, strlen(asked.variant) + 1);
 
     moe_fault fault = {.error = error};
     const locale_t hosts = moe_use_plain_locale();
     moe_locate_model(path, &opened->folder, &opened->config_path, &fault);
-    const moe_json root = moe_json_read(opened->config_path, &fault);
+    const moe_json root = read_config(opened, asked.config, &fault);
     opened->root = root.value;
     if (!fault.status)
         read_model(opened, root);
@@ -206,7 +248,7 @@ static moe_model_layer *load(moe_checkpoint *checkpoint, uint32_t layer, moe_fau
 {
     const moe_model_layer *described = describe(checkpoint, layer, fault);
     if (described && !checkpoint->store)
-        checkpoint->store = moe_store_open(checkpoint->folder, fault);
+        checkpoint->store = moe_store_open(checkpoint->folder, checkpoint->weights, fault);
     if (!fault->status && !checkpoint->loaded[layer])
         checkpoint->loaded[layer] = moe_model_layer_load(&checkpoint->model, described, checkpoint->store, fault);
     return checkpoint->loaded[layer];

@@ -163,3 +163,11 @@ void moe_locate_model(const char *path, char **folder, char **config_path, moe_f
         moe_fault_system(fault, unresolved, "open the model's folder");
     free(start);
 }
+
+bool moe_leaves_folder(const char *path)
+{
+    for (const char *dots = strstr(path, ".."); dots; dots = strstr(dots + 1, ".."))
+        if ((dots == path || dots[-1] == '/') && (dots[2] == '/' || dots[2] == '\0'))
+            return true;
+    return path[0] == '/';
+}

@@ -21,6 +21,9 @@ char *moe_join_path(const char *folder, const char *name, moe_fault *fault);
 /* True for a dangling link too, so that a half-downloaded cache entry is reported and not overlooked. */
 bool moe_path_exists(const char *path);
 
+/* Whether a name that should be relative to a folder is absolute, or has ".." in it. */
+bool moe_leaves_folder(const char *path);
+
 typedef struct moe_listing {
     struct dirent **entries; /* sorted by name */
     int count;

@@ -100,35 +100,44 @@ json_object *moe_json_parse(const char *text, size_t bytes, size_t *offset, cons
     return call.value;
 }
 
-static void check_text(const moe_mapping *text, const char *path, moe_fault *fault)
+static void check_text(const char *text, size_t bytes, const char *name, moe_fault *fault)
 {
-    if (!text->data) {
-        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: the file is empty", path);
-    } else if (memchr(text->data, '\0', MOE_MIN(text->bytes, 4))) {
-        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: is not UTF-8 text; if it is UTF-16, save it as UTF-8", path);
+    if (bytes == 0) {
+        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: the file is empty", name);
+    } else if (bytes > MOE_MAX_JSON_BYTES) {
+        moe_fault_set(fault, MOE_ERROR_UNSUPPORTED, "%s: the limit for a JSON text is %d bytes", name,
+                      MOE_MAX_JSON_BYTES);
+    } else if (memchr(text, '\0', MOE_MIN(bytes, 4))) {
+        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: is not UTF-8 text; if it is UTF-16, save it as UTF-8", name);
     } else {
-        const moe_json_size size = moe_json_measure(text->data, text->bytes);
+        const moe_json_size size = moe_json_measure(text, bytes);
         if (size.values > MOE_MAX_JSON_VALUES || size.containers > MOE_MAX_JSON_CONTAINERS)
             moe_fault_set(fault, MOE_ERROR_UNSUPPORTED,
-                          "%s: has %zu values, with %zu lists and objects; the limits are %d and %d", path, size.values,
+                          "%s: has %zu values, with %zu lists and objects; the limits are %d and %d", name, size.values,
                           size.containers, MOE_MAX_JSON_VALUES, MOE_MAX_JSON_CONTAINERS);
     }
 }
 
-moe_json moe_json_read(const char *path, moe_fault *fault)
+moe_json moe_json_read_text(const char *text, size_t bytes, const char *name, moe_fault *fault)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     const size_t mark_bytes = sizeof byte_order_mark - 1;
-    moe_json json = {.fault = fault, .file = path};
-    moe_mapping text = moe_map_file(path, MOE_MAX_JSON_BYTES, fault);
+    moe_json json = {.fault = fault, .file = name};
     if (!fault->status)
-        check_text(&text, path, fault);
-    if (!fault->status) {
-        size_t offset = text.bytes >= mark_bytes && !memcmp(text.data, byte_order_mark, mark_bytes) ? mark_bytes : 0;
-        json.value = moe_json_parse(text.data, text.bytes, &offset, path, fault);
-        if (offset != text.bytes || !moe_json_has_type(json, json_type_object))
-            moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: must hold one JSON object and nothing else", path);
-    }
+        check_text(text, bytes, name, fault);
+    if (fault->status)
+        return json;
+    size_t offset = bytes >= mark_bytes && !memcmp(text, byte_order_mark, mark_bytes) ? mark_bytes : 0;
+    json.value = moe_json_parse(text, bytes, &offset, name, fault);
+    if (offset != bytes || !moe_json_has_type(json, json_type_object))
+        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: must hold one JSON object and nothing else", name);
+    return json;
+}
+
+moe_json moe_json_read(const char *path, moe_fault *fault)
+{
+    moe_mapping text = moe_map_file(path, MOE_MAX_JSON_BYTES, fault);
+    const moe_json json = moe_json_read_text(text.data, text.bytes, path, fault);
     moe_unmap_file(&text);
     return json;
 }

@@ -7,6 +7,9 @@
 /* Reads a file that holds one object. The caller releases the result's value with json_object_put. */
 moe_json moe_json_read(const char *path, moe_fault *fault);
 
+/* The same for a text in memory. `name` stands for the file in messages, and must outlive the result. */
+moe_json moe_json_read_text(const char *text, size_t bytes, const char *name, moe_fault *fault);
+
 /* What a text would cost to parse, found without allocating. */
 typedef struct moe_json_size {
     size_t values;

@@ -3,6 +3,8 @@
 #include "checkpoint/json_text.h"
 
 #include <errno.h>
+#include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -124,20 +126,36 @@ static void gather_tensors(moe_store *store, moe_fault *fault)
         qsort(store->tensors, count, sizeof(const moe_stored *), by_name);
 }
 
-moe_store *moe_store_open(const char *folder, moe_fault *fault)
+static void open_by_usual_names(moe_store *store, const char *variant, moe_fault *fault)
 {
-    static const char single[] = "model.safetensors";
-    static const char index[] = "model.safetensors.index.json";
-    moe_store *store = moe_allocated(fault, calloc(1, sizeof *store));
-    if (!store)
-        return NULL;
-    store->folder = folder;
+    char single[NAME_MAX + 1];
+    char index[NAME_MAX + 1];
+    const char *dot = variant ? "." : "";
+    (void)snprintf(single, sizeof single, "model%s%s.safetensors", dot, variant ? variant : "");
+    (void)snprintf(index, sizeof index, "model.safetensors.index%s%s.json", dot, variant ? variant : "");
     if (folder_has(store, single, fault))
         open_shard(store, single, fault);
     else if (folder_has(store, index, fault))
         read_index(store, index, fault);
+    else if (variant)
+        moe_fault_set(fault, MOE_ERROR_IO, "%s: the weights of the variant \"%s\" are missing: there is no %s or %s",
+                      store->folder, variant, single, index);
     else
         open_other_names(store, fault);
+}
+
+moe_store *moe_store_open(const char *folder, moe_weights_choice choice, moe_fault *fault)
+{
+    moe_store *store = moe_allocated(fault, calloc(1, sizeof *store));
+    if (!store)
+        return NULL;
+    store->folder = folder;
+    if (!choice.file)
+        open_by_usual_names(store, choice.variant, fault);
+    else if (fnmatch("*.json", choice.file, 0) == 0)
+        read_index(store, choice.file, fault);
+    else
+        open_shard(store, choice.file, fault);
     if (!fault->status && !store->index)
         gather_tensors(store, fault);
     if (!fault->status)
@@ -169,21 +187,13 @@ bool moe_store_has(const moe_store *store, const char *name)
     return store->index ? json_object_object_get(store->weight_map, name) != NULL : search(store, name) != NULL;
 }
 
-static bool leaves_folder(const char *path)
-{
-    for (const char *dots = strstr(path, ".."); dots; dots = strstr(dots + 1, ".."))
-        if ((dots == path || dots[-1] == '/') && (dots[2] == '/' || dots[2] == '\0'))
-            return true;
-    return path[0] == '/';
-}
-
 static const moe_stored *find_by_index(moe_store *store, const char *name, moe_fault *fault)
 {
     json_object *entry = json_object_object_get(store->weight_map, name);
     if (!entry)
         return NULL;
     const char *file_name = json_object_is_type(entry, json_type_string) ? json_object_get_string(entry) : "";
-    if (!file_name[0] || leaves_folder(file_name)) {
+    if (!file_name[0] || moe_leaves_folder(file_name)) {
         moe_fault_set(fault, MOE_ERROR_FORMAT,
                       "%s: weight_map.%s is \"%s\": it must name a file, and not one outside the model's folder",
                       store->index_path, name, file_name);

@@ -6,8 +6,14 @@
 
 typedef struct moe_store moe_store;
 
+/* Which of a folder's files hold the weights. With neither field, they are found by their usual names. */
+typedef struct moe_weights_choice {
+    const char *file;    /* a safetensors file or an index, which config.json names; it wins over `variant` */
+    const char *variant; /* as in moe_checkpoint_options */
+} moe_weights_choice;
+
 /* NULL with a fault. `folder` must outlive the store. Closing accepts NULL. */
-moe_store *moe_store_open(const char *folder, moe_fault *fault);
+moe_store *moe_store_open(const char *folder, moe_weights_choice choice, moe_fault *fault);
 void moe_store_close(moe_store *store);
 
 /* Maps nothing. */

@@ -26,6 +26,22 @@ typedef struct moe_checkpoint_info {
  * ("models--org--name"). It needs no weights. Threads may share the result. */
 MOE_API moe_status moe_checkpoint_open(const char *path, moe_checkpoint **checkpoint, moe_error *error);
 
+/* All zero but for struct_size is what moe_checkpoint_open does. Since 1.1. */
+typedef struct moe_checkpoint_options {
+    uint32_t struct_size;
+    uint32_t reserved; /* 0 */
+    /* Which weights to read, as transformers names them: "v2" is model.v2.safetensors, or else
+     * model.safetensors.index.v2.json and its shards. Loading never falls back on other weights. May be NULL. */
+    const char *variant;
+    /* JSON text that stands in for config.json, which then need not exist. A quantizer's own files beside it are still
+     * read. May be NULL. */
+    const char *config;
+} moe_checkpoint_options;
+
+/* moe_checkpoint_open with options, which may be NULL and are not needed after the call. Since 1.1. */
+MOE_API moe_status moe_checkpoint_open_with(const char *path, const moe_checkpoint_options *options,
+                                            moe_checkpoint **checkpoint, moe_error *error);
+
 /* Accepts NULL. Prepared layers do not need their checkpoint. */
 MOE_API void moe_checkpoint_close(moe_checkpoint *checkpoint);
 

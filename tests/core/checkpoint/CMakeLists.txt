@@ -5,7 +5,7 @@ find_package(Threads REQUIRED)
 string(REGEX MATCH "\\.a$" static_json_c ${MOE_JSON_C_LIBRARY})
 add_compile_definitions(SHARED_JSON_C=$<NOT:$<BOOL:${static_json_c}>>)
 
-foreach(name IN ITEMS bad_input families formats limits no_memory refusals rules saved_files scale spellings tensor_file tensors)
+foreach(name IN ITEMS bad_input families formats limits no_memory options refusals rules saved_files scale spellings tensor_file tensors)
   moe_test(checkpoint_${name} ${name}.c model.c)
   target_link_libraries(test_checkpoint_${name} PRIVATE moe_test_support Threads::Threads)
 endforeach()
