@@ -43,6 +43,7 @@ find_package(Threads REQUIRED)
 add_executable(test_xpu_kernels kernels.c layers.c)
 add_executable(test_xpu_host host.c layers.c)
 add_executable(test_xpu_command command.c)
+target_include_directories(test_xpu_kernels PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
 foreach(name kernels host command)
   set_target_properties(test_xpu_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_compile_definitions(test_xpu_${name} PRIVATE
