@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(moe VERSION 1.0.0 DESCRIPTION "Runs quantized Mixture-of-Experts layers" LANGUAGES C)
+project(moe VERSION 1.1.0 DESCRIPTION "Runs quantized Mixture-of-Experts layers" LANGUAGES C)
 
 set(MOE_PLUGINS "" CACHE STRING "Plugins to build, such as cpu;reference. Empty: all whose toolchain is found.")
 set(MOE_NCCL AUTO CACHE STRING "Build libmoe_nccl: ON, OFF, or AUTO for when there are a CUDA plugin and nccl.h")

@@ -1,5 +1,5 @@
 /* Scalar arithmetic that the core and the plugins share: sizes, and the small floating-point types.
- * Host code in C or C++, with no state. Every encoder rounds to the nearest, ties to even. */
+ * For host code and kernels, with no state. Every encoder rounds to the nearest, ties to even. */
 #ifndef MOE_BASE_NUMERIC_H
 #define MOE_BASE_NUMERIC_H
 
@@ -15,46 +15,46 @@
 #define MOE_FP8_E4M3_MAX 448.0F
 #define MOE_FP4_E2M1_MAX 6.0F
 
-static inline uint64_t moe_ceil_div(uint64_t count, uint64_t step)
+MOE_INLINE uint64_t moe_ceil_div(uint64_t count, uint64_t step)
 {
     return (count + step - 1) / step;
 }
 
-static inline uint64_t moe_round_up(uint64_t count, uint64_t step)
+MOE_INLINE uint64_t moe_round_up(uint64_t count, uint64_t step)
 {
     return moe_ceil_div(count, step) * step;
 }
 
 /* The scales in a row of `cols` columns: 0 if the format has none. */
-static inline uint32_t moe_format_groups(const moe_format *format, uint32_t cols)
+MOE_INLINE uint32_t moe_format_groups(const moe_format *format, uint32_t cols)
 {
     return format->block_cols ? (uint32_t)moe_ceil_div(cols, format->block_cols) : 0;
 }
 
-static inline int moe_is_float(moe_dtype type)
+MOE_INLINE int moe_is_float(moe_dtype type)
 {
     return type == MOE_F32 || type == MOE_F16 || type == MOE_BF16;
 }
 
-static inline int moe_is_integer(moe_dtype element)
+MOE_INLINE int moe_is_integer(moe_dtype element)
 {
     return element == MOE_INT4 || element == MOE_INT8;
 }
 
 /* Code `index` of a canonical row of 4-bit codes. */
-static inline uint8_t moe_nibble(const uint8_t *codes, uint64_t index)
+MOE_INLINE uint8_t moe_nibble(const uint8_t *codes, uint64_t index)
 {
     return (uint8_t)(codes[index / 2] >> (index % 2 * 4) & 0xf);
 }
 
-static inline uint32_t moe_f32_bits(float value)
+MOE_INLINE uint32_t moe_f32_bits(float value)
 {
     uint32_t bits = 0;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float moe_f32_from_bits(uint32_t bits)
+MOE_INLINE float moe_f32_from_bits(uint32_t bits)
 {
     float value = 0;
     memcpy(&value, &bits, sizeof value);
@@ -63,7 +63,7 @@ static inline float moe_f32_from_bits(uint32_t bits)
 
 /* The exponent and mantissa fields of a non-negative finite value in a narrower type, as one integer. The caller
  * handles values past the type's largest. */
-static inline uint32_t moe_narrow_magnitude(float magnitude, uint32_t mantissa_bits, uint32_t bias)
+MOE_INLINE uint32_t moe_narrow_magnitude(float magnitude, uint32_t mantissa_bits, uint32_t bias)
 {
     const uint32_t dropped = 23 - mantissa_bits;
     const uint32_t bits = moe_f32_bits(magnitude);
@@ -78,7 +78,7 @@ static inline uint32_t moe_narrow_magnitude(float magnitude, uint32_t mantissa_b
 }
 
 /* The inverse, for finite values. It makes no subnormal f32, which a host may have set the CPU to flush. */
-static inline float moe_widen_magnitude(uint32_t fields, uint32_t mantissa_bits, uint32_t bias)
+MOE_INLINE float moe_widen_magnitude(uint32_t fields, uint32_t mantissa_bits, uint32_t bias)
 {
     const float step = moe_f32_from_bits((128 - bias - mantissa_bits) << 23);
     const uint32_t subnormal = moe_f32_bits((float)(int32_t)fields * step);
@@ -87,19 +87,19 @@ static inline float moe_widen_magnitude(uint32_t fields, uint32_t mantissa_bits,
     return moe_f32_from_bits((subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
-static inline float moe_bf16_decode(uint16_t code)
+MOE_INLINE float moe_bf16_decode(uint16_t code)
 {
     return moe_f32_from_bits((uint32_t)code << 16);
 }
 
-static inline uint16_t moe_bf16_encode(float value)
+MOE_INLINE uint16_t moe_bf16_encode(float value)
 {
     const uint32_t bits = moe_f32_bits(value);
     const int is_nan = (bits & 0x7fffffff) > 0x7f800000;
     return (uint16_t)(is_nan ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float moe_f16_decode(uint16_t code)
+MOE_INLINE float moe_f16_decode(uint16_t code)
 {
     const uint32_t fields = code & 0x7fffU;
     const uint32_t not_finite = (0U - (uint32_t)(fields >= 0x7c00)) & 0x7f800000;
@@ -107,7 +107,7 @@ static inline float moe_f16_decode(uint16_t code)
 }
 
 /* Overflows to infinity. */
-static inline uint16_t moe_f16_encode(float value)
+MOE_INLINE uint16_t moe_f16_encode(float value)
 {
     const uint32_t magnitude = moe_f32_bits(value) & 0x7fffffff;
     const uint32_t finite = moe_narrow_magnitude(moe_f32_from_bits(magnitude), 10, 15);
@@ -115,7 +115,7 @@ static inline uint16_t moe_f16_encode(float value)
     return (uint16_t)(fields | (moe_f32_bits(value) >> 16 & 0x8000));
 }
 
-static inline float moe_fp8_e4m3_decode(uint8_t code)
+MOE_INLINE float moe_fp8_e4m3_decode(uint8_t code)
 {
     const uint32_t fields = code & 0x7fU;
     const uint32_t nan = (0U - (uint32_t)(fields == 0x7f)) & 0x7fc00000;
@@ -123,7 +123,7 @@ static inline float moe_fp8_e4m3_decode(uint8_t code)
 }
 
 /* Saturates at 448. */
-static inline uint8_t moe_fp8_e4m3_encode(float value)
+MOE_INLINE uint8_t moe_fp8_e4m3_encode(float value)
 {
     const uint32_t magnitude = moe_f32_bits(value) & 0x7fffffff;
     const uint32_t finite = moe_narrow_magnitude(moe_f32_from_bits(magnitude), 3, 7);
@@ -132,43 +132,43 @@ static inline uint8_t moe_fp8_e4m3_encode(float value)
 }
 
 /* Reads the low four bits. */
-static inline float moe_fp4_e2m1_decode(uint8_t code)
+MOE_INLINE float moe_fp4_e2m1_decode(uint8_t code)
 {
     return moe_f32_from_bits(moe_f32_bits(moe_widen_magnitude(code & 7U, 1, 1)) | (code & 8U) << 28);
 }
 
 /* Saturates at 6. The type has no NaN, which saturates too. */
-static inline uint8_t moe_fp4_e2m1_encode(float value)
+MOE_INLINE uint8_t moe_fp4_e2m1_encode(float value)
 {
     const uint32_t fields = moe_narrow_magnitude(fabsf(value), 1, 1);
     return (uint8_t)(MOE_MIN(fields, 7U) | (moe_f32_bits(value) >> 28 & 8));
 }
 
 /* 255 is NaN. */
-static inline float moe_e8m0_decode(uint8_t code)
+MOE_INLINE float moe_e8m0_decode(uint8_t code)
 {
     return moe_f32_from_bits((uint32_t)code << 23 | (uint32_t)(code == 0 || code == 255) << 22);
 }
 
 /* For a power of two that the type holds. Zero gives the least, 2^-127. */
-static inline uint8_t moe_e8m0_encode(float power_of_two)
+MOE_INLINE uint8_t moe_e8m0_encode(float power_of_two)
 {
     return (uint8_t)(moe_f32_bits(power_of_two) >> 23);
 }
 
 /* For MOE_F16 or MOE_BF16. */
-static inline float moe_half_decode(moe_dtype type, uint16_t code)
+MOE_INLINE float moe_half_decode(moe_dtype type, uint16_t code)
 {
     return type == MOE_F16 ? moe_f16_decode(code) : moe_bf16_decode(code);
 }
 
-static inline uint16_t moe_half_encode(moe_dtype type, float value)
+MOE_INLINE uint16_t moe_half_encode(moe_dtype type, float value)
 {
     return type == MOE_F16 ? moe_f16_encode(value) : moe_bf16_encode(value);
 }
 
 /* Element `index` of an array of MOE_F32, MOE_F16 or MOE_BF16, at any alignment. */
-static inline float moe_load_float(moe_dtype type, const void *array, uint64_t index)
+MOE_INLINE float moe_load_float(moe_dtype type, const void *array, uint64_t index)
 {
     if (type == MOE_F32) {
         float value = 0;
@@ -180,7 +180,7 @@ static inline float moe_load_float(moe_dtype type, const void *array, uint64_t i
     return moe_half_decode(type, code);
 }
 
-static inline void moe_store_float(moe_dtype type, void *array, uint64_t index, float value)
+MOE_INLINE void moe_store_float(moe_dtype type, void *array, uint64_t index, float value)
 {
     if (type == MOE_F32) {
         memcpy((char *)array + index * sizeof value, &value, sizeof value);
@@ -191,7 +191,7 @@ static inline void moe_store_float(moe_dtype type, void *array, uint64_t index, 
 }
 
 /* decode(code) for column `col` of a canonical row. An integer comes with its offset, as does its zero point. */
-static inline float moe_decode_code(moe_dtype element, const void *row, uint64_t col)
+MOE_INLINE float moe_decode_code(moe_dtype element, const void *row, uint64_t col)
 {
     const uint8_t *bytes = (const uint8_t *)row;
     switch (element) {

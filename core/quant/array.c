@@ -86,6 +86,16 @@ static uint32_t field_at(const layout *from, uint32_t row, uint32_t col)
     return from->awq ? index / 2 + index % 2 * 4 : index;
 }
 
+uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols, int64_t *offset)
+{
+    const layout from = layout_of(array);
+    const int64_t top = (int64_t)(first_row / from.word_rows) * from.row_stride;
+    const int64_t bottom = (int64_t)(last_row / from.word_rows) * from.row_stride;
+    const int64_t across = (int64_t)((cols - 1) / from.word_cols) * from.col_stride;
+    *offset = MOE_MIN(top, bottom) + MOE_MIN(across, 0);
+    return (uint64_t)(MOE_MAX(top, bottom) + MOE_MAX(across, 0) - *offset) + from.word_bytes;
+}
+
 static uint32_t load_word(const uint8_t *address)
 {
     uint32_t word = 0;

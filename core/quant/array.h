@@ -32,6 +32,10 @@ const char *moe_array_flaw(const moe_array *array);
 /* The size of the words that hold the fields. */
 uint32_t moe_array_word_bytes(const moe_array *array);
 
+/* The bytes that hold the first `cols` columns of a run of rows. They start `*offset` bytes from the array's data. */
+uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols,
+                          int64_t *offset);
+
 /* Copies a region's fields, tightly packed along each row; after an odd number of 4-bit fields the spare half is 0.
  * `addend` is added to each word before its fields are taken out. Only words that hold a wanted field are read. */
 void moe_array_copy(const moe_array *array, const moe_region *region, uint32_t addend, moe_rows to);

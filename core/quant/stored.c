@@ -57,7 +57,7 @@ static moe_status check_arrays(const moe_stored *stored, int bias, moe_error *er
 static moe_status check_scalars(const moe_stored *stored, moe_error *error)
 {
     const moe_matrix *view = &stored->view;
-    MOE_TRY(moe_check_flags(stored->name, view->flags, MOE_MATRIX_ZEROS_MINUS_ONE, 0, error));
+    MOE_TRY(moe_check_flags(stored->name, view->flags, MOE_MATRIX_ZEROS_MINUS_ONE | MOE_MATRIX_ON_DEVICE, 0, error));
     if (view->first_row + (uint64_t)(view->rows - 1) * view->row_step >= MOE_WHOLE)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: first_row %u and row_step %u reach past row %u", stored->name,
                         view->first_row, view->row_step, MOE_WHOLE - 1);

@@ -113,8 +113,9 @@ moe_status moe_window_band(const moe_window *window, moe_band *band, moe_error *
     if (band->codes && band->rows > 1 && band->codes_stride_bytes < row_bytes)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "a plugin's codes_stride_bytes is %" PRIu64 ", but a row has %zu",
                         band->codes_stride_bytes, row_bytes);
-    band->global_scale = stored ? stored->global_scale : 1;
-    band->input_scale = stored && stored->format.flags & MOE_FORMAT_STATIC_INPUT ? stored->view.input_scale : 1;
+    moe_window_scalars(window, &band->global_scale, &band->input_scale);
+    if (band->bias)
+        moe_window_bias(window, band->first_row, band->rows, band->bias);
 
     const uint32_t end = band->first_row + band->rows;
     const uint32_t stored_end = MOE_MIN(end, window->stored_rows.count);
@@ -178,19 +179,46 @@ moe_status moe_window_values(const moe_window *window, uint32_t first_row, uint3
     return status;
 }
 
-void moe_window_bias(const moe_window *window, float *bias)
+void moe_window_bias(const moe_window *window, uint32_t first_row, uint32_t rows, float *bias)
 {
-    memset(bias, 0, window->rows * sizeof *bias);
+    memset(bias, 0, rows * sizeof *bias);
     if (!window->stored || !window->stored->view.bias.data || !window->adds_bias)
         return;
     const moe_array *array = &window->stored->view.bias;
-    for (uint32_t row = 0; row < window->stored_rows.count; row += MOE_REGION_ROWS) {
-        moe_region region = region_from(window, row, window->stored_rows.count);
+    const uint32_t end = MOE_MIN(first_row + rows, window->stored_rows.count);
+    for (uint32_t row = first_row; row < end; row += MOE_REGION_ROWS) {
+        moe_region region = region_from(window, row, end);
         region.first_col = 0;
         region.cols = 1;
         region = moe_stored_locate(window->stored, &region);
         uint8_t fields[MOE_REGION_ROWS * sizeof(float)];
         moe_array_copy(array, &region, 0, (moe_rows){fields, moe_row_bytes(array->type, 1)});
-        moe_decode_floats(bias + row, array->type, fields, region.num_rows);
+        moe_decode_floats(bias + (row - first_row), array->type, fields, region.num_rows);
     }
+}
+
+int moe_window_shares_scales(const moe_window *window, uint32_t rows)
+{
+    const moe_stored *stored = window->stored;
+    if (!stored || !stored->format.block_rows)
+        return 1;
+    /* Blocks that are made at load count the view's own rows. */
+    const uint64_t offset = stored->quantizes ? 0 : stored->view.first_row;
+    const uint64_t step = stored->quantizes ? 1 : stored->view.row_step;
+    const moe_slice all = window->row_order ? (moe_slice){0, stored->view.rows} : window->stored_rows;
+    const uint32_t run = window->row_order ? all.count : rows;
+    for (uint32_t first = 0; first < all.count; first += run) {
+        const uint32_t last = MOE_MIN(first + run, all.count) - 1;
+        if ((offset + (all.first + first) * step) / stored->format.block_rows !=
+            (offset + (all.first + last) * step) / stored->format.block_rows)
+            return 0;
+    }
+    return 1;
+}
+
+void moe_window_scalars(const moe_window *window, float *global_scale, float *input_scale)
+{
+    const moe_stored *stored = window->stored;
+    *global_scale = stored ? stored->global_scale : 1;
+    *input_scale = stored && stored->format.flags & MOE_FORMAT_STATIC_INPUT ? stored->view.input_scale : 1;
 }

@@ -22,6 +22,10 @@ typedef struct moe_window {
 moe_status moe_window_band(const moe_window *window, moe_band *band, moe_error *error);
 moe_status moe_window_values(const moe_window *window, uint32_t first_row, uint32_t rows, float *values,
                              moe_error *error);
-void moe_window_bias(const moe_window *window, float *bias);
+void moe_window_bias(const moe_window *window, uint32_t first_row, uint32_t rows, float *bias);
+int moe_window_shares_scales(const moe_window *window, uint32_t rows);
+
+/* The two numbers that a band is given. */
+void moe_window_scalars(const moe_window *window, float *global_scale, float *input_scale);
 
 #endif

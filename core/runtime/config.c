@@ -12,7 +12,7 @@
 #define LAYER_FLAGS                                                                                                    \
     (MOE_LAYER_BIAS | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_QUANTIZE | MOE_LAYER_KEEP_SHARED_APART |                   \
      MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS |     \
-     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES)
+     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES | MOE_LAYER_MUTABLE)
 #define ROUTER_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS)
 
 moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
@@ -74,10 +74,11 @@ static moe_status settle_groups(moe_router *router, const moe_layer_config *laye
         router->top_groups = 1;
         router->group_top = 1;
     }
-    if (layer->num_experts % router->num_groups)
+    const uint32_t ids = moe_count_ids(layer);
+    if (ids % router->num_groups)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "router.num_groups is %u, which does not divide the %u experts",
-                        router->num_groups, layer->num_experts);
-    const uint32_t size = layer->num_experts / router->num_groups;
+                        router->num_groups, ids);
+    const uint32_t size = ids / router->num_groups;
     MOE_TRY(moe_check_range("router.top_groups", router->top_groups, 1, router->num_groups, error));
     MOE_TRY(moe_check_range("router.group_top", router->group_top, 1, MOE_MIN(size, 2), error));
     if (router->top_groups * size < layer->top_k)
@@ -136,7 +137,11 @@ static moe_status settle_sizes(moe_layer_config *layer, moe_error *error)
     MOE_TRY(moe_check_range("hidden_size", layer->hidden_size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(moe_check_range("intermediate_size", layer->intermediate_size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(moe_check_range("num_experts", layer->num_experts, 1, MOE_MAX_EXPERTS, error));
-    MOE_TRY(moe_check_range("top_k", layer->top_k, 1, MOE_MIN(layer->num_experts, MOE_MAX_TOP_K), error));
+    MOE_TRY(moe_check_range("num_ids", layer->num_ids, 0, MOE_MAX_EXPERTS, error));
+    if (layer->num_ids && !(layer->flags & MOE_LAYER_MUTABLE))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "num_ids is %u, but only a layer with MOE_LAYER_MUTABLE has a map",
+                        layer->num_ids);
+    MOE_TRY(moe_check_range("top_k", layer->top_k, 1, MOE_MIN(moe_count_ids(layer), MOE_MAX_TOP_K), error));
     MOE_TRY(moe_check_range("tp_rank", layer->tp_rank, 0, layer->tp_size - 1, error));
     return moe_check_range("ep_rank", layer->ep_rank, 0, layer->ep_size - 1, error);
 }
@@ -162,19 +167,25 @@ static moe_status settle_experts(moe_settled *settled, moe_error *error)
     return MOE_OK;
 }
 
+static int takes_codes_like(const moe_format *format, const moe_format *other)
+{
+    if (moe_takes_fp8_codes(other))
+        return moe_takes_fp8_codes(format);
+    return moe_block_inputs(other) && moe_block_inputs(format) == moe_block_inputs(other);
+}
+
 static moe_status check_input_codes(const moe_layer_config *layer, moe_error *error)
 {
     if (layer->latent)
         return moe_fail(
             error, MOE_ERROR_ARGUMENT,
             "flags: with a latent width the experts do not read the input, so MOE_LAYER_INPUT_CODES is void");
-    const moe_block_kind kind = moe_block_inputs(&layer->formats->up);
+    const moe_format *first = &layer->formats->up;
     for (uint32_t i = 0; i < layer->num_formats; i++) {
-        if (!kind || moe_block_inputs(&layer->formats[i].gate) != kind ||
-            moe_block_inputs(&layer->formats[i].up) != kind)
+        if (!takes_codes_like(&layer->formats[i].gate, first) || !takes_codes_like(&layer->formats[i].up, first))
             return moe_fail(error, MOE_ERROR_ARGUMENT,
                             "formats[%u]: MOE_LAYER_INPUT_CODES needs every gate and up to declare the same inputs: "
-                            "NVFP4, MXFP4 or MXFP8",
+                            "NVFP4, MXFP4, MXFP8 or FP8 by groups of 128",
                             i);
     }
     return MOE_OK;
@@ -197,7 +208,7 @@ moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_
 {
     moe_layer_config *layer = &settled->layer;
     MOE_TRY(MOE_STRUCT_READ(moe_layer_config, layer, config, error));
-    MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, layer->reserved, error));
+    MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, 0, error));
     MOE_TRY(moe_settle_calls(layer, error));
     MOE_TRY(settle_sizes(layer, error));
     MOE_TRY(settle_experts(settled, error));

@@ -23,6 +23,12 @@ moe_status moe_settle_calls(moe_layer_config *layer, moe_error *error);
 
 moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error);
 
+/* What routing chooses among. */
+static inline uint32_t moe_count_ids(const moe_layer_config *layer)
+{
+    return layer->num_ids ? layer->num_ids : layer->num_experts;
+}
+
 static inline int moe_is_gated(const moe_activation *activation)
 {
     return !(activation->flags & MOE_ACTIVATION_UNGATED);

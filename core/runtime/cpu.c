@@ -84,10 +84,25 @@ static moe_status wait_for_nothing(void *device, moe_error *error)
     return MOE_OK;
 }
 
+static moe_status wait_for_stream(void *device, void *ignored, moe_error *error)
+{
+    (void)ignored;
+    return wait_for_nothing(device, error);
+}
+
+static moe_status copy_on_stream(void *device, void *to, const void *from, uint64_t bytes, void *ignored,
+                                 moe_error *error)
+{
+    (void)ignored;
+    return copy(device, to, from, bytes, error);
+}
+
 const moe_device_table moe_cpu_table = {.struct_size = sizeof(moe_device_table),
                                         .allocate = allocate,
                                         .free = release,
                                         .stream = stream,
                                         .upload = copy,
                                         .download = copy,
-                                        .wait = wait_for_nothing};
+                                        .wait = wait_for_nothing,
+                                        .wait_for = wait_for_stream,
+                                        .copy = copy_on_stream};

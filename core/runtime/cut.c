@@ -98,14 +98,15 @@ static moe_status start_routing(const cutter *c, moe_op *bank, moe_error *error)
 {
     const moe_layer_config *layer = c->layer;
     bank->experts.top_k = layer->top_k;
-    bank->experts.num_ids = layer->num_experts;
+    bank->experts.num_ids = moe_count_ids(layer);
     bank->config.needs |= MOE_NEEDS_EXPERT_MAP;
     if (layer->flags & MOE_LAYER_WEIGHT_ON_INPUT)
         bank->config.needs |= MOE_NEEDS_WEIGHT_ON_INPUT;
-    bank->expert_map = malloc(layer->num_experts * sizeof *bank->expert_map);
+    const size_t bytes = MOE_MAX(layer->num_experts, layer->num_ids) * sizeof *bank->expert_map;
+    bank->expert_map = malloc(bytes);
     if (!bank->expert_map)
         return moe_out_of_memory(error, "an expert map");
-    memset(bank->expert_map, 0xff, layer->num_experts * sizeof *bank->expert_map);
+    memset(bank->expert_map, 0xff, bytes);
     return MOE_OK;
 }
 
@@ -136,7 +137,7 @@ static moe_status add_routed(const cutter *c, moe_error *error)
         bank->part.num_experts++;
     }
     moe_op *first = &c->ops->list[0];
-    if (first->experts.num_experts == layer->num_experts) {
+    if (first->experts.num_experts == layer->num_experts && !layer->num_ids) {
         free(first->expert_map);
         first->expert_map = NULL;
         first->config.needs &= ~(uint64_t)MOE_NEEDS_EXPERT_MAP;
@@ -197,7 +198,7 @@ static void add_router(const cutter *c)
     if (!layer->router && !shared_gate)
         return;
     moe_op *op = add_op(c, MOE_PART_ROUTER, MOE_OP_ROUTE);
-    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size, .num_experts = layer->num_experts,
+    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size, .num_experts = moe_count_ids(layer),
                          .top_k = layer->top_k, .shared_gate = (uint32_t)shared_gate);
     if (layer->router) {
         op->router = *layer->router;

@@ -193,6 +193,27 @@ moe_status moe_device_wait(moe_device *device, moe_error *error)
     return device->table.wait(device->handle, OR_SPARE(error));
 }
 
+static moe_status lacks(const moe_device *device, const char *ability, moe_error *error)
+{
+    return moe_fail(error, MOE_ERROR_UNSUPPORTED, "the plugin that opened this %s device cannot %s",
+                    moe_platform_name(device->info.platform), ability);
+}
+
+moe_status moe_device_wait_for(moe_device *device, void *stream, moe_error *error)
+{
+    if (!device->table.wait_for)
+        return lacks(device, "wait for a host's stream, which changing a layer and weights on the device need", error);
+    return device->table.wait_for(device->handle, stream, error);
+}
+
+moe_status moe_device_copy(moe_device *device, void *to, const void *from, uint64_t bytes, void *stream,
+                           moe_error *error)
+{
+    if (!device->table.copy)
+        return lacks(device, "copy within it, which this layer needs to run in place", error);
+    return device->table.copy(device->handle, to, from, bytes, stream, error);
+}
+
 static moe_status copy(moe_device *device, int up, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
     const char *action = up ? "upload" : "download";

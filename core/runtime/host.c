@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/sized.h"
 #include "base/threads.h"
-#include "runtime/source.h"
+#include "runtime/slots.h"
 
 MOE_PRINTF(3) static moe_status fail(moe_error *error, moe_status status, const char *format, ...)
 {
@@ -32,11 +32,19 @@ static moe_status upload(moe_source *source, void *to, const void *from, uint64_
     return moe_device_upload(source->arena->device, to, from, bytes, error);
 }
 
+static moe_status readable_window(const moe_source *source, moe_role role, uint32_t expert, moe_window *window,
+                                  moe_error *error)
+{
+    if (source->on_device)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "a plugin that reports MOE_SIZES_PACKS_ON_DEVICE read on the host");
+    return moe_source_window(source, role, expert, window, error);
+}
+
 static moe_status read_band(moe_source *source, moe_role role, uint32_t expert, moe_band *band, moe_error *error)
 {
     moe_window window;
     moe_band ours;
-    MOE_TRY(moe_source_window(source, role, expert, &window, error));
+    MOE_TRY(readable_window(source, role, expert, &window, error));
     MOE_TRY(MOE_STRUCT_READ(moe_band, &ours, band, error));
     MOE_TRY(moe_check_flags("moe_band", 0, 0, ours.reserved, error));
     MOE_TRY(moe_window_band(&window, &ours, error));
@@ -49,7 +57,7 @@ static moe_status read_values(moe_source *source, moe_role role, uint32_t expert
                               float *values, moe_error *error)
 {
     moe_window window;
-    MOE_TRY(moe_source_window(source, role, expert, &window, error));
+    MOE_TRY(readable_window(source, role, expert, &window, error));
     MOE_TRY(moe_window_values(&window, first_row, rows, values, error));
     moe_progress_add(source->progress, moe_format_bytes(window.format, rows, window.cols));
     return MOE_OK;
@@ -58,8 +66,8 @@ static moe_status read_values(moe_source *source, moe_role role, uint32_t expert
 static moe_status read_bias(moe_source *source, moe_role role, uint32_t expert, float *bias, moe_error *error)
 {
     moe_window window;
-    MOE_TRY(moe_source_window(source, role, expert, &window, error));
-    moe_window_bias(&window, bias);
+    MOE_TRY(readable_window(source, role, expert, &window, error));
+    moe_window_bias(&window, 0, window.rows, bias);
     return MOE_OK;
 }
 
@@ -95,4 +103,7 @@ const moe_host moe_host_table = {
     .column_order = column_order,
     .parallel_for = parallel_for,
     .num_workers = num_workers,
+    .load_slots = moe_slots_load,
+    .expert_map = moe_slots_map,
+    .rows_share_scales = moe_slots_share_scales,
 };

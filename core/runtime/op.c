@@ -1,7 +1,7 @@
 /* What follows from an op's fields. cut.c and single.c fill them in. */
 #include "runtime/op.h"
 
-#include "base/numeric.h"
+#include "base/fp8_inputs.h"
 #include "quant/format.h"
 
 moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device, moe_part_kind part, moe_op_kind kind)
@@ -13,6 +13,8 @@ moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device
     op.config =
         MOE_INIT(moe_op_config, .kind = kind, .dtype = layer->dtype, .max_tokens = layer->max_tokens,
                  .needs = layer->flags & MOE_LAYER_BATCH_INVARIANT ? MOE_NEEDS_BATCH_INVARIANCE : 0, .device = device);
+    if (layer->flags & MOE_LAYER_MUTABLE)
+        op.config.needs |= MOE_NEEDS_MUTABLE;
     if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
         op.config.flags = MOE_OP_ALLOW_INT8_INPUTS;
     if (kind != MOE_OP_ROUTE && layer->flags & MOE_LAYER_KEEP_INPUTS)
@@ -25,7 +27,7 @@ void moe_op_finish(moe_op *op, const moe_layer_config *layer)
     if (layer->flags & MOE_LAYER_QUANTIZE_INPUTS && moe_op_declares_inputs(op))
         op->config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
     if (layer->flags & MOE_LAYER_INPUT_CODES && op->part.kind == MOE_PART_EXPERTS)
-        op->config.needs |= MOE_NEEDS_INPUT_CODES;
+        op->config.needs |= moe_takes_fp8_codes(&op->stored.up) ? MOE_NEEDS_FP8_INPUT_CODES : MOE_NEEDS_INPUT_CODES;
     moe_op_link(op);
 }
 
@@ -75,6 +77,23 @@ moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32
     moe_op_sizes sizes = {.struct_size = sizeof sizes};
     backend->plugin.measure(&op->config, num_tokens, &sizes);
     return sizes;
+}
+
+uint32_t moe_op_slots(const moe_op *op)
+{
+    return op->config.kind == MOE_OP_EXPERTS ? op->experts.num_experts + op->experts.num_shared : 1;
+}
+
+uint64_t moe_op_map_bytes(const moe_op *op)
+{
+    return op->expert_map ? op->experts.num_ids * sizeof *op->expert_map : 0;
+}
+
+int32_t moe_op_slot_of(const moe_op *op, uint32_t expert)
+{
+    if (!op->routed.count)
+        return -1;
+    return op->expert_map ? op->expert_map[expert] : (int32_t)expert;
 }
 
 int moe_op_declares_inputs(const moe_op *op)

@@ -19,10 +19,12 @@ typedef struct moe_op {
     moe_expert_format stored; /* as the layer config has it, before any cut; a linear op's is `up` */
     uint32_t routed_width;    /* of the whole experts */
     uint32_t shared_width;
-    moe_slice routed;    /* this rank's part of the routed width; empty in a stand-in bank */
-    int32_t *expert_map; /* these two are owned */
-    moe_slice *pieces;   /* [num_shared]: parts of the shared width */
-    int adds_bias;       /* whether this rank adds the biases that ranks must not repeat */
+    moe_slice routed; /* this rank's part of the routed width; empty in a stand-in bank */
+    /* These two are owned. The map has each expert's slot, and at first each id's too: it is as long as either needs.
+     */
+    int32_t *expert_map;
+    moe_slice *pieces; /* [num_shared]: parts of the shared width */
+    int adds_bias;     /* whether this rank adds the biases that ranks must not repeat */
     int may_quantize;
     int bound; /* only a forced backend may run it, if there is one */
 
@@ -58,6 +60,14 @@ const char *moe_op_name(const moe_op *op);
 
 /* Asks an accepting backend. */
 moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32_t num_tokens);
+
+uint32_t moe_op_slots(const moe_op *op);
+
+/* Of the table from ids to slots; 0 if the op has none. */
+uint64_t moe_op_map_bytes(const moe_op *op);
+
+/* The slot of one of the layer's routed experts; -1 if the op does not hold it. */
+int32_t moe_op_slot_of(const moe_op *op, uint32_t expert);
 
 /* Whether a format of a bank or a linear op declares quantized inputs. */
 int moe_op_declares_inputs(const moe_op *op);

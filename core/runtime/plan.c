@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numeric.h"
+#include "runtime/staging.h"
 
 #include <stdlib.h>
 
@@ -16,8 +17,11 @@ static void fill_info(moe_plan *plan)
         if (info->refusal)
             continue;
         const moe_op_sizes sizes = moe_op_measure(op, op->backend, 1);
+        const uint64_t staging = sizes.flags & MOE_SIZES_PACKS_ON_DEVICE ? moe_staging_bytes(op, moe_op_slots(op)) : 0;
         info->resident_bytes += sizes.resident_bytes;
-        info->peak_bytes = MOE_MAX(info->peak_bytes, info->resident_bytes + sizes.temporary_bytes);
+        if (sizes.slot_bytes)
+            info->resident_bytes += moe_op_slots(op) * sizes.slot_bytes + moe_op_map_bytes(op);
+        info->peak_bytes = MOE_MAX(info->peak_bytes, info->resident_bytes + sizes.temporary_bytes + staging);
     }
 }
 

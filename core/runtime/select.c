@@ -18,6 +18,8 @@ static const char *const feature_names[] = {
     "batch invariance",
     "quantizing inputs exactly as declared",
     "an input that the host has quantized",
+    "slots for its weights, which a mutable layer needs",
+    "an input that the host has quantized to FP8 by groups of 128",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)

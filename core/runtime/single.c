@@ -11,7 +11,7 @@
 
 #define LINEAR_FLAGS                                                                                                   \
     (MOE_LAYER_BIAS | MOE_LAYER_QUANTIZE | MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS |                   \
-     MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS)
+     MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS | MOE_LAYER_MUTABLE)
 
 /* Starts the plan's one op, once its layer config has the flags, the dtype, the input's width and max_tokens. */
 static moe_status start_op(moe_plan *plan, moe_part_kind part, moe_op_kind kind, const char *backend, moe_error *error)

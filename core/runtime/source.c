@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/numeric.h"
 #include "base/threads.h"
+#include "runtime/download.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,19 +46,19 @@ static const char *name_matrix(const moe_fetched *matrix, char *text, size_t siz
     return text;
 }
 
-/* `member` counts the bank's routed experts, and is read only for their roles. */
-static moe_fetched *matrix_at(const moe_source *source, moe_role role, uint32_t member)
+/* `slot` is read only for the roles of routed experts. */
+static moe_fetched *matrix_at(const moe_source *source, moe_role role, uint32_t slot)
 {
-    const size_t routed = (size_t)source->op->experts.num_experts * PROJECTIONS;
-    return &source->matrices[role <= MOE_ROLE_DOWN ? (size_t)member * PROJECTIONS + role : routed + role];
+    const size_t before = role <= MOE_ROLE_DOWN ? slot - source->routed.first : source->routed.count;
+    return &source->matrices[before * PROJECTIONS + role];
 }
 
 static moe_status fetch(const moe_source *source, const moe_weights *weights, moe_role role, uint32_t expert,
-                        uint32_t member, moe_error *error)
+                        uint32_t slot, moe_error *error)
 {
     if (!moe_op_need(source->op, role).expected.rows)
         return MOE_OK;
-    moe_fetched *matrix = matrix_at(source, role, member);
+    moe_fetched *matrix = matrix_at(source, role, slot);
     *matrix = (moe_fetched){.role = role, .expert = expert, .view = {.struct_size = sizeof(moe_matrix)}};
     error->message[0] = '\0';
     const moe_status status = weights->get(weights->context, role, expert, &matrix->view, error);
@@ -69,15 +70,30 @@ static moe_status fetch(const moe_source *source, const moe_weights *weights, mo
     return status;
 }
 
-static moe_status fetch_all(const moe_source *source, const moe_weights *weights, moe_error *error)
+moe_status moe_source_fetch(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t slot,
+                            uint32_t num_threads, moe_error *error)
 {
-    const moe_experts_config *bank = &source->op->experts;
-    for (uint32_t expert = 0; expert < bank->num_ids; expert++) {
-        const int32_t member = bank->expert_map ? bank->expert_map[expert] : (int32_t)expert;
-        for (int role = 0; member >= 0 && role < PROJECTIONS; role++)
-            MOE_TRY(fetch(source, weights, (moe_role)role, expert, (uint32_t)member, error));
+    const int whole = slot == MOE_ALL_SLOTS;
+    const moe_slice routed = whole ? (moe_slice){0, op->experts.num_experts} : (moe_slice){slot, 1};
+    const size_t count = (size_t)routed.count * PROJECTIONS + MOE_NUM_ROLES;
+    *source = (moe_source){.op = op,
+                           .num_threads = num_threads,
+                           .routed = routed,
+                           .whole = whole,
+                           .matrices = calloc(count, sizeof(moe_fetched))};
+    if (!source->matrices)
+        return moe_out_of_memory(error, "the views of a layer's weights");
+    source->num_matrices = count;
+
+    for (uint32_t expert = 0, left = op->routed.count ? routed.count : 0; left; expert++) {
+        const uint32_t found = (uint32_t)moe_op_slot_of(op, expert);
+        if (found - routed.first >= routed.count)
+            continue;
+        for (int role = 0; role < PROJECTIONS; role++)
+            MOE_TRY(fetch(source, weights, (moe_role)role, expert, found, error));
+        left--;
     }
-    for (int role = PROJECTIONS; role < MOE_NUM_ROLES; role++)
+    for (int role = PROJECTIONS; whole && role < MOE_NUM_ROLES; role++)
         MOE_TRY(fetch(source, weights, (moe_role)role, 0, 0, error));
     return MOE_OK;
 }
@@ -90,31 +106,96 @@ static moe_status open_matrix(void *context, uint64_t index, uint32_t worker, mo
     if (!matrix->view.struct_size)
         return MOE_OK;
     char name[64];
+    const moe_need need = moe_op_need(source->op, matrix->role);
+    return moe_stored_open(&matrix->stored, &matrix->view, &need.expected, name_matrix(matrix, name, sizeof name),
+                           error);
+}
+
+static moe_status survey_matrix(void *context, uint64_t index, uint32_t worker, moe_error *error)
+{
+    (void)worker;
+    const moe_source *source = context;
+    moe_fetched *matrix = &source->matrices[index];
+    if (!matrix->stored.quantizes)
+        return MOE_OK;
     moe_need need = moe_op_need(source->op, matrix->role);
-    MOE_TRY(
-        moe_stored_open(&matrix->stored, &matrix->view, &need.expected, name_matrix(matrix, name, sizeof name), error));
     /* If down has an activation order, it decides which rows of gate and up this rank reads. */
     if (source->op->stored.down.flags & MOE_FORMAT_GROUP_MAP)
         need.rows = (moe_slice){0, need.expected.rows};
     return moe_stored_survey(&matrix->stored, need.rows, need.cols, error);
 }
 
+moe_status moe_source_download(moe_source *source, moe_device *device, moe_error *error)
+{
+    source->on_device = 0;
+    for (moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
+        if (matrix->stored.view.flags & MOE_MATRIX_ON_DEVICE)
+            MOE_TRY(moe_download_arrays(device, &matrix->stored.view, &matrix->downloads[1], error));
+    }
+    return MOE_OK;
+}
+
+/* Starting threads takes longer than checking views does, unless that sorts columns. */
+static moe_status open_all(moe_source *source, moe_device *device, void *stream, moe_error *error)
+{
+    int waited = 0;
+    int sorts = 0;
+    for (moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
+        moe_matrix *view = &matrix->view;
+        sorts |= view->group_map != NULL;
+        if (!device || device->info.platform == MOE_PLATFORM_CPU)
+            view->flags &= ~(uint32_t)MOE_MATRIX_ON_DEVICE;
+        if (!(view->flags & MOE_MATRIX_ON_DEVICE))
+            continue;
+        if (!waited++)
+            MOE_TRY(moe_device_wait_for(device, stream, error));
+        if (view->group_map && view->cols == moe_op_need(source->op, matrix->role).expected.cols)
+            MOE_TRY(moe_download_group_map(device, view, &matrix->downloads[0], error));
+    }
+    return moe_parallel_for(sorts ? source->num_threads : 1, source->num_matrices, open_matrix, source, error);
+}
+
+moe_status moe_source_check(moe_source *source, moe_device *device, void *stream, moe_error *error)
+{
+    MOE_TRY(open_all(source, device, stream, error));
+    const moe_op *op = source->op;
+    int quantizes = 0;
+    source->on_device =
+        device && device->table.gather && moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_PACKS_ON_DEVICE;
+    for (const moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
+        quantizes |= matrix->stored.quantizes;
+        if (matrix->view.struct_size && (quantizes || !(matrix->view.flags & MOE_MATRIX_ON_DEVICE)))
+            source->on_device = 0;
+    }
+    if (!source->on_device)
+        MOE_TRY(moe_source_download(source, device, error));
+    return quantizes ? moe_parallel_for(source->num_threads, source->num_matrices, survey_matrix, source, error)
+                     : MOE_OK;
+}
+
 moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t num_threads,
                            moe_error *error)
 {
-    const size_t count = (size_t)op->experts.num_experts * PROJECTIONS + MOE_NUM_ROLES;
-    *source = (moe_source){.op = op, .num_threads = num_threads, .matrices = calloc(count, sizeof(moe_fetched))};
-    if (!source->matrices)
-        return moe_out_of_memory(error, "the views of a layer's weights");
-    source->num_matrices = count;
-    MOE_TRY(fetch_all(source, weights, error));
-    return moe_parallel_for(num_threads, count, open_matrix, source, error);
+    MOE_TRY(moe_source_fetch(source, op, weights, MOE_ALL_SLOTS, num_threads, error));
+    return moe_source_check(source, NULL, NULL, error);
+}
+
+void moe_source_drop_staging(moe_source *source)
+{
+    if (source->temporaries.device)
+        moe_arena_close(&source->temporaries);
+    source->temporaries.device = NULL;
+    source->staging = NULL;
 }
 
 void moe_source_close(moe_source *source)
 {
-    for (size_t i = 0; i < source->num_matrices; i++)
-        moe_stored_close(&source->matrices[i].stored);
+    moe_source_drop_staging(source);
+    for (moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
+        moe_stored_close(&matrix->stored);
+        free(matrix->downloads[0]);
+        free(matrix->downloads[1]);
+    }
     free(source->matrices);
 }
 
@@ -161,12 +242,18 @@ static const moe_fetched *single_matrix(const moe_source *source, moe_role role)
     return matrix_at(source, role, 0);
 }
 
+moe_slice moe_source_slots(const moe_source *source)
+{
+    return source->whole ? (moe_slice){0, moe_op_slots(source->op)} : source->routed;
+}
+
 moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t expert, moe_window *window,
                              moe_error *error)
 {
     const moe_op *op = source->op;
     const moe_experts_config *bank = &op->experts;
-    if (expert < bank->num_experts + bank->num_shared && (uint32_t)role <= MOE_ROLE_DOWN &&
+    const moe_slice slots = moe_source_slots(source);
+    if (op->config.experts && expert - slots.first < slots.count && (uint32_t)role <= MOE_ROLE_DOWN &&
         (role != MOE_ROLE_GATE || moe_is_gated(&bank->activation))) {
         *window = bank_window(source, role, expert);
         return MOE_OK;
@@ -192,5 +279,7 @@ moe_status moe_source_prepare(moe_source *source, const moe_backend *backend, co
 {
     source->arena = arena;
     moe_set_message(error, "%s could not prepare %s, and gave no reason", backend->info.name, moe_op_name(source->op));
-    return backend->plugin.prepare(config, source, prepared, error);
+    const moe_status status = backend->plugin.prepare(config, source, prepared, error);
+    moe_source_drop_staging(source);
+    return status;
 }

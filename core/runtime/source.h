@@ -23,14 +23,22 @@ typedef struct moe_fetched {
     uint32_t expert;
     moe_matrix view;
     moe_stored stored;
+    void *downloads[2]; /* host copies of the group map and of the arrays, for a view of device memory */
 } moe_fetched;
 
 struct moe_source {
     const moe_op *op;
     uint32_t num_threads;
-    moe_progress *progress; /* may be NULL */
-    moe_arena *arena;       /* while a plugin prepares */
-    /* Gate, up and down of each routed expert, and then the other roles in their order. Unused ones are zero. */
+    moe_progress *progress;  /* may be NULL */
+    moe_arena *arena;        /* while a plugin prepares, and while slots are filled */
+    struct moe_slots *slots; /* remembers what the plugin loads; may be NULL */
+    moe_slice routed;        /* the slots whose routed experts are fetched */
+    int whole;               /* so is all else that the op reads */
+    int on_device;           /* every matrix is still in device memory, where the host's functions cannot read it */
+    int dry_run;             /* read and check all, but write no slot */
+    moe_arena temporaries;
+    void *staging; /* in `temporaries`, for a backend that packs on the device; NULL until it does */
+    /* Gate, up and down of each slot in `routed`, and then the other roles in their order. Unused ones are zero. */
     moe_fetched *matrices;
     size_t num_matrices;
 };
@@ -38,7 +46,23 @@ struct moe_source {
 /* Whether or not it succeeds, moe_source_close is to follow. */
 moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t num_threads,
                            moe_error *error);
+
+/* The same in two steps, for views that may be of device memory, after the work on `stream`. The first takes one routed
+ * expert's slot, or MOE_ALL_SLOTS. */
+#define MOE_ALL_SLOTS UINT32_MAX
+moe_status moe_source_fetch(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t slot,
+                            uint32_t num_threads, moe_error *error);
+moe_status moe_source_check(moe_source *source, moe_device *device, void *stream, moe_error *error);
+
+/* Copies the arrays that are on the device to the host. */
+moe_status moe_source_download(moe_source *source, moe_device *device, moe_error *error);
+
 void moe_source_close(moe_source *source);
+
+void moe_source_drop_staging(moe_source *source);
+
+/* The slots whose weights it has. */
+moe_slice moe_source_slots(const moe_source *source);
 
 /* A matrix by the plugin's role and expert. */
 moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t expert, moe_window *window,

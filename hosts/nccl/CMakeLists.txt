@@ -25,7 +25,7 @@ set_target_properties(moe_nccl PROPERTIES
 target_include_directories(moe_nccl PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_include_directories(moe_nccl SYSTEM PRIVATE ${MOE_NCCL_INCLUDE})
 target_link_libraries(moe_nccl PUBLIC moe PRIVATE moe_cuda)
-target_link_options(moe_nccl PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/core/exports.map)
+target_link_options(moe_nccl PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 install(TARGETS moe_nccl EXPORT moe)
 install(DIRECTORY include/moe TYPE INCLUDE)

@@ -82,6 +82,9 @@ static moe_status read_request(request *r, const moe_layer_config *config, const
     r->prepare.struct_size = sizeof r->prepare;
     if (r->options.prepare)
         MOE_TRY(MOE_STRUCT_READ(moe_prepare_options, &r->prepare, r->options.prepare, error));
+    if (r->config.flags & MOE_LAYER_MUTABLE)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED,
+                        "MOE_LAYER_MUTABLE: libmoe_nccl has no calls that change a layer");
     r->config.tp_size = MOE_MAX(r->config.tp_size, 1);
     r->config.ep_size = MOE_MAX(r->config.ep_size, 1);
     MOE_TRY(rows_check_device(moe_device_get_info(r->device), error));

@@ -1,6 +1,6 @@
 /* What an MoE layer computes. A config holds no weights: it is enough to choose backends and size memory.
  *
- *     output[t] = sum over slots s of weight[t][s] * expert(id[t][s], x[t])  +  gate(x[t]) * shared(x[t])
+ *     output[t] = sum over k < top_k of weight[t][k] * expert(id[t][k], x[t])  +  gate(x[t]) * shared(x[t])
  *     expert(e, x) = down[e] * activation(gate[e] * x, up[e] * x) */
 #ifndef MOE_CONFIG_H
 #define MOE_CONFIG_H
@@ -41,7 +41,7 @@ typedef struct moe_expert_format {
 typedef enum moe_scoring {
     MOE_SCORE_SOFTMAX = 0, /* over all experts; with MOE_ROUTER_NORMALIZE this equals top-k and then softmax */
     MOE_SCORE_SIGMOID = 1,
-    /* Phi-MoE. For each slot, m is the largest logit not yet chosen. Of those not yet chosen, each z with
+    /* Phi-MoE. For each choice, m is the largest logit not yet chosen. Of those not yet chosen, each z with
      * (m - z) / max(|z|, m) > 2 * jitter is dropped, and the weight is m's softmax share of the rest. */
     MOE_SCORE_SPARSEMIXER = 2
 } moe_scoring;
@@ -53,7 +53,7 @@ enum {
 };
 
 /* Logits and scores are computed in f32 or better. Experts are ranked by score + bias, or by logit if there is no
- * choice bias; slots are filled best first. Among equals, experts or groups, the lower index wins. A NaN ranks as
+ * choice bias; ids are written best first. Among equals, experts or groups, the lower index wins. A NaN ranks as
  * minus infinity, so a token's ids are always valid and distinct. */
 typedef struct moe_router {
     uint32_t struct_size;
@@ -129,8 +129,10 @@ enum {
      * output's bias: what a token's own rank computes when an all-to-all takes it to its experts. */
     MOE_LAYER_NO_ROUTED_EXPERTS = 1 << 8,
     /* Runs may set moe_run_args.input_codes. Every routed gate and up must declare the same inputs, which are NVFP4,
-     * MXFP4 or MXFP8, and there must be no latent width. */
-    MOE_LAYER_INPUT_CODES = 1 << 9
+     * MXFP4, MXFP8 or, since 1.1, FP8 by groups of 128. There must be no latent width. */
+    MOE_LAYER_INPUT_CODES = 1 << 9,
+    /* Since 1.1. The weights can be replaced, and slots copied between layers: see "Changing a layer" in moe/moe.h. */
+    MOE_LAYER_MUTABLE = 1 << 10
 };
 
 /* These never change, so arrays may be sized by them. A library that comes to take more will do so only for a host that
@@ -158,7 +160,10 @@ typedef struct moe_layer_config {
     uint32_t ep_size; /* 0 means 1 */
     moe_activation activation;
     uint32_t num_formats; /* 1 if the experts are alike, else num_experts */
-    uint32_t reserved;    /* 0 */
+    /* Since 1.1, with MOE_LAYER_MUTABLE. If it is not 0, routing chooses among this many ids rather than among the
+     * experts: it counts the router's rows and the logits, and bounds top_k. An id then picks its expert through a map,
+     * which moe_layer_set_expert_map changes. At first each id picks the expert of its own number, if there is one. */
+    uint32_t num_ids;
     const moe_expert_format *formats;
     const moe_router *router;        /* NULL if the host always passes ids and weights */
     const moe_shared_expert *shared; /* NULL if there is none */

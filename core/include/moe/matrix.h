@@ -82,7 +82,8 @@ typedef enum moe_packing {
     MOE_PACK_ROWS_32_AWQ = 5  /* the same for rows */
 } moe_packing;
 
-/* A borrowed two-dimensional array in host memory, at any alignment. A value of fixed size. */
+/* A borrowed two-dimensional array at any alignment, in host memory unless its matrix says otherwise. A value of fixed
+ * size. */
 typedef struct moe_array {
     const void *data;         /* NULL if absent */
     int64_t row_stride_bytes; /* from one row to the next; on a packed axis, from one word to the next */
@@ -93,7 +94,10 @@ typedef struct moe_array {
 
 enum {
     /* GPTQ v1: 1 is to be added to every field of a zero-point word by one 32-bit addition, carries and all. */
-    MOE_MATRIX_ZEROS_MINUS_ONE = 1 << 0
+    MOE_MATRIX_ZEROS_MINUS_ONE = 1 << 0,
+    /* Since 1.1. The arrays and the group map are in the memory of the layer's device. A backend that can pack there
+     * does so, if all of a bank is there and stored in the config's format; otherwise they pass through the host. */
+    MOE_MATRIX_ON_DEVICE = 1 << 1
 };
 
 /* A borrowed view of one stored matrix. */

@@ -4,7 +4,8 @@
  *
  * moe/base.h has the conventions, and moe/checkpoint.h gives configs and weights from Hugging Face folders.
  * moe/ops.h plans single ops instead of a layer.
- * Threads may share a runtime, a device, a plan and a layer; each run needs a workspace of its own. */
+ * Threads may share a runtime, a device, a plan and, while it is not being changed, a layer. Each run needs a workspace
+ * of its own. */
 #ifndef MOE_MOE_H
 #define MOE_MOE_H
 
@@ -144,10 +145,13 @@ typedef struct moe_prepare_options {
     /* Optional, both or neither: the host's allocator for device memory, aligned to 256 bytes. NULL is failure. */
     void *(*allocate)(void *context, uint64_t bytes);
     void (*free)(void *context, void *memory);
+    /* Since 1.1. The work that is queued on this stream is complete before a matrix with MOE_MATRIX_ON_DEVICE is read,
+     * and before memory from the host's allocator is written. */
+    void *stream;
 } moe_prepare_options;
 
-/* Repacks the weights onto the plan's device, and blocks until they are there. The layer keeps no pointer into them
- * and never changes afterwards. `options` may be NULL, and so may `weights` for an op that has none. */
+/* Repacks the weights onto the plan's device, and blocks until they are there. The layer keeps no pointer into them.
+ * `options` may be NULL, and so may `weights` for an op that has none. */
 MOE_API moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights,
                                      const moe_prepare_options *options, moe_layer **layer, moe_error *error);
 
@@ -158,7 +162,9 @@ MOE_API void moe_layer_free(moe_layer *layer);
 MOE_API uint64_t moe_layer_workspace_bytes(const moe_layer *layer, uint32_t num_tokens);
 
 /* All arrays are dense and in device memory. The input, the output and the workspace are aligned to 16 bytes and do
- * not overlap. Routing comes from `expert_ids` if it is set, else from `logits`, else from the input. */
+ * not overlap, except that since 1.1 an MoE layer's output may be its input itself. Routing comes from `expert_ids` if
+ * it is set, else from `logits`, else from the input. Where the config has num_ids, that stands for num_experts here.
+ */
 typedef struct moe_run_args {
     uint32_t struct_size;
     uint32_t num_tokens; /* 0 succeeds and queues nothing, whatever the pointers */
@@ -174,8 +180,10 @@ typedef struct moe_run_args {
     void *output_scales; /* only for the fused op of moe/ops.h; aligned and apart like the output */
     /* With MOE_LAYER_INPUT_CODES, a run may bring the routed experts' input already quantized, in the types and blocks
      * that their format declares. They read it in place of `input`, which may be NULL if no other part reads it. */
-    const void *input_codes;  /* [tokens][hidden], aligned and apart like the input; FP4 is packed as in a checkpoint */
-    const void *input_scales; /* a byte for each token and block; aligned and apart too */
+    const void *input_codes; /* [tokens][hidden], aligned and apart like the input; FP4 is packed as in a checkpoint */
+    /* A byte for each token and block, aligned and apart too. FP8 by groups of 128 has f32 scales instead, in a layout
+     * that is not swizzled; or bytes of MOE_E8M0, in MOE_SCALES_PACKED. */
+    const void *input_scales;
     moe_scale_layout input_scale_layout;
     float input_global_scale; /* multiplies, in place of the stored input_scale of gate and up; 0 means 1 */
 } moe_run_args;
@@ -189,6 +197,47 @@ MOE_API moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *arg
  * NULL. */
 MOE_API moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int32_t *expert_ids,
                                    float *expert_weights, moe_error *error);
+
+/* ---- Changing a layer, since 1.1 ----
+ *
+ * These need MOE_LAYER_MUTABLE. They write in place, so a captured graph stays right. Each waits for the work that is
+ * queued on `stream`, makes the change, and blocks until it is complete: runs that were queued there before see the old
+ * layer, and later ones the new. So they cannot be captured, and no other thread or stream may be using the layer.
+ *
+ * Weights are checked before anything is written, and bad ones leave the layer as it was. Only after MOE_ERROR_MEMORY
+ * or MOE_ERROR_DEVICE may what was to be replaced be unspecified, until it is set again. As in moe_layer_prepare,
+ * `weights` gives whole matrices in the config's formats, and the layer takes its rank's share. */
+
+/* Replaces a routed expert, which must be one of this rank's. */
+MOE_API moe_status moe_layer_set_expert(moe_layer *layer, uint32_t expert, const moe_weights *weights, void *stream,
+                                        moe_error *error);
+
+/* Replaces the router's matrix and biases, and the vector that weights a gated shared expert. */
+MOE_API moe_status moe_layer_set_router(moe_layer *layer, const moe_weights *weights, void *stream, moe_error *error);
+
+/* Replaces every matrix, also of a linear op. It rewrites all that the layer keeps in device memory, so it also
+ * restores a layer whose memory the host's allocator has discarded and mapped again. */
+MOE_API moe_status moe_layer_set_weights(moe_layer *layer, const moe_weights *weights, void *stream, moe_error *error);
+
+/* `map` is in host memory, and `count` is the config's num_ids. map[id] is the expert that an id picks, or -1 to skip
+ * it. Several ids may pick one expert. Experts are numbered over all ranks, and those of other ranks are skipped. */
+MOE_API moe_status moe_layer_set_expert_map(moe_layer *layer, const int32_t *map, uint32_t count, void *stream,
+                                            moe_error *error);
+
+/* A packed expert lives in a slot, which is its share of each of a few arrays in device memory. A part's first
+ * moe_part.num_experts slots hold its routed experts, in order. The bytes hold no address. So the host may copy a slot,
+ * in its own stream's order, to any slot of a layer whose config differs in no more than ep_rank, on the same backend,
+ * architecture and release, and with weights that were stored alike. They are not a format to store. */
+typedef struct moe_slot_array {
+    uint32_t struct_size;
+    uint32_t num_slots;
+    uint64_t slot_bytes;
+    void *data; /* [num_slots][slot_bytes] */
+} moe_slot_array;
+
+/* `part` counts as in moe_plan_part. The result lives as long as the layer. It is NULL past the last array, and for a
+ * layer that is not mutable. */
+MOE_API const moe_slot_array *moe_layer_slot_array(const moe_layer *layer, uint32_t part, uint32_t index);
 
 MOE_END_DECLS
 

@@ -35,7 +35,11 @@ enum {
     MOE_NEEDS_CLAMPS = 1 << 6,          /* experts: the activation has a limit, an up_offset or an alpha other than 1 */
     MOE_NEEDS_BATCH_INVARIANCE = 1 << 7,
     MOE_NEEDS_QUANTIZED_INPUTS = 1 << 8, /* experts, linear: some format declares them, and the host insists */
-    MOE_NEEDS_INPUT_CODES = 1 << 9       /* experts: a run may set input_codes */
+    MOE_NEEDS_INPUT_CODES = 1 << 9,      /* experts: a run may set input_codes, in NVFP4, MXFP4 or MXFP8 */
+    /* Since 1.1. Whatever depends on the weights is in slots, laid out by the config alone and holding no address. Each
+     * run reads them, and the map from host->expert_map, afresh. */
+    MOE_NEEDS_MUTABLE = 1 << 10,
+    MOE_NEEDS_FP8_INPUT_CODES = 1 << 11 /* since 1.1; experts: a run may set input_codes, in FP8 by groups of 128 */
 };
 
 enum {
@@ -55,7 +59,8 @@ typedef struct moe_experts_config {
     uint32_t top_k;
     uint32_t num_ids; /* ids outside 0 to num_ids - 1 are skipped; num_experts if there is no map */
     uint32_t reserved;
-    const int32_t *expert_map; /* [num_ids], in host memory: an id's expert in this bank, or -1 to skip it */
+    /* [num_ids], in host memory: an id's expert in this bank, or -1 to skip it. In a mutable op, only the first map. */
+    const int32_t *expert_map;
     moe_activation activation; /* alpha is never 0 */
     moe_expert_format format;  /* without a gate, format.gate is a copy of format.up */
 } moe_experts_config;
@@ -112,22 +117,32 @@ typedef struct moe_op_args {
     void *stream;
     void *workspace;     /* any contents; at least as large as `measure` asked for this many tokens */
     void *output_scales; /* MOE_OP_SILU_QUANTIZE only; aligned to 16 bytes */
-    /* As in moe_run_args, with MOE_NEEDS_INPUT_CODES. If the codes are set, `input` is NULL and the global scale is
-     * positive. A later layout than MOE_SCALES_8X4 will come with a need of its own. */
+    /* As in moe_run_args, with either need of input codes. If the codes are set, `input` is NULL and the global scale
+     * is positive. A later layout than MOE_SCALES_8X4 will come with a need of its own. */
     const void *input_codes;
     const void *input_scales;
     moe_scale_layout input_scale_layout;
     float input_global_scale;
 } moe_op_args;
 
+enum {
+    /* Experts: a run is right when its output is its input. Otherwise the core gives it a copy of the input. */
+    MOE_SIZES_IN_PLACE = 1 << 0,
+    MOE_SIZES_PACKS_ON_DEVICE = 1 << 1 /* all of the op's packers have pack_on_device */
+};
+
 typedef struct moe_op_sizes {
     uint32_t struct_size;
     /* 1 if every run, of any size, quantizes each input that a format declares, by the rule at
      * MOE_LAYER_QUANTIZE_INPUTS. The op is then checked against a reference that does so too. */
     uint32_t quantizes_inputs;
-    uint64_t resident_bytes;  /* device memory that a prepared op holds */
+    uint64_t resident_bytes;  /* device memory that a prepared op holds, beside its slots and their map */
     uint64_t temporary_bytes; /* further device memory held while it is prepared */
     uint64_t workspace_bytes; /* serves every run of up to the given number of tokens */
+    /* These are since 1.1. */
+    uint64_t slot_bytes; /* moe_packer_bytes of all the op's packers, or at most that; 0 if it has no slots */
+    uint32_t flags;      /* MOE_SIZES_* */
+    uint32_t reserved;
 } moe_op_sizes;
 
 /* ---- What the core offers ---- */
@@ -150,7 +165,86 @@ typedef struct moe_band {
     uint8_t *zeros;    /* [rows][groups], offset like the codes: 8 or 128 if symmetric; integer formats only */
     float input_scale; /* written: 1 without MOE_FORMAT_STATIC_INPUT */
     uint32_t reserved;
+    float *bias; /* since 1.1; [rows], as read_bias gives them */
 } moe_band;
+
+/* ---- Slots, since 1.1 ----
+ *
+ * Each expert of a bank lives in a slot; a route op and a linear op have one slot. A plugin describes how one expert is
+ * packed, with a packer for each packed matrix. The core owns the memory, the threads, the copies and the map from ids
+ * to slots, and calls the same packers when the host replaces weights. */
+
+#define MOE_PACKER_ARRAYS 6
+#define MOE_MAX_TILE_ROWS 256
+
+/* One of a packer's arrays, which is [slots][slot_bytes]. Tile t fills a slot's bytes from t * tile_bytes on, as far as
+ * they go. So where the two are equal, tile 0 fills them all. Bytes past the last tile's are unspecified. */
+typedef struct moe_packed_array {
+    uint64_t slot_bytes; /* 0 if the array is not used */
+    uint64_t tile_bytes;
+} moe_packed_array;
+
+/* One tile to be packed on the host. */
+typedef struct moe_tile {
+    uint32_t struct_size;
+    uint32_t expert;
+    uint32_t index;
+    uint32_t reserved;
+    moe_source *source;          /* for read_band, read_values, read_bias and column_order, of this expert only */
+    void *to[MOE_PACKER_ARRAYS]; /* the tile's bytes in each array, zeroed; NULL where it has none */
+    void *scratch;               /* zeroed at first, and then as this thread's last tile of this packer left it */
+} moe_tile;
+
+/* As a moe_band, but in device memory. Each pointer is aligned to 16 bytes. */
+typedef struct moe_device_band {
+    const uint8_t *codes; /* each row is padded with zero bytes to a multiple of 128 columns */
+    const float *scales;  /* NULL if the format has none */
+    const uint8_t *zeros; /* NULL without MOE_FORMAT_ZERO_POINTS */
+    const float *bias;    /* NULL without MOE_NEEDS_BIAS */
+    const int32_t *order; /* as column_order gives it, even if plain; NULL without MOE_FORMAT_GROUP_MAP */
+    const float *scalars; /* the global scale, and the input scale */
+    uint64_t codes_stride_bytes;
+    uint32_t rows; /* those of the tiles, as far as the matrix has them */
+    uint32_t groups;
+} moe_device_band;
+
+/* The same run of tiles in each of a run of slots, to be packed on the device. */
+typedef struct moe_device_tiles {
+    uint32_t struct_size;
+    uint32_t num_slots;
+    uint32_t first_tile;
+    uint32_t num_tiles;
+    moe_device_band bands[2];    /* by the packer's roles, of the first slot; they start at the first tile's rows */
+    uint64_t band_stride_bytes;  /* from any array of those bands to the next slot's */
+    void *to[MOE_PACKER_ARRAYS]; /* where the first slot starts in each array; any contents */
+    void *stream;
+} moe_device_tiles;
+
+/* It has one of the two functions. They are called on several threads at once, and for as long as the op lives. */
+typedef struct moe_packer {
+    uint32_t struct_size;
+    uint32_t tiles; /* of one expert */
+    moe_packed_array arrays[MOE_PACKER_ARRAYS];
+    const void *context; /* must live as long as the op */
+
+    moe_status (*pack)(const void *context, const moe_tile *tile, moe_error *error);
+    uint64_t scratch_bytes;
+
+    /* Only queues work. Tile t is made of tile_rows rows, from t * tile_rows on, of each of one or two roles: at most
+     * MOE_MAX_TILE_ROWS in all. */
+    moe_status (*pack_on_device)(const void *context, const moe_device_tiles *tiles, moe_error *error);
+    uint32_t tile_rows;
+    uint32_t num_roles;
+    moe_role roles[2];
+} moe_packer;
+
+static inline uint64_t moe_packer_bytes(const moe_packer *packer)
+{
+    uint64_t bytes = 0;
+    for (int i = 0; i < MOE_PACKER_ARRAYS; i++)
+        bytes += packer->arrays[i].slot_bytes;
+    return bytes;
+}
 
 typedef enum moe_memory {
     MOE_MEMORY_HOST = 0,  /* zeroed */
@@ -195,9 +289,52 @@ typedef struct moe_host {
     /* Runs tasks on the runtime's threads and blocks. It stops early, and returns the error, if one fails. */
     moe_status (*parallel_for)(moe_source *source, uint64_t count, moe_task *task, void *context, moe_error *error);
     uint32_t (*num_workers)(const moe_source *source);
+
+    /* The rest are since 1.1, for the thread that is in `prepare`. */
+
+    /* Allocates a packer's arrays, aligned to 256 bytes, and fills every slot. An unused array is given as NULL. */
+    moe_status (*load_slots)(moe_source *source, const moe_packer *packer, void *arrays[MOE_PACKER_ARRAYS],
+                             moe_error *error);
+    /* The bank's expert_map in device memory, where the core keeps it current; NULL if it has none. */
+    moe_status (*expert_map)(moe_source *source, const int32_t **map, moe_error *error);
+    /* Whether in every expert, now and after any change, each run of `rows` rows from a multiple of `rows` on has the
+     * same scales. It goes by where the format's blocks fall, and reads no scale. */
+    int (*rows_share_scales)(moe_source *source, moe_role role, uint32_t rows);
 } moe_host;
 
 /* ---- What a plugin offers ---- */
+
+/* Since 1.1. Along one axis of a gather, element i < count is at (offset + step * j) / block of the source, where j is
+ * first + i, or order[first + i] if there is an order. */
+typedef struct moe_gather_axis {
+    const int32_t *order;
+    uint32_t first;
+    uint32_t offset;
+    uint32_t step;
+    uint32_t block;
+    uint32_t count;
+    uint32_t padded; /* elements from count up to this are padding */
+} moe_gather_axis;
+
+typedef enum moe_gather_kind {
+    MOE_GATHER_CODES = 0,  /* as a band has them; the rest of each row's stride, a multiple of 64 bytes, is zeroed */
+    MOE_GATHER_ZEROS = 1,  /* a byte each */
+    MOE_GATHER_SCALES = 2, /* to f32; padding is 1 */
+    MOE_GATHER_BIAS = 3    /* to f32; padding is 0 */
+} moe_gather_kind;
+
+/* Since 1.1. Brings part of a stored array into canonical form, all in device memory. A value of fixed size. */
+typedef struct moe_gather {
+    moe_array from;
+    moe_gather_axis rows;
+    moe_gather_axis cols;
+    void *to;
+    uint64_t to_stride_bytes;
+    moe_gather_kind kind;
+    moe_dtype type;  /* the format's element or, for scales, its scale_type: what each value must fit */
+    uint32_t addend; /* is added to each 32-bit word of the source */
+    uint32_t tag;
+} moe_gather;
 
 /* Access to a platform's devices, with the meanings that moe/device.h gives. `device` is what `open` returned.
  * `allocate`, `free` and `upload` are called from several threads at once. */
@@ -220,6 +357,16 @@ typedef struct moe_device_table {
     void (*free_graph)(void *device, void *graph);
     /* Optional. */
     moe_status (*measure)(void *device, moe_device_rates *rates, moe_error *error);
+
+    /* The rest are optional, and since 1.1. Mutable layers and weights on the device need `wait_for`, which blocks
+     * until the work on a host's stream, which may be NULL, is complete. Runs in place may need `copy`, which queues
+     * one within the device. */
+    moe_status (*wait_for)(void *device, void *stream, moe_error *error);
+    moe_status (*copy)(void *device, void *to, const void *from, uint64_t bytes, void *stream, moe_error *error);
+    /* Queues `count` gathers on the device's own stream. `on_device` is a copy of the list. It lowers *flawed, also in
+     * device memory, to the `tag` of any that meets a value that does not fit. */
+    moe_status (*gather)(void *device, const moe_gather *list, const moe_gather *on_device, uint32_t count,
+                         uint32_t *flawed, moe_error *error);
 } moe_device_table;
 
 enum {
