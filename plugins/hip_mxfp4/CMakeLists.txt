@@ -33,7 +33,7 @@ set(code_objects "")
 foreach(arch version IN ZIP_LISTS archs versions)
   set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${arch}.hsaco)
   add_custom_command(OUTPUT ${code_object}
-    COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=${arch} -mcode-object-version=${version}
+    COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=${arch} -DGCN_ARCH=${arch} -mcode-object-version=${version}
             ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.hip -o ${code_object}
     DEPENDS ${kernel_files} ${PROJECT_SOURCE_DIR}/core/include/moe/config.h ${PROJECT_SOURCE_DIR}/core/include/moe/matrix.h
     COMMENT "Building HIP kernels for ${arch}" VERBATIM)

@@ -12,22 +12,23 @@ typedef struct rocm_gemm {
     moe_dtype input_type; /* MOE_BF16, MOE_F16 or MOE_F32 */
     bool input_padded;    /* its rows are another GEMM's output */
     bool gated;
+    bool has_bias;
+    /* From rocm_gemm_describe. */
     bool mxfp4;             /* else the weights are packed in 16 bits */
     uint32_t block_cols[2]; /* MXFP4: of each fragment's matrix, in whole blocks of ours */
-    bool has_bias;
-    bool may_quantize; /* the checkpoint declares MXFP4 inputs, and the device multiplies them */
-    bool fixed_order;  /* sums must not depend on the number of tokens */
+    moe_dtype operand;      /* what the matrix cores multiply: MOE_BF16, MOE_F16 or MOE_FP4_E2M1 */
+    uint32_t terms;         /* the operands that add up to a value of the input */
+    bool fixed_order;       /* sums must not depend on the number of tokens */
     uint32_t compute_units;
     rocm_matrix matrix;
 } rocm_gemm;
 
-/* Completes a GEMM whose sizes, input, `gated` and `has_bias` are set. The formats are those of a panel's two
- * fragments. */
+/* Whether an op quantizes inputs. It does so for all that its formats declare and in every run, or not at all. */
+bool rocm_quantizes_inputs(const moe_op_config *config);
+
+/* Completes a GEMM. The formats are those of a panel's two fragments. */
 rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const moe_format *first,
                              const moe_format *second);
-
-/* The type that the matrix cores multiply. */
-moe_dtype rocm_gemm_operand(const rocm_gemm *gemm);
 
 /* The length of an output row, whose columns past `rows` are zero. */
 uint32_t rocm_gemm_output_cols(const rocm_gemm *gemm);
@@ -36,7 +37,10 @@ uint32_t rocm_gemm_output_cols(const rocm_gemm *gemm);
 uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm);
 
 /* The pairs in a tile that suit this many tokens. */
-uint32_t rocm_gemm_choose_tile(const rocm_gemm *gemm, const rocm_picks *picks);
+uint32_t rocm_gemm_choose_tile(const rocm_gemm *gemm, const rocm_routing *routing);
+
+/* The same for two GEMMs that one sort serves. */
+uint32_t rocm_gemm_share_tile(const rocm_gemm *first, const rocm_gemm *second, const rocm_routing *routing);
 
 /* The most tiles that a schedule can have. */
 uint32_t rocm_max_tiles(const rocm_schedule *schedule);

@@ -3,6 +3,7 @@
 #include "base/numeric.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* The build gives the assembler the folder of the code objects. */
@@ -15,9 +16,9 @@ EMBED(gfx942);
 EMBED(gfx950);
 
 static const rocm_arch archs[] = {
-    {"gfx90a", gfx90a_code, 0, false},
-    {"gfx942", gfx942_code, 256 << 20, false},
-    {"gfx950", gfx950_code, 256 << 20, true},
+    {"gfx90a", gfx90a_code, 0, false, true},
+    {"gfx942", gfx942_code, 256 << 20, false, false},
+    {"gfx950", gfx950_code, 256 << 20, true, false},
 };
 
 static const struct {
@@ -58,8 +59,10 @@ static moe_status load(rocm_module *module, const rocm_arch *arch, moe_error *er
     MOE_TRY(ROCM_CALL(error, hipModuleLoadData, &module->handle, arch->code_object));
     moe_status status = MOE_OK;
     for (size_t i = 0; i < ROCM_NUM_KERNELS && status == MOE_OK; i++) {
+        char symbol[64];
+        snprintf(symbol, sizeof symbol, "%s_%s", kernels[i].name, arch->name);
         if (arch->cdna4 || !kernels[i].cdna4)
-            status = ROCM_CALL(error, hipModuleGetFunction, &module->functions[i], module->handle, kernels[i].name);
+            status = ROCM_CALL(error, hipModuleGetFunction, &module->functions[i], module->handle, symbol);
     }
     if (status != MOE_OK)
         rocm.hipModuleUnload(module->handle);

@@ -12,6 +12,7 @@ typedef struct rocm_arch {
     const unsigned char *code_object;
     uint64_t infinity_cache_bytes; /* behind L2, and not reported by HIP */
     bool cdna4;                    /* has FP4 conversions and the block-scaled MFMA */
+    bool flushes_f16;              /* its MFMA takes an f16 below 2^-14 for zero */
 } rocm_arch;
 
 /* NULL if there are no kernels for it. */

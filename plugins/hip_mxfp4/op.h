@@ -10,14 +10,14 @@ typedef struct rocm_op {
     const moe_op_config *config;
     const struct rocm_op_kind *kind;
     rocm_module *module;
-    rocm_picks picks;         /* without what a run supplies */
-    rocm_gemm expand;         /* gate and up; only the experts op has it */
-    rocm_gemm project;        /* down, the linear matrix, or the router and the shared gate */
+    rocm_routing routing;     /* without what a run supplies */
+    rocm_gemm gate_up;        /* gate and up; only the experts op has it */
+    rocm_gemm down;           /* down, the linear matrix, or the router and the shared gate */
     const float *choice_bias; /* on the device */
 } rocm_op;
 
 typedef struct rocm_op_kind {
-    /* Fills in the picks and the GEMMs from the config. */
+    /* Fills in the routing and the GEMMs from the config. */
     void (*describe)(rocm_op *op);
     void (*measure)(const rocm_op *op, uint32_t tokens, moe_op_sizes *sizes);
     moe_status (*load)(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error);

@@ -83,8 +83,9 @@ static uint32_t spread_nibbles(uint32_t codes)
     return (pairs | pairs << 4) & 0x0f0f0f0f;
 }
 
-/* Eight codes in the order that decode_fp4 wants without conversion instructions. The first four have their magnitudes
- * in the low bits of each byte and their signs in the top bit; the others do after a rotation right by four. */
+/* Eight codes in the order that dequantize_fp4 wants without conversion instructions. The first four have their
+ * magnitudes in the low bits of each byte and their signs in the top bit; the others do after a rotation right by four.
+ */
 static uint32_t arrange_for_tables(uint32_t codes)
 {
     uint32_t halves[2];
@@ -110,7 +111,7 @@ static int block_exponent(const uint8_t *codes, const float *scales, uint32_t bl
 static float pack_mxfp4_row(const job *self, const uint8_t *codes, const float *scales, uint32_t fragment, uint32_t row,
                             const panel_view *panel)
 {
-    const bool f16 = rocm_gemm_operand(self->gemm) == MOE_F16;
+    const bool f16 = self->gemm->operand == MOE_F16;
     const int top = f16 ? 13 : 0;
     const int bottom = f16 ? -13 : -125;
     const uint32_t blocks = self->gemm->matrix.steps * BLOCKS_PER_STEP;
@@ -148,7 +149,7 @@ static int f16_shift(const float *values, uint32_t cols)
 static float pack_dense_row(const job *self, const float *values, uint32_t fragment, uint32_t row,
                             const panel_view *panel)
 {
-    const moe_dtype type = rocm_gemm_operand(self->gemm);
+    const moe_dtype type = self->gemm->operand;
     const float multiplier = ldexpf(1, type == MOE_F16 ? f16_shift(values, self->gemm->cols) : 0);
     for (uint32_t first = 0; first < self->gemm->cols; first += 8) {
         const size_t step = first / ROCM_STEP_COLS;

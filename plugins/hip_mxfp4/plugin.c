@@ -19,7 +19,7 @@ static rocm_op describe(const moe_op_config *config)
 
 static uint32_t pass_tokens(const rocm_op *op, uint32_t tokens)
 {
-    return MOE_MIN(tokens, MAX_PASS_PAIRS / op->picks.slots);
+    return MOE_MIN(tokens, MAX_PASS_PAIRS / op->routing.per_token);
 }
 
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
@@ -70,7 +70,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .platform = MOE_PLATFORM_ROCM,
         .name = "hip_mxfp4",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
-                      MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE,
+                      MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
+                      MOE_NEEDS_QUANTIZED_INPUTS,
         .probe = rocm_probe,
         .measure = measure,
         .prepare = prepare,

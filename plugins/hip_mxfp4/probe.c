@@ -1,7 +1,7 @@
 #include "probe.h"
 
 #include "base/numeric.h"
-#include "module.h"
+#include "gemm.h"
 
 enum {
     MAX_BANK_EXPERTS = 8192 /* the sort keeps a counter for each in LDS */
@@ -57,6 +57,8 @@ const char *rocm_probe(const moe_op_config *config, moe_error *reason)
     if (!moe_is_float(config->dtype))
         return rocm_host->refuse(reason, "activations must be bf16, f16 or f32, but are %s",
                                  rocm_host->dtype_name(config->dtype));
+    if (config->needs & MOE_NEEDS_QUANTIZED_INPUTS && !rocm_quantizes_inputs(config))
+        return "it quantizes inputs only on gfx950, from bf16 or f16 to MXFP4, for MXFP4 weights";
     switch (config->kind) {
     case MOE_OP_EXPERTS:
         return probe_experts(config, reason);

@@ -10,13 +10,17 @@ enum {
     ROCM_WAVES = 4, /* in a workgroup, unless the list of kernels says otherwise */
     ROCM_THREADS = ROCM_WAVES * ROCM_LANES,
     ROCM_SORT_THREADS = 1024,
-    ROCM_BLOCK_COLS = 32,          /* the columns that share a scale, and that one lane holds */
-    ROCM_STEP_COLS = 128,          /* the columns that a wave takes at once */
-    ROCM_FRAGMENT_ROWS = 16,       /* the side of an MFMA */
-    ROCM_PANEL_ROWS = 32,          /* two fragments: gate and up of the same 16 outputs, or else 32 outputs */
-    ROCM_DECODE_TILE = 16,         /* the pairs in a tile of the decode kernels */
+    ROCM_BLOCK_COLS = 32,    /* the columns that share a scale, and that one lane holds */
+    ROCM_STEP_COLS = 128,    /* the columns that a wave takes at once */
+    ROCM_FRAGMENT_ROWS = 16, /* the side of an MFMA */
+    ROCM_PANEL_ROWS = 32,    /* two fragments: gate and up of the same 16 outputs, or else 32 outputs */
+    ROCM_DECODE_TILE = 16,   /* the pairs in a tile of the decode kernels */
+    ROCM_SHORT_TILE = 32,    /* and of the prefill kernels */
+    ROCM_MEDIUM_TILE = 64,
+    ROCM_TALL_TILE = 128,
     ROCM_DENSE_PIECES = 4,         /* the 16-byte loads that fill a lane with a block of 16-bit weights */
     ROCM_F32_TERMS = 3,            /* the bf16 values that add up to an f32 exactly */
+    ROCM_F16_TERMS = 2,            /* and to an f16 */
     ROCM_SUM_COLS = 4,             /* for each thread of the sum kernel */
     ROCM_COPY_COLS = 8,            /* for each thread of the pad and quantize kernels */
     ROCM_PREFILL_MXFP4_PANELS = 2, /* for each wave of a prefill kernel */
@@ -42,19 +46,20 @@ typedef struct rocm_matrix {
     uint32_t steps;
 } rocm_matrix;
 
-/* Which expert each pair goes to. Pair `token * slots + slot` is one row of work; slots past top_k are shared. */
-typedef struct rocm_picks {
+/* Which expert each pair goes to. Pair `token * per_token + choice` is one row of work. A token's first
+ * top_k choices are routed, and the rest are the shared experts. */
+typedef struct rocm_routing {
     const int32_t *ids;
     const int32_t *map; /* NULL if ids name this bank's experts */
     const float *weights;
     const float *shared_weights; /* NULL means 1 */
     uint32_t tokens;
-    uint32_t slots;
+    uint32_t per_token;
     uint32_t top_k;
     uint32_t num_experts; /* routed */
     uint32_t num_ids;
     uint32_t weight_on_input;
-} rocm_picks;
+} rocm_routing;
 
 /* A run of pairs that share an expert. */
 typedef struct rocm_tile {
@@ -70,7 +75,7 @@ typedef enum rocm_schedule_kind {
 } rocm_schedule_kind;
 
 typedef struct rocm_schedule {
-    rocm_picks picks;
+    rocm_routing routing;
     uint32_t *order; /* pairs by expert. The sort kernel writes these three. */
     rocm_tile *tiles;
     uint32_t *num_tiles;
@@ -93,21 +98,25 @@ typedef struct rocm_gemm_params {
     rocm_rows output; /* a row for each pair */
     moe_activation activation;
     uint32_t activate;      /* 1 to apply it, and any routing weight that belongs on the input */
-    uint32_t pairs_per_row; /* of the input: `slots` if it has a row for each token, else 1 */
+    uint32_t rounds_sums;   /* 1 to round each sum to bf16 first, as moe/config.h has it for FP4 inputs */
+    uint32_t pairs_per_row; /* of the input: `per_token` if it has a row for each token, else 1 */
     uint32_t groups_x;      /* the grid's width */
-    uint32_t steps;         /* of the input: those of the matrix, each once for every term of an f32 input */
+    uint32_t steps;         /* of the input: those of the matrix, each once for every term of the input */
     uint32_t step_ratio;    /* the matrix's steps over these, in 65536ths, rounded up */
-    uint32_t split_log2;    /* decode: 1 << this many waves share a panel, each taking a part of the columns */
+    uint32_t split_k_log2;  /* decode: split-K over 1 << this many waves */
+    uint32_t reserved;
 } rocm_gemm_params;
 
-/* For the pad and quantize kernels. Rows that are padded may have any length and alignment. */
+/* For the pad and quantize kernels. The rows that they read may have any length. */
 typedef struct rocm_copy_params {
     rocm_rows from;
     rocm_rows to;
+    uint32_t terms; /* pad: above 1, each value becomes this many of bf16 that add up to it */
+    uint32_t reserved;
 } rocm_copy_params;
 
 typedef struct rocm_sum_params {
-    rocm_picks picks;
+    rocm_routing routing;
     rocm_rows partials;
     rocm_rows output; /* of any length */
     uint32_t accumulate;
@@ -146,30 +155,34 @@ enum {
     ROCM_RATE_UNROLL = 8 /* the 16-byte loads, or the 16x16x32 products, in one round */
 };
 
-/* X(name, threads, argument, body). GEMMs are named by weights, activations and the pairs in a tile. */
+/* X(name, threads, argument, body). A GEMM's name gives its weights, its activations and the pairs in a tile. In a code
+ * object each name ends in the architecture, as in grouped_gemm_mxfp4_bf16_m16_gfx942. */
+#define ROCM_GEMM(X, name, body) X(grouped_gemm_##name, ROCM_THREADS, rocm_gemm_params, body)
+
+/* A decoder's kernels follow each other by the size of their tile. */
+#define ROCM_GEMMS(X, name, Weights)                                                                                   \
+    ROCM_GEMM(X, name##_m16, (gemm_decode<Step16<Weights>>))                                                           \
+    ROCM_GEMM(X, name##_m32, (gemm_prefill<Feed16<Weights, ROCM_SHORT_TILE>>))                                         \
+    ROCM_GEMM(X, name##_m64, (gemm_prefill<Feed16<Weights, ROCM_MEDIUM_TILE>>))
+
 #define ROCM_KERNELS_COMMON(X)                                                                                         \
-    X(decode_mxfp4_bf16_n16, ROCM_THREADS, rocm_gemm_params, (gemm_decode<Mxfp4Weights<MOE_BF16>>))                    \
-    X(prefill_mxfp4_bf16_n32, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<Mxfp4Weights<MOE_BF16>, 32>>))    \
-    X(prefill_mxfp4_bf16_n64, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<Mxfp4Weights<MOE_BF16>, 64>>))    \
-    X(decode_mxfp4_f16_n16, ROCM_THREADS, rocm_gemm_params, (gemm_decode<Mxfp4Weights<MOE_F16>>))                      \
-    X(prefill_mxfp4_f16_n32, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<Mxfp4Weights<MOE_F16>, 32>>))      \
-    X(prefill_mxfp4_f16_n64, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<Mxfp4Weights<MOE_F16>, 64>>))      \
-    X(decode_dense_bf16_n16, ROCM_THREADS, rocm_gemm_params, (gemm_decode<DenseWeights<MOE_BF16>>))                    \
-    X(prefill_dense_bf16_n32, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<DenseWeights<MOE_BF16>, 32>>))    \
-    X(prefill_dense_bf16_n64, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<DenseWeights<MOE_BF16>, 64>>))    \
-    X(decode_dense_f16_n16, ROCM_THREADS, rocm_gemm_params, (gemm_decode<DenseWeights<MOE_F16>>))                      \
-    X(prefill_dense_f16_n32, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<DenseWeights<MOE_F16>, 32>>))      \
-    X(prefill_dense_f16_n64, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<WideFeed<DenseWeights<MOE_F16>, 64>>))      \
+    ROCM_GEMMS(X, bf16_bf16, DenseWeights<MOE_BF16>)                                                                   \
+    ROCM_GEMMS(X, f16_f16, DenseWeights<MOE_F16>)                                                                      \
+    ROCM_GEMMS(X, mxfp4_bf16, Mxfp4Weights<MOE_BF16>)                                                                  \
+    ROCM_GEMMS(X, mxfp4_f16, Mxfp4Weights<MOE_F16>)                                                                    \
     X(sort_pairs, ROCM_SORT_THREADS, rocm_schedule, (sort_by_expert))                                                  \
     X(pad_rows, ROCM_THREADS, rocm_copy_params, (pad))                                                                 \
-    X(sum_slots, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                        \
+    X(sum_pairs, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                        \
     X(select_experts, ROCM_LANES, rocm_select_params, (select_for_token))                                              \
     X(rate_read, ROCM_THREADS, rocm_rate_params, (read_memory))                                                        \
     X(rate_multiply, ROCM_THREADS, rocm_rate_params, (keep_multiplying))
 
 #define ROCM_KERNELS_CDNA4(X)                                                                                          \
-    X(prefill_mxfp4_mxfp4_n64, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<Fp4Feed<64>>))                            \
-    X(prefill_mxfp4_mxfp4_n128, ROCM_THREADS, rocm_gemm_params, (gemm_prefill<Fp4Feed<128>>))                          \
-    X(quantize_rows, ROCM_THREADS, rocm_copy_params, (quantize))
+    ROCM_GEMM(X, mxfp4_mxfp4_from_bf16_m16, (gemm_decode<Fp4Step<MOE_BF16>>))                                          \
+    ROCM_GEMM(X, mxfp4_mxfp4_from_f16_m16, (gemm_decode<Fp4Step<MOE_F16>>))                                            \
+    ROCM_GEMM(X, mxfp4_mxfp4_from_f32_m16, (gemm_decode<Fp4Step<MOE_F32>>))                                            \
+    ROCM_GEMM(X, mxfp4_mxfp4_m64, (gemm_prefill<Fp4Feed<ROCM_MEDIUM_TILE>>))                                           \
+    ROCM_GEMM(X, mxfp4_mxfp4_m128, (gemm_prefill<Fp4Feed<ROCM_TALL_TILE>>))                                            \
+    X(quantize_rows_mxfp4, ROCM_THREADS, rocm_copy_params, (quantize))
 
 #endif

@@ -40,16 +40,16 @@ DEVICE f32x4 apply_function(const moe_activation &activation, f32x4 values)
 // The routing weight, if it belongs on this GEMM's input. It commutes with the product, though not with the bias.
 DEVICE float input_weight(const rocm_gemm_params &params, u32 pair)
 {
-    const rocm_picks &picks = params.schedule.picks;
-    if (!params.activate || !picks.weight_on_input || pair % picks.slots >= picks.top_k)
+    const rocm_routing &routing = params.schedule.routing;
+    if (!params.activate || !routing.weight_on_input || pair % routing.per_token >= routing.top_k)
         return 1.0F;
-    return load(picks.weights + pair / picks.slots * picks.top_k + pair % picks.slots);
+    return load(routing.weights + pair / routing.per_token * routing.top_k + pair % routing.per_token);
 }
 
-class PanelWriter
+class Epilogue
 {
   public:
-    DEVICE PanelWriter(const rocm_gemm_params &params, u32 expert, u32 panel) : params_(params), panel_(panel)
+    DEVICE Epilogue(const rocm_gemm_params &params, u32 expert, u32 panel) : params_(params), panel_(panel)
     {
         const rocm_matrix &matrix = params.matrix;
         UNROLL
@@ -64,8 +64,8 @@ class PanelWriter
     {
         const moe_activation &activation = params_.activation;
         const float weight = input_weight(params_, pair);
-        first = first * factors_[0] * weight + bias_[0];
-        second = second * factors_[1] * weight + bias_[1];
+        first = product(first, 0) * weight + bias_[0];
+        second = product(second, 1) * weight + bias_[1];
         if (params_.activate) {
             first = apply_function(activation, first);
             if (!(activation.flags & MOE_ACTIVATION_UNGATED)) {
@@ -82,6 +82,13 @@ class PanelWriter
     }
 
   private:
+    DEVICE f32x4 product(f32x4 sums, u32 fragment) const
+    {
+        if (GCN_CDNA4 && params_.rounds_sums)
+            sums = widen4(MOE_BF16, narrow4(MOE_BF16, sums));
+        return sums * factors_[fragment];
+    }
+
     DEVICE static u32 first_row(u32 fragment)
     {
         return fragment * ROCM_FRAGMENT_ROWS + lane_quarter() * 4;

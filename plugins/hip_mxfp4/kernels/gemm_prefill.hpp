@@ -12,7 +12,7 @@
 #include "kernels/weights.hpp"
 
 template <class WeightsType, u32 Pairs>
-class WideFeed
+class Feed16
 {
   public:
     using Weights = WeightsType;
@@ -24,7 +24,7 @@ class WideFeed
     };
 
     // Sixteen neighbouring threads read the 256 bytes that one pair has in a step.
-    DEVICE WideFeed(const rocm_gemm_params &params, const rocm_tile &tile) : input_(params.input)
+    DEVICE Feed16(const rocm_gemm_params &params, const rocm_tile &tile) : input_(params.input)
     {
         UNROLL
         for (u32 group = 0; group < groups; group++) {
@@ -139,8 +139,8 @@ class Fp4Feed
             for (u32 panel = 0; panel < panels; panel++) {
                 const Weights &w = weights[panel];
                 f32x4(&sum)[2] = sums[panel][group];
-                sum[0] = mfma_16x16x128_fp4<0>(w.codes[0], w.scales, codes, scale, sum[0]);
-                sum[1] = mfma_16x16x128_fp4<1>(w.codes[1], w.scales, codes, scale, sum[1]);
+                sum[0] = mfma_16x16x128_fp4(w.codes[0], w.scales, codes, scale, sum[0]);
+                sum[1] = mfma_16x16x128_fp4(w.codes[1], w.scales >> 8, codes, scale, sum[1]);
             }
         }
     }
@@ -240,11 +240,11 @@ DEVICE void gemm_prefill(const rocm_gemm_params &params)
     for (u32 i = 0; i < Feed::panels; i++) {
         if (first_panel + i >= params.matrix.panels)
             return;
-        const PanelWriter writer(params, tile.expert, first_panel + i);
+        const Epilogue epilogue(params, tile.expert, first_panel + i);
         UNROLL
         for (u32 group = 0; group < Feed::groups; group++) {
             if (group * 16 + lane_column() < tile.count)
-                writer.write(pairs[group], sums[i][group][0], sums[i][group][1]);
+                epilogue.write(pairs[group], sums[i][group][0], sums[i][group][1]);
         }
     }
 }

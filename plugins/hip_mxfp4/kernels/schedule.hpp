@@ -6,26 +6,28 @@
 
 constexpr u32 no_expert = ~0U;
 
-DEVICE u32 expert_of(const rocm_picks &picks, u32 token, u32 slot)
+DEVICE u32 expert_of(const rocm_routing &routing, u32 token, u32 choice)
 {
-    if (slot >= picks.top_k)
-        return picks.num_experts + slot - picks.top_k;
-    const u32 id = load(picks.ids + token * picks.top_k + slot);
-    if (id >= picks.num_ids)
+    if (choice >= routing.top_k)
+        return routing.num_experts + choice - routing.top_k;
+    const u32 id = load(routing.ids + token * routing.top_k + choice);
+    if (id >= routing.num_ids)
         return no_expert;
-    return picks.map ? load(picks.map + id) : id;
+    return routing.map ? load(routing.map + id) : id;
 }
 
-DEVICE u32 expert_of(const rocm_picks &picks, u32 pair)
+DEVICE u32 expert_of(const rocm_routing &routing, u32 pair)
 {
-    return pair < picks.tokens * picks.slots ? expert_of(picks, pair / picks.slots, pair % picks.slots) : no_expert;
+    return pair < routing.tokens * routing.per_token
+               ? expert_of(routing, pair / routing.per_token, pair % routing.per_token)
+               : no_expert;
 }
 
 DEVICE u32 count_tiles(const rocm_schedule &schedule)
 {
     if (schedule.kind == ROCM_SCHEDULE_SORTED)
         return load(schedule.num_tiles);
-    return (schedule.picks.tokens + schedule.tile_pairs - 1) / schedule.tile_pairs * schedule.picks.slots;
+    return (schedule.routing.tokens + schedule.tile_pairs - 1) / schedule.tile_pairs * schedule.routing.per_token;
 }
 
 // For direct and sorted schedules.
@@ -33,8 +35,8 @@ DEVICE rocm_tile find_tile(const rocm_schedule &schedule, u32 index)
 {
     if (schedule.kind == ROCM_SCHEDULE_SORTED)
         return load(schedule.tiles + index);
-    const u32 first = index / schedule.picks.slots * schedule.tile_pairs;
-    return {index % schedule.picks.slots, first, lesser(schedule.picks.tokens - first, schedule.tile_pairs)};
+    const u32 first = index / schedule.routing.per_token * schedule.tile_pairs;
+    return {index % schedule.routing.per_token, first, lesser(schedule.routing.tokens - first, schedule.tile_pairs)};
 }
 
 // Columns past a tile's end repeat its last pair. An MFMA keeps columns apart, so loads need no mask: only stores do.
@@ -43,7 +45,7 @@ DEVICE u32 pair_at(const rocm_schedule &schedule, const rocm_tile &tile, u32 col
     const u32 position = tile.first + lesser(column, tile.count - 1);
     if (schedule.kind == ROCM_SCHEDULE_SORTED)
         return load(schedule.order + position);
-    return position * schedule.picks.slots + tile.expert;
+    return position * schedule.routing.per_token + tile.expert;
 }
 
 // What one lane of a decode kernel works on. `count` is 0 if there is nothing.
@@ -54,9 +56,9 @@ struct Assignment {
 };
 
 // Lane l looks at pair l. Of an expert's pairs, the first and every sixteenth after it leads a tile.
-DEVICE Assignment assign_by_ballot(const rocm_picks &picks, u32 leader)
+DEVICE Assignment assign_by_ballot(const rocm_routing &routing, u32 leader)
 {
-    const u32 own = expert_of(picks, lane_index());
+    const u32 own = expert_of(routing, lane_index());
     const u32 expert = read_lane(own, leader);
     const u64 alike = ballot(own == expert);
     u64 rest = alike >> leader << leader;
@@ -73,7 +75,7 @@ DEVICE Assignment assign_by_ballot(const rocm_picks &picks, u32 leader)
 DEVICE Assignment assign(const rocm_schedule &schedule, u32 index)
 {
     if (schedule.kind == ROCM_SCHEDULE_BALLOT)
-        return assign_by_ballot(schedule.picks, index);
+        return assign_by_ballot(schedule.routing, index);
     if (index >= count_tiles(schedule))
         return {};
     const rocm_tile tile = find_tile(schedule, index);
@@ -82,14 +84,14 @@ DEVICE Assignment assign(const rocm_schedule &schedule, u32 index)
 
 // Calls visit(pair, expert) for each pair that has an expert, with several loads in flight for each thread.
 template <class Visit>
-DEVICE void for_each_pair(const rocm_picks &picks, Visit visit)
+DEVICE void for_each_pair(const rocm_routing &routing, Visit visit)
 {
     constexpr u32 batch = 4;
-    for (u32 first = thread_index(); first < picks.tokens * picks.slots; first += batch * ROCM_SORT_THREADS) {
+    for (u32 first = thread_index(); first < routing.tokens * routing.per_token; first += batch * ROCM_SORT_THREADS) {
         u32 experts[batch];
         UNROLL
         for (u32 i = 0; i < batch; i++)
-            experts[i] = expert_of(picks, first + i * ROCM_SORT_THREADS);
+            experts[i] = expert_of(routing, first + i * ROCM_SORT_THREADS);
         UNROLL
         for (u32 i = 0; i < batch; i++) {
             if (experts[i] != no_expert)
@@ -103,8 +105,8 @@ DEVICE void for_each_pair(const rocm_picks &picks, Visit visit)
 // LDS: a word for each expert, and two more.
 DEVICE void sort_by_expert(const rocm_schedule &schedule)
 {
-    const rocm_picks &picks = schedule.picks;
-    const u32 experts = picks.num_experts + picks.slots - picks.top_k;
+    const rocm_routing &routing = schedule.routing;
+    const u32 experts = routing.num_experts + routing.per_token - routing.top_k;
     u32 *const cursors = dynamic_lds(experts + 2);
     u32 *const pairs_placed = cursors + experts;
     u32 *const tiles_placed = pairs_placed + 1;
@@ -112,7 +114,7 @@ DEVICE void sort_by_expert(const rocm_schedule &schedule)
     for (u32 i = thread_index(); i < experts + 2; i += ROCM_SORT_THREADS)
         cursors[i] = 0;
     barrier();
-    for_each_pair(picks, [&](u32, u32 expert) { lds_fetch_add(cursors + expert, 1); });
+    for_each_pair(routing, [&](u32, u32 expert) { lds_fetch_add(cursors + expert, 1); });
     barrier();
 
     for (u32 expert = thread_index(); expert < experts; expert += ROCM_SORT_THREADS) {
@@ -125,7 +127,7 @@ DEVICE void sort_by_expert(const rocm_schedule &schedule)
     }
     barrier();
 
-    for_each_pair(picks,
+    for_each_pair(routing,
                   [&](u32 pair, u32 expert) { store(schedule.order + lds_fetch_add(cursors + expert, 1), pair); });
     if (thread_index() == 0)
         store(schedule.num_tiles, *tiles_placed);

@@ -1,5 +1,5 @@
 // From a token's logits to its experts and their weights, by one wave. Lane l owns experts l, l + 64 and so on, and
-// ends up holding slot l. LDS: two words for each expert, and one for each group.
+// ends up holding choice l. LDS: two words for each expert, and one for each group.
 #pragma once
 
 #include "kernels/wave.hpp"
@@ -68,11 +68,11 @@ class Selector
 
         u32 id = 0;
         float weight = 0;
-        for (u32 slot = 0; slot < params_.top_k; slot++) {
+        for (u32 choice = 0; choice < params_.top_k; choice++) {
             const u32 expert = take_best(keys_, count_);
             const float score = router_.scoring == MOE_SCORE_SPARSEMIXER ? sparse_share(expert) : score_of(expert);
-            id = slot == lane_index() ? expert : id;
-            weight = slot == lane_index() ? score : weight;
+            id = choice == lane_index() ? expert : id;
+            weight = choice == lane_index() ? score : weight;
         }
         if (router_.flags & MOE_ROUTER_NORMALIZE)
             weight /= greater(wave_sum(weight) + router_.norm_epsilon, router_.norm_min);

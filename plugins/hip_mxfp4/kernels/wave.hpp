@@ -116,6 +116,16 @@ DEVICE f32x4 widen4(moe_dtype type, u32x2 codes)
                  widen(type, codes[1] >> 16)};
 }
 
+struct Eight {
+    f32x4 low;
+    f32x4 high;
+};
+
+DEVICE Eight widen8(moe_dtype type, u32x4 codes)
+{
+    return {widen4(type, u32x2{codes[0], codes[1]}), widen4(type, u32x2{codes[2], codes[3]})};
+}
+
 DEVICE u32x2 narrow4(moe_dtype type, f32x4 values)
 {
     return u32x2{narrow(type, values[0]) | u32{narrow(type, values[1])} << 16,

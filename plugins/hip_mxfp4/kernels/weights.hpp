@@ -26,7 +26,7 @@ DEVICE T load_weights(const T *address)
 #if GCN_CDNA4
 
 template <moe_dtype Type>
-DEVICE u32x4 decode_fp4(u32 codes, u32 scales, u32 fragment)
+DEVICE u32x4 dequantize_fp4(u32 codes, u32 scales, u32 fragment)
 {
     const float scale = bit_cast<float>((scales >> 8 * fragment & 0xff) << 23);
     return u32x4{fp4_to_pair<Type, 0>(codes, scale), fp4_to_pair<Type, 1>(codes, scale),
@@ -78,7 +78,7 @@ DEVICE u32x2 look_up_four(const Fp4Tables &tables, u32 codes)
 
 // The packer places the other four weights so that one rotation brings magnitudes and signs to those same bits.
 template <moe_dtype Type>
-DEVICE u32x4 decode_fp4(u32 codes, u32 scales, u32 fragment)
+DEVICE u32x4 dequantize_fp4(u32 codes, u32 scales, u32 fragment)
 {
     const Fp4Tables tables = make_fp4_tables<Type>(scales, fragment); // the same for a block's four calls
     const u32x2 first = look_up_four<Type>(tables, codes);
@@ -108,7 +108,7 @@ struct Mxfp4Weights {
 
     DEVICE u32x4 operand(u32 fragment, u32 piece) const
     {
-        return decode_fp4<Type>(codes[fragment][piece], scales, fragment);
+        return dequantize_fp4<Type>(codes[fragment][piece], scales, fragment);
     }
 };
 

@@ -1,11 +1,12 @@
 /* Reads the real code objects: what the compiler made of the kernels is all that we can know of their speed.
- * It prints the figures that docs/backends.md gives. */
+ * It prints the figures that docs/rocm.md gives. */
 #include "base/numeric.h"
 #include "metadata.h"
 #include "support/files.h"
 #include "support/process.h"
 #include "support/test.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -40,6 +41,9 @@ enum {
     EXIT_SKIPPED = 77
 };
 
+/* The memory of an MI355X leaves time for 2.6. */
+static const double most_per_weight_quantizing = 1.5;
+
 static bool starts_with(const char *text, const char *prefix)
 {
     return strncmp(text, prefix, strlen(prefix)) == 0;
@@ -47,7 +51,7 @@ static bool starts_with(const char *text, const char *prefix)
 
 static bool is_gemm(const kernel_metadata *kernel)
 {
-    return starts_with(kernel->name, "decode_") || starts_with(kernel->name, "prefill_");
+    return starts_with(kernel->name, "grouped_gemm_");
 }
 
 static loop count_instructions(const char *from, const char *to)
@@ -131,28 +135,30 @@ static void kernels_fit_two_waves_without_scratch(void **state)
 static void check_loop(const architecture *arch, const kernel_metadata *kernel)
 {
     const loop counts = main_loop(arch, kernel->name);
-    const bool decode = starts_with(kernel->name, "decode_");
-    const bool mxfp4 = strstr(kernel->name, "code_mxfp4") || strstr(kernel->name, "fill_mxfp4");
+    const bool mxfp4 = strstr(kernel->name, "gemm_mxfp4");
     const bool fp4_input = strstr(kernel->name, "mxfp4_mxfp4");
-    const uint32_t groups = strtoul(strrchr(kernel->name, 'n') + 1, NULL, 10) / 16;
+    const uint32_t groups = strtoul(strrchr(kernel->name, 'm') + 1, NULL, 10) / 16;
+    const bool decode = groups == 1;
     /* What one lane does in one trip round the loop. */
     const uint32_t weights = counts.mfma / groups * (fp4_input ? 128 : arch->mfma_depth) / 4;
     const uint32_t weight_loads = weights / (mxfp4 ? 32 : 8);
     const double per_weight = (double)(counts.vector + counts.mfma) / weights;
-    print_message("%s %-25s %3u registers, %u waves a SIMD; a weight: %.2f vector and MFMA, %.2f in all\n", arch->name,
-                  kernel->name, kernel->vector_registers, waves_per_simd(arch, kernel), per_weight,
-                  (double)counts.total / weights);
+    print_message("%-46s %3u registers, %u waves a SIMD; a weight: %.2f vector and MFMA, %.2f in all\n", kernel->name,
+                  kernel->vector_registers, waves_per_simd(arch, kernel), per_weight, (double)counts.total / weights);
 
     /* Everything is loaded 128 bits at a time but the scales, of which a panel has one load a step. */
-    const uint32_t input_loads = decode ? 8 : fp4_input ? groups / 4 : groups;
+    const uint32_t input_loads = strstr(kernel->name, "from_f32") ? 16 : decode ? 8 : fp4_input ? groups / 4 : groups;
     assert_int_equal(counts.wide_loads, weight_loads + input_loads);
-    assert_int_equal(counts.narrow_loads, (mxfp4 ? weight_loads / 2 : 0) + (fp4_input ? input_loads : 0));
+    assert_int_equal(counts.narrow_loads, (mxfp4 ? weight_loads / 2 : 0) + (fp4_input && !decode ? input_loads : 0));
     assert_int_equal(counts.barriers, !decode);
     assert_int_equal(counts.scaled_mfma, fp4_input ? counts.mfma : 0);
-    assert_int_equal(counts.conversions, mxfp4 && !fp4_input && arch->mfma_depth == 32 ? weights / 2 : 0);
+    if (fp4_input) /* a lane quantizes one block of activations for its two of weights */
+        assert_int_equal(counts.conversions, decode ? weights / 4 : 0);
+    else
+        assert_int_equal(counts.conversions, mxfp4 && arch->mfma_depth == 32 ? weights / 2 : 0);
     if (decode) {
         assert_int_equal(counts.full_waits, 0);
-        assert_true(per_weight <= arch->most_per_weight);
+        assert_true(per_weight <= (fp4_input ? most_per_weight_quantizing : arch->most_per_weight));
     }
 }
 
@@ -163,6 +169,44 @@ static void gemm_loops_are_lean(void **state)
         if (is_gemm(&arch->metadata.kernels[i]))
             check_loop(arch, &arch->metadata.kernels[i]);
     }
+}
+
+/* The register that an operand such as v7 or v[4:7] starts at, and the last one. */
+static void read_registers(const char *operand, unsigned long range[2])
+{
+    char *end = NULL;
+    range[0] = range[1] = strtoul(operand + 1 + (operand[1] == '['), &end, 10);
+    if (*end == ':')
+        range[1] = strtoul(end + 1, NULL, 10);
+}
+
+/* A compiler may drop the selector of a scale's byte, so the kernels must need none. If one was needed, it either shows
+ * in the code, or else it was dropped and two fragments in a row take their scales from one unchanged register. */
+static void scaled_mfmas_select_no_byte(void **state)
+{
+    const architecture *arch = *state;
+    char last_weights[16] = "";
+    unsigned long last_scale[2] = {ULONG_MAX, ULONG_MAX};
+    uint32_t seen = 0;
+    for (const char *at = strchr(arch->listing.out, '\t'); at; at = strchr(at + 1, '\t')) {
+        char line[256], result[16], weights[16], scale[16];
+        unsigned long range[2];
+        snprintf(line, sizeof line, "%.*s", (int)strcspn(at + 1, "/\n"), at + 1);
+        if (sscanf(line, "v_mfma_scale_%*s %*s %15s %*s %*s %15s", weights, scale) == 2) {
+            read_registers(scale, range);
+            if (strstr(line, "[1,") || strstr(line, ",1,") ||
+                (range[0] == last_scale[0] && strcmp(weights, last_weights) != 0))
+                fail_msg("this depends on the selector: %s", line);
+            memcpy(last_weights, weights, sizeof weights);
+            memcpy(last_scale, range, sizeof range);
+            seen++;
+        } else if (sscanf(line, "%*s %15s", result) == 1 && result[0] == 'v') {
+            read_registers(result, range);
+            if (range[0] <= last_scale[0] && last_scale[0] <= range[1])
+                last_scale[0] = ULONG_MAX;
+        }
+    }
+    assert_int_equal(seen > 0, strcmp(arch->name, "gfx950") == 0);
 }
 
 static architecture *current;
@@ -184,11 +228,12 @@ int main(void)
     static architecture archs[] = {
         {.name = "gfx90a", .version = 4, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
         {.name = "gfx942", .version = 5, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
-        {.name = "gfx950", .version = 5, .gemms = 14, .lds_bytes = 160 << 10, .mfma_depth = 32, .most_per_weight = 1},
+        {.name = "gfx950", .version = 5, .gemms = 17, .lds_bytes = 160 << 10, .mfma_depth = 32, .most_per_weight = 1},
     };
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_fit_two_waves_without_scratch),
         cmocka_unit_test(gemm_loops_are_lean),
+        cmocka_unit_test(scaled_mfmas_select_no_byte),
     };
     if (access(OBJDUMP, X_OK) != 0) {
         puts("there is no llvm-objdump beside the HIP compiler; on Debian, install llvm-22");

@@ -51,6 +51,27 @@ static void running_out_of_memory_is_an_error(void **state)
     assert_contains(error.message, "no room for 1099511627776 more bytes");
 }
 
+/* On gfx90a the MFMA would take every one of these inputs for zero. */
+static void subnormal_f16_inputs_count(void **state)
+{
+    (void)state;
+    const moe_router router = MOE_INIT(moe_router, .format.element = MOE_F16);
+    format = expert_format("mxfp4");
+    moe_layer_config config = layer_config(MOE_F16, &format, 4, 2, 160, 64);
+    config.router = &router;
+    moe_weights weights = synthetic_open(&config, (synthetic_options){.seed = 1, .inner_gain = 1e5F});
+    batch tokens = draw_batch(&config, 30, ROUTING_HIDDEN_STATES);
+    for (uint32_t i = 0; i < tokens.tokens * tokens.hidden_size; i++) {
+        tokens.input[i] = moe_f16_decode(moe_f16_encode(tokens.input[i] * 1e-5F));
+        assert_true(fabsf(tokens.input[i]) < 0x1p-14F);
+    }
+    float *output = run_on_gpu(&config, &weights, &tokens);
+    assert_right(&config, &weights, &tokens, output);
+    free(output);
+    batch_free(&tokens);
+    synthetic_close(&weights);
+}
+
 /* The emulator faults if memory, modules or streams of two devices meet. */
 static void the_second_device_works_and_the_current_one_is_kept(void **state)
 {
@@ -164,6 +185,7 @@ int main(void)
         cmocka_unit_test(the_device_is_described),
         cmocka_unit_test(a_missing_device_is_named),
         cmocka_unit_test(running_out_of_memory_is_an_error),
+        cmocka_unit_test(subnormal_f16_inputs_count),
         cmocka_unit_test(the_second_device_works_and_the_current_one_is_kept),
         cmocka_unit_test(a_run_only_queues_work_on_the_hosts_stream),
         cmocka_unit_test(any_failed_call_is_reported_and_leaks_nothing),

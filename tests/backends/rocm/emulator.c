@@ -98,25 +98,26 @@ static void only_the_devices_own_code_loads(void **state)
     hipFunction_t function = NULL;
     assert_int_equal(load_code_object(MOE_BINARY_DIR "/plugins/hip_mxfp4/gfx950.hsaco", &other),
                      hipErrorNoBinaryForGpu);
-    assert_int_equal(hipModuleGetFunction(&function, module, "quantize_rows"), hipErrorNotFound);
+    assert_int_equal(hipModuleGetFunction(&function, module, "quantize_rows_mxfp4_gfx942"), hipErrorNotFound);
 }
 
 static void launches_are_held_to_the_metadata(void **state)
 {
     (void)state;
-    rocm_copy_params nothing = {0};
-    assert_int_equal(launch("pad_rows", ROCM_THREADS, 0, &nothing, sizeof nothing), hipSuccess);
-    assert_int_equal(launch("pad_rows", ROCM_THREADS, 0, &nothing, sizeof nothing - 8), hipErrorInvalidValue);
-    assert_int_equal(launch("pad_rows", 2 * ROCM_THREADS, 0, &nothing, sizeof nothing), hipErrorInvalidValue);
-    assert_int_equal(launch("pad_rows", ROCM_THREADS, 65540, &nothing, sizeof nothing), hipErrorInvalidValue);
-    rocm_schedule schedule = {.picks.num_experts = 8};
-    assert_int_equal(launch("sort_pairs", ROCM_SORT_THREADS, 32, &schedule, sizeof schedule), hipErrorIllegalAddress);
+    rocm_copy_params nothing = {.terms = 1};
+    assert_int_equal(launch("pad_rows_gfx942", ROCM_THREADS, 0, &nothing, sizeof nothing), hipSuccess);
+    assert_int_equal(launch("pad_rows_gfx942", ROCM_THREADS, 0, &nothing, sizeof nothing - 8), hipErrorInvalidValue);
+    assert_int_equal(launch("pad_rows_gfx942", 2 * ROCM_THREADS, 0, &nothing, sizeof nothing), hipErrorInvalidValue);
+    assert_int_equal(launch("pad_rows_gfx942", ROCM_THREADS, 65540, &nothing, sizeof nothing), hipErrorInvalidValue);
+    rocm_schedule schedule = {.routing.num_experts = 8};
+    assert_int_equal(launch("sort_pairs_gfx942", ROCM_SORT_THREADS, 32, &schedule, sizeof schedule),
+                     hipErrorIllegalAddress);
 }
 
 static hipError_t copy_row(void *from, void *to, uint32_t cols)
 {
-    rocm_copy_params params = {{from, NULL, cols, MOE_BF16}, {to, NULL, cols, MOE_BF16}};
-    return launch("pad_rows", ROCM_THREADS, 0, &params, sizeof params);
+    rocm_copy_params params = {{from, NULL, cols, MOE_BF16}, {to, NULL, cols, MOE_BF16}, 1, 0};
+    return launch("pad_rows_gfx942", ROCM_THREADS, 0, &params, sizeof params);
 }
 
 static void kernels_reach_only_live_device_memory(void **state)

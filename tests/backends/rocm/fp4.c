@@ -1,5 +1,5 @@
 /* FP4 on both sides of the product: weights over the whole range of their scales, and activations where a checkpoint
- * declares them. `reference` never quantizes an activation, so this file has plain loops that do. */
+ * declares them. */
 #include "rig.h"
 
 #include <stdlib.h>
@@ -99,58 +99,14 @@ static void f16_rows_follow_their_largest_real_block(void **state)
 
 /* ---- Activations ---- */
 
-/* Quark's rule: the scale puts a block's largest magnitude between 3.5 and 7. */
-static void quantize(float *values, uint32_t count)
-{
-    for (float *block = values; block < values + count; block += BLOCK) {
-        float largest = 0;
-        for (int i = 0; i < BLOCK; i++)
-            largest = fmaxf(largest, fabsf(block[i]));
-        const float scale = largest > 0 ? ldexpf(1, ilogb(largest / 3.5)) : 1;
-        for (int i = 0; i < BLOCK; i++)
-            block[i] = moe_fp4_e2m1_decode(moe_fp4_e2m1_encode(block[i] / scale)) * scale;
-    }
-}
-
-static double dot(moe_role role, uint32_t expert, uint32_t row, const float *input)
-{
-    double sum = 0;
-    for (uint32_t col = 0, i = row * cols_of(role); col < cols_of(role); col++, i++)
-        sum += (double)input[col] * moe_fp4_e2m1_decode(moe_nibble(codes[role][expert], i)) *
-               moe_e8m0_decode(scales[role][expert][i / BLOCK]);
-    return sum;
-}
-
-static void compute_token(const batch *tokens, size_t token, float *output)
-{
-    float input[HIDDEN], activated[WIDTH];
-    memcpy(input, tokens->input + token * HIDDEN, sizeof input);
-    if (format.up.input_element)
-        quantize(input, HIDDEN);
-    for (uint32_t row = 0; row < WIDTH; row++) {
-        const double gate = dot(MOE_ROLE_GATE, tokens->ids[token], row, input);
-        activated[row] = gate / (1 + exp(-gate)) * dot(MOE_ROLE_UP, tokens->ids[token], row, input);
-    }
-    round_to(MOE_BF16, activated, WIDTH);
-    if (format.down.input_element)
-        quantize(activated, WIDTH);
-    for (uint32_t row = 0; row < HIDDEN; row++)
-        output[row] = tokens->weights[token] * dot(MOE_ROLE_DOWN, tokens->ids[token], row, activated);
-}
-
 /* Returns the kernels that ran. One token is all zeros, whose blocks have no natural scale. */
 static const char *check_quantized(const moe_layer_config *config, uint32_t count)
 {
+    assert_int_equal(reported_quantizing(config), 1U << MOE_PART_EXPERTS);
     batch tokens = draw_batch(config, count, ROUTING_SKEWED);
     memset(tokens.input + HIDDEN, 0, HIDDEN * sizeof(float));
     float *output = run_on_gpu(config, &weights, &tokens);
-    float *expected = allocate((size_t)count * HIDDEN, sizeof *expected);
-    for (size_t token = 0; token < count; token++)
-        compute_token(&tokens, token, expected + token * HIDDEN);
-    double largest = 0;
-    assert_ok(judge_output(output, expected, &tokens, 1e-2, &largest, &error));
-    print_message("%u tokens: %.4f from the quantizing loops\n", count, largest);
-    free(expected);
+    assert_right(config, &weights, &tokens, output);
     free(output);
     batch_free(&tokens);
     return emulator_take_log();
@@ -164,26 +120,34 @@ static void require_gfx950(void)
     }
 }
 
-static void declared_inputs_go_through_the_scaled_mfma(void **state)
+#define W4A4 "grouped_gemm_mxfp4_mxfp4_"
+#define QUANTIZE "quantize_rows_mxfp4 "
+
+static void declared_inputs_are_quantized_at_every_size(void **state)
 {
     (void)state;
     require_gfx950();
     moe_layer_config config = draw_layer(MOE_BF16, true, true);
-    assert_string_equal(check_quantized(&config, 65), "sort_pairs quantize_rows prefill_mxfp4_mxfp4_n64 "
-                                                      "quantize_rows prefill_mxfp4_mxfp4_n64 sum_slots ");
+    assert_string_equal(check_quantized(&config, 3), W4A4 "from_bf16_m16 " W4A4 "from_f32_m16 sum_pairs ");
+    assert_string_equal(check_quantized(&config, 65),
+                        "sort_pairs " QUANTIZE W4A4 "m64 " QUANTIZE W4A4 "m64 sum_pairs ");
     config = draw_layer(MOE_F16, true, true);
-    assert_string_equal(check_quantized(&config, 259), "sort_pairs quantize_rows prefill_mxfp4_mxfp4_n128 "
-                                                       "quantize_rows prefill_mxfp4_mxfp4_n128 sum_slots ");
+    assert_contains(check_quantized(&config, 3), W4A4 "from_f16_m16 ");
+    assert_string_equal(check_quantized(&config, 259),
+                        "sort_pairs " QUANTIZE W4A4 "m128 " QUANTIZE W4A4 "m128 sum_pairs ");
 }
 
 static void each_projection_follows_its_own_declaration(void **state)
 {
     (void)state;
     require_gfx950();
-    moe_layer_config config = draw_layer(MOE_BF16, true, false);
-    assert_contains(check_quantized(&config, 200), "prefill_mxfp4_mxfp4_n64 prefill_mxfp4_bf16_n64");
-    config = draw_layer(MOE_BF16, false, true);
-    assert_contains(check_quantized(&config, 200), "prefill_mxfp4_bf16_n64 quantize_rows prefill_mxfp4_mxfp4_n64");
+    static const uint32_t counts[] = {30, 200}; /* alone, the two GEMMs would choose different tiles for both */
+    for (size_t i = 0; i < MOE_COUNT_OF(counts); i++) {
+        moe_layer_config config = draw_layer(MOE_BF16, true, false);
+        assert_contains(check_quantized(&config, counts[i]), W4A4 "m64 grouped_gemm_mxfp4_bf16_m64");
+        config = draw_layer(MOE_BF16, false, true);
+        assert_contains(check_quantized(&config, counts[i]), "mxfp4_bf16_m64 " QUANTIZE W4A4 "m64");
+    }
 }
 
 static void a_nan_stays_in_its_token_and_is_not_hidden(void **state)
@@ -191,25 +155,41 @@ static void a_nan_stays_in_its_token_and_is_not_hidden(void **state)
     (void)state;
     require_gfx950();
     const moe_layer_config config = draw_layer(MOE_BF16, true, true);
-    batch tokens = draw_batch(&config, 70, ROUTING_UNIFORM);
-    tokens.input[5 * HIDDEN + 40] = NAN;
-    float *output = run_on_gpu(&config, &weights, &tokens);
-    assert_contains(emulator_take_log(), "quantize_rows");
-    for (uint32_t i = 0; i < tokens.tokens * HIDDEN; i++)
-        assert_int_equal(isnan(output[i]) != 0, i / HIDDEN == 5);
-    free(output);
-    batch_free(&tokens);
+    for (uint32_t count = 7; count <= 70; count *= 10) {
+        batch tokens = draw_batch(&config, count, ROUTING_UNIFORM);
+        tokens.input[5 * HIDDEN + 40] = NAN;
+        float *output = run_on_gpu(&config, &weights, &tokens);
+        assert_contains(emulator_take_log(), count == 7 ? W4A4 "from_bf16" : QUANTIZE);
+        for (uint32_t i = 0; i < tokens.tokens * HIDDEN; i++)
+            assert_int_equal(isnan(output[i]) != 0, i / HIDDEN == 5);
+        free(output);
+        batch_free(&tokens);
+    }
+}
+
+static void assert_keeps_inputs(const moe_layer_config *config)
+{
+    assert_int_equal(reported_quantizing(config), 0);
+    assert_lacks(check_layer(config, 3, ROUTING_UNIFORM), W4A4);
+    assert_lacks(check_layer(config, 200, ROUTING_UNIFORM), W4A4);
 }
 
 static void otherwise_inputs_keep_16_bits(void **state)
 {
     (void)state;
     moe_layer_config config = draw_layer(MOE_BF16, true, true);
-    assert_lacks(check_layer(&config, is_gfx950() ? 64 : 200, ROUTING_UNIFORM), "quantize_rows");
-    config.flags = MOE_LAYER_BATCH_INVARIANT;
-    assert_lacks(check_layer(&config, 200, ROUTING_UNIFORM), "quantize_rows");
+    config.flags = is_gfx950() ? MOE_LAYER_KEEP_INPUTS : 0;
+    assert_keeps_inputs(&config);
     config = draw_layer(MOE_BF16, false, false);
-    assert_lacks(check_layer(&config, 200, ROUTING_UNIFORM), "quantize_rows");
+    assert_keeps_inputs(&config);
+    /* One declaration cannot be followed, so none is. */
+    config = draw_layer(MOE_BF16, true, true);
+    format.down.input_element = MOE_FP8_E4M3;
+    assert_keeps_inputs(&config);
+    config.flags = MOE_LAYER_QUANTIZE_INPUTS;
+    moe_plan *plan = NULL;
+    assert_int_equal(plan_or_fail(gpu, &config, "hip_mxfp4", &plan, &error), MOE_ERROR_UNSUPPORTED);
+    assert_contains(error.message, "quantizes inputs only on gfx950");
 }
 
 int main(void)
@@ -217,7 +197,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(scales_far_from_one_are_exact),
         cmocka_unit_test(f16_rows_follow_their_largest_real_block),
-        cmocka_unit_test(declared_inputs_go_through_the_scaled_mfma),
+        cmocka_unit_test(declared_inputs_are_quantized_at_every_size),
         cmocka_unit_test(each_projection_follows_its_own_declaration),
         cmocka_unit_test(a_nan_stays_in_its_token_and_is_not_hidden),
         cmocka_unit_test(otherwise_inputs_keep_16_bits),

@@ -9,16 +9,15 @@ static void every_gemm_kernel_is_right(void **state)
 {
     (void)state;
     static const struct {
-        const char *family;
         uint32_t tile, tokens;
-    } sizes[] = {{"decode", 16, 19}, {"prefill", 32, 45}, {"prefill", 64, 131}};
+    } sizes[] = {{16, 19}, {32, 45}, {64, 131}};
     for (int variant = 0; variant < 4; variant++) {
         const moe_dtype dtype = variant % 2 ? MOE_F16 : MOE_BF16;
         const moe_expert_format format = expert_format(variant / 2 ? "mxfp4" : moe_dtype_name(dtype));
         const moe_layer_config config = layer_config(dtype, &format, 4, 2, 416, 96);
         for (size_t i = 0; i < MOE_COUNT_OF(sizes); i++) {
             char name[64];
-            snprintf(name, sizeof name, "%s_%s_%s_n%u ", sizes[i].family, variant / 2 ? "mxfp4" : "dense",
+            snprintf(name, sizeof name, "gemm_%s_%s_m%u ", variant / 2 ? "mxfp4" : moe_dtype_name(dtype),
                      moe_dtype_name(dtype), sizes[i].tile);
             assert_contains(check_layer(&config, sizes[i].tokens, ROUTING_SKEWED), name);
         }
@@ -31,9 +30,9 @@ static void up_to_64_pairs_take_three_launches(void **state)
     const moe_expert_format format = expert_format("mxfp4");
     const moe_layer_config config = layer_config(MOE_BF16, &format, 16, 8, 64, 64);
     assert_string_equal(check_layer(&config, 8, ROUTING_UNIFORM),
-                        "decode_mxfp4_bf16_n16 decode_mxfp4_bf16_n16 sum_slots ");
+                        "grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 sum_pairs ");
     assert_string_equal(check_layer(&config, 9, ROUTING_UNIFORM),
-                        "sort_pairs decode_mxfp4_bf16_n16 decode_mxfp4_bf16_n16 sum_slots ");
+                        "sort_pairs grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 sum_pairs ");
 }
 
 static void a_ballot_cuts_a_crowded_expert_into_tiles(void **state)
@@ -46,14 +45,14 @@ static void a_ballot_cuts_a_crowded_expert_into_tiles(void **state)
         assert_lacks(check_layer(&config, counts[i], ROUTING_LAST_EXPERTS), "sort_pairs");
 }
 
-/* One token and a narrow matrix make the decode kernel split. The parts have even, odd and unequal numbers of steps. */
-static void split_waves_cover_every_step(void **state)
+/* One token and a narrow matrix call for split-K. The waves get even, odd and unequal numbers of steps. */
+static void split_k_covers_every_step(void **state)
 {
     (void)state;
     const moe_expert_format format = expert_format("mxfp4");
     for (uint32_t steps = 1; steps <= 21; steps++) {
         const moe_layer_config config = layer_config(MOE_BF16, &format, 2, 1, steps * 128, 32);
-        assert_contains(check_layer(&config, 1, ROUTING_UNIFORM), "decode_mxfp4_bf16_n16");
+        assert_contains(check_layer(&config, 1, ROUTING_UNIFORM), "grouped_gemm_mxfp4_bf16_m16");
     }
 }
 
@@ -65,8 +64,9 @@ static void only_odd_widths_and_f32_are_padded(void **state)
     const moe_layer_config odd_outside = layer_config(MOE_BF16, &format, 2, 1, 99, 64);
     const moe_layer_config wide = layer_config(MOE_F32, &format, 2, 1, 288, 160);
     assert_lacks(check_layer(&odd_inside, 3, ROUTING_UNIFORM), "pad_rows");
-    assert_contains(check_layer(&odd_outside, 3, ROUTING_UNIFORM), "pad_rows decode");
-    assert_contains(check_layer(&wide, 70, ROUTING_UNIFORM), "pad_rows prefill_mxfp4_bf16_n64 pad_rows prefill");
+    assert_contains(check_layer(&odd_outside, 3, ROUTING_UNIFORM), "pad_rows grouped_gemm");
+    assert_contains(check_layer(&wide, 70, ROUTING_UNIFORM),
+                    "pad_rows grouped_gemm_mxfp4_bf16_m64 pad_rows grouped_gemm");
 }
 
 static void the_router_runs_on_both_gemms(void **state)
@@ -76,12 +76,13 @@ static void the_router_runs_on_both_gemms(void **state)
     const moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format = expert_format("f32").up);
     moe_layer_config config = layer_config(MOE_F16, &format, 70, 2, 64, 32);
     config.router = &router;
-    assert_contains(check_layer(&config, 5, ROUTING_HIDDEN_STATES), "decode_dense_f16_n16 select_experts");
-    assert_contains(check_layer(&config, 130, ROUTING_HIDDEN_STATES), "prefill_dense_f16_n64 select_experts");
-    assert_lacks(check_layer(&config, 5, ROUTING_LOGITS), "dense");
+    assert_contains(check_layer(&config, 5, ROUTING_HIDDEN_STATES), "grouped_gemm_f16_f16_m16 select_experts");
+    assert_contains(check_layer(&config, 130, ROUTING_HIDDEN_STATES), "grouped_gemm_f16_f16_m64 select_experts");
+    assert_lacks(check_layer(&config, 5, ROUTING_LOGITS), "gemm_f16");
 }
 
-/* 65 slots make a pass 2016 tokens long, and need two rounds of the sum. Most routed slots are skipped, for speed. */
+/* 65 pairs a token make a pass 2016 tokens long, and need two rounds of the sum. Most routed pairs are skipped, for
+ * speed. */
 static void a_long_run_goes_in_passes(void **state)
 {
     (void)state;
@@ -96,7 +97,7 @@ static void a_long_run_goes_in_passes(void **state)
         tokens.ids[i] = i % 63 ? -1 : tokens.ids[i];
 
     float *output = run_on_gpu(&config, &weights, &tokens);
-    assert_contains(emulator_take_log(), "sum_slots sort_pairs");
+    assert_contains(emulator_take_log(), "sum_pairs sort_pairs");
     assert_right(&config, &weights, &tokens, output);
     free(output);
     batch_free(&tokens);
@@ -110,7 +111,7 @@ static void a_large_expert_is_packed_in_pieces(void **state)
     const moe_expert_format format = expert_format("bf16");
     moe_layer_config config = layer_config(MOE_BF16, &format, 2, 1, 2048, 1056);
     config.flags = MOE_LAYER_BIAS;
-    assert_contains(check_layer(&config, 1, ROUTING_LAST_EXPERTS), "decode_dense_bf16_n16");
+    assert_contains(check_layer(&config, 1, ROUTING_LAST_EXPERTS), "grouped_gemm_bf16_bf16_m16");
 }
 
 int main(void)
@@ -119,7 +120,7 @@ int main(void)
         cmocka_unit_test(every_gemm_kernel_is_right),
         cmocka_unit_test(up_to_64_pairs_take_three_launches),
         cmocka_unit_test(a_ballot_cuts_a_crowded_expert_into_tiles),
-        cmocka_unit_test(split_waves_cover_every_step),
+        cmocka_unit_test(split_k_covers_every_step),
         cmocka_unit_test(only_odd_widths_and_f32_are_padded),
         cmocka_unit_test(the_router_runs_on_both_gemms),
         cmocka_unit_test(a_long_run_goes_in_passes),

@@ -70,13 +70,22 @@ float *run_on_gpu(const moe_layer_config *config, const moe_weights *weights, co
     return output;
 }
 
+uint32_t reported_quantizing(const moe_layer_config *config)
+{
+    moe_plan *plan = NULL;
+    assert_ok(plan_or_fail(gpu, config, "hip_mxfp4", &plan, &error));
+    const uint32_t parts = quantizing_parts(plan);
+    moe_plan_free(plan);
+    return parts;
+}
+
 void assert_right(const moe_layer_config *config, const moe_weights *weights, const batch *tokens, const float *output)
 {
     float *expected = allocate((size_t)tokens->tokens * tokens->hidden_size, sizeof *expected);
     double largest = 0;
-    assert_ok(reference_output(cpu, config, 0, weights, tokens, NULL, expected, &error));
-    /* The CPU's tolerance, which makes no allowance for FP4 inputs. */
-    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, 0, cpu), &largest, &error));
+    const uint32_t quantizing = reported_quantizing(config);
+    assert_ok(reference_output(cpu, config, quantizing, weights, tokens, NULL, expected, &error));
+    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, quantizing, cpu), &largest, &error));
     free(expected);
 }
 

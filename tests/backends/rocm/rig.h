@@ -31,7 +31,10 @@ batch draw_batch(const moe_layer_config *config, uint32_t tokens, routing kind);
 /* The layer's output from hip_mxfp4, for the caller to free. The emulator's log then holds this run alone. */
 float *run_on_gpu(const moe_layer_config *config, const moe_weights *weights, const batch *tokens);
 
-/* Holds `output` to what `reference` makes of the batch. */
+/* The parts that the plan says quantize their inputs, as verify/compare.h counts them. */
+uint32_t reported_quantizing(const moe_layer_config *config);
+
+/* Holds `output` to what `reference` makes of the batch, quantizing what the plan reports. */
 void assert_right(const moe_layer_config *config, const moe_weights *weights, const batch *tokens, const float *output);
 
 /* Runs a random layer, checks its output, and returns the names of the kernels that ran. */

@@ -14,10 +14,13 @@
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
 
+#define GCN_JOIN(name, arch) name##_##arch
+#define GCN_SYMBOL(name, arch) GCN_JOIN(name, arch)
+
 // Asking for two waves a SIMD caps a wave at 256 registers, and keeps the sums out of the accumulation registers.
 #define GCN_KERNEL(name, threads, Params, body)                                                                        \
     extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) void     \
-    name(const Params params)                                                                                          \
+    GCN_SYMBOL(name, GCN_ARCH)(const Params params)                                                                    \
     {                                                                                                                  \
         body(params);                                                                                                  \
     }
@@ -175,14 +178,19 @@ DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
         return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<F16>(a), bit_cast<F16>(b), c, 0, 0, 0);
 }
 
-// A lane's 32 codes of `a` are scaled by byte AByte of its `a_scales`, and those of `b` by the low byte of `b_scale`.
-template <int AByte>
-DEVICE f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scales, u32x4 b, u32 b_scale, f32x4 c)
+// A lane's 32 codes of each side are scaled by the low byte of its scale. The instruction can select another byte, but
+// clang 20 leaves that selector out of the code without a word.
+DEVICE f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scale, u32x4 b, u32 b_scale, f32x4 c)
 {
     constexpr int e2m1 = 4;
     const auto widen = [](u32x4 v) { return bit_cast<Vector<int, 8>>(Vector<u32, 8>{v[0], v[1], v[2], v[3]}); };
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(widen(a), widen(b), c, e2m1, e2m1, AByte, a_scales, 0,
-                                                            b_scale);
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(widen(a), widen(b), c, e2m1, e2m1, 0, a_scale, 0, b_scale);
+}
+
+// NaN if either is. Two in a row are one v_maximum3_f32.
+DEVICE float maximum(float a, float b)
+{
+    return __builtin_elementwise_maximum(a, b);
 }
 
 // The two codes in one byte, times `scale`, as two 16-bit values.

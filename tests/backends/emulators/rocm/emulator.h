@@ -6,7 +6,8 @@
 
 MOE_BEGIN_DECLS
 
-/* The names of the kernels executed since the last call, each followed by a space. Valid until the next call. */
+/* The names of the kernels executed since the last call, each without its architecture and followed by a
+ * space. Valid until the next call. */
 MOE_API const char *emulator_take_log(void);
 
 /* Allocations, modules, streams, events and graphs that have not been freed. */

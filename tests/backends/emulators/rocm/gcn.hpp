@@ -8,6 +8,8 @@
 #include "machine.hpp"
 #include "memory.hpp"
 
+#include <cmath>
+
 #define DEVICE inline
 #define UNROLL
 
@@ -219,12 +221,16 @@ f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
     return issue_mfma([](u32) { mfma_16bit(&machine.matrices, Type, 32); }, a, b, c);
 }
 
-template <int AByte>
-f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scales, u32x4 b, u32 b_scale, f32x4 c)
+inline f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scale, u32x4 b, u32 b_scale, f32x4 c)
 {
-    machine.matrices.a_scale[machine.thread % 64] = a_scales >> 8 * AByte;
+    machine.matrices.a_scale[machine.thread % 64] = a_scale;
     machine.matrices.b_scale[machine.thread % 64] = b_scale;
     return issue_mfma([](u32) { mfma_scaled_fp4(&machine.matrices); }, a, b, c);
+}
+
+inline float maximum(float a, float b)
+{
+    return std::isnan(a) || a > b ? a : b;
 }
 
 // The conversions read only the exponent of their scale.

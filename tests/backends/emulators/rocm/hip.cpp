@@ -118,6 +118,7 @@ hipError_t run(const Node &node)
     launch.params = node.params.data();
     if (executed.size() < max_log_bytes)
         executed.append(launch.kernel->name).append(" ");
+    emulator::machine.matrices.flushes = strcmp(emulator_arch(), "gfx90a") == 0;
     const char *failure = emulator::execute(launch);
     return failure ? reject(hipErrorIllegalAddress, failure) : hipSuccess;
 }
@@ -381,7 +382,8 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
 {
     const Lock lock(mutex);
     Module &loaded = *reinterpret_cast<Module *>(module);
-    const emulator::Kernel *kernel = emulator::find_kernel(is_cdna4(), kname);
+    const std::string symbol = kname; // the source's name, and then the architecture
+    const emulator::Kernel *kernel = emulator::find_kernel(is_cdna4(), symbol.substr(0, symbol.rfind('_')).c_str());
     for (uint32_t i = 0; kernel && i < loaded.metadata.num_kernels; i++) {
         if (strcmp(loaded.metadata.kernels[i].name, kname) == 0) {
             loaded.functions.push_back({loaded.device, kernel, &loaded.metadata.kernels[i]});

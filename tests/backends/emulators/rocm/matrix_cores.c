@@ -36,15 +36,16 @@ static void multiply(mfma_registers *registers, operand a, operand b, uint32_t d
     }
 }
 
-static void unpack_16bit(operand matrix, uint32_t lanes[64][4], moe_dtype type, uint32_t depth)
+static void unpack_16bit(operand matrix, uint32_t lanes[64][4], moe_dtype type, uint32_t depth, bool flushes)
 {
+    const uint16_t exponent = type == MOE_F16 ? 0x7c00 : 0x7f80;
     const uint32_t n = depth / 4;
     for (uint32_t k = 0; k < depth; k++) {
         uint32_t(*first)[4] = lanes + 16 * (k / n);
         const uint32_t value = k % n;
         for (uint32_t i = 0; i < SIDE; i++) {
             const uint16_t code = first[i][value / 2] >> 16 * (value % 2);
-            matrix[k][i] = type == MOE_F16 ? moe_f16_decode(code) : moe_bf16_decode(code);
+            matrix[k][i] = moe_half_decode(type, flushes && !(code & exponent) ? 0 : code);
         }
     }
 }
@@ -52,8 +53,8 @@ static void unpack_16bit(operand matrix, uint32_t lanes[64][4], moe_dtype type, 
 void mfma_16bit(mfma_registers *registers, moe_dtype type, uint32_t depth)
 {
     operand a, b;
-    unpack_16bit(a, registers->a, type, depth);
-    unpack_16bit(b, registers->b, type, depth);
+    unpack_16bit(a, registers->a, type, depth, registers->flushes);
+    unpack_16bit(b, registers->b, type, depth, registers->flushes);
     multiply(registers, a, b, depth);
 }
 

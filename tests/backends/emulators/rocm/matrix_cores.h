@@ -5,15 +5,18 @@
 
 #include "moe/matrix.h"
 
+#include <stdbool.h>
+
 MOE_BEGIN_DECLS
 
 typedef struct mfma_registers {
     uint32_t a[64][4];
     uint32_t b[64][4];
-    uint8_t a_scale[64]; /* the byte that op_sel picks */
+    uint8_t a_scale[64]; /* the low byte of the register */
     uint8_t b_scale[64];
     float c[64][4];
     float d[64][4];
+    bool flushes; /* subnormal 16-bit operands count as zero, as on gfx90a */
 } mfma_registers;
 
 /* v_mfma_f32_16x16x16 and v_mfma_f32_16x16x32, for MOE_BF16 or MOE_F16. */
