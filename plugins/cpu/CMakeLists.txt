@@ -3,7 +3,7 @@ if(NOT OpenMP_C_FOUND)
   moe_skip_plugin(cpu "the C compiler has no OpenMP (Clang needs libomp-dev)")
 endif()
 
-moe_plugin(cpu batches.c device.c experts.c fp8_inputs.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
+moe_plugin(cpu batches.c device.c experts.c fp8_inputs.c host.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
 target_link_libraries(moe_cpu PRIVATE OpenMP::OpenMP_C)
 # OpenMP's idle threads outlive a runtime, and would crash if closing it unloaded their code.
 target_link_options(moe_cpu PRIVATE LINKER:-z,nodelete)

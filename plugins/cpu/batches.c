@@ -1,6 +1,6 @@
 #include "batches.h"
 
-#include "base/numeric.h"
+#include "base/fp8_inputs.h"
 
 #include <omp.h>
 
@@ -79,11 +79,20 @@ void cpu_store_values(const cpu_op *op, moe_dtype type, void *array, uint64_t in
         moe_store_float(type, array, index + i, from[i]);
 }
 
+static float decode_input(const cpu_inputs *inputs, uint32_t token, uint32_t col)
+{
+    const moe_op_args *args = inputs->args;
+    const float scale = moe_fp8_code_scale(args->input_scales, args->input_scale_layout, args->num_tokens,
+                                           (uint32_t)inputs->stride, token, col / MOE_FP8_CODE_GROUP);
+    return moe_fp8_e4m3_decode(((const uint8_t *)inputs->rows)[token * inputs->stride + col]) *
+           (scale * args->input_global_scale);
+}
+
 static void encode_piece(const cpu_op *op, const cpu_projection *projection, const cpu_batch *batch, uint32_t col,
                          const cpu_inputs *inputs, uint8_t *records)
 {
     const cpu_layout *layout = &projection->layout;
-    const int32_t *order = projection->matrices[batch->expert].order;
+    const int32_t *order = cpu_matrix_of(projection, batch->expert).order;
     const uint32_t count = MOE_MIN(layout->cols - col, (uint32_t)CPU_PIECE_COLS);
     const uint32_t padded = (uint32_t)moe_round_up(count, CPU_PANEL_ROWS);
     const uint64_t stride = (uint64_t)batch->tokens * layout->input.record_bytes;
@@ -93,7 +102,12 @@ static void encode_piece(const cpu_op *op, const cpu_projection *projection, con
     for (uint32_t pair = batch->first_pair; pair < batch->first_pair + batch->tokens; pair++) {
         const uint64_t row = cpu_row_start(inputs, pair);
         _Alignas(64) float values[CPU_PIECE_COLS];
-        if (order) {
+        if (inputs->type == MOE_FP8_E4M3) {
+            for (uint32_t i = 0; i < padded; i++)
+                values[i] = i < count
+                                ? decode_input(inputs, inputs->tokens[pair], order ? (uint32_t)order[col + i] : col + i)
+                                : 0;
+        } else if (order) {
             for (uint32_t i = 0; i < padded; i++)
                 values[i] = i < count ? moe_load_float(inputs->type, inputs->rows, row + order[col + i]) : 0;
         } else {
@@ -112,7 +126,7 @@ static void encode_piece(const cpu_op *op, const cpu_projection *projection, con
 void cpu_encode_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
                        const cpu_inputs *inputs, uint8_t *records)
 {
-    const cpu_inputs source = cpu_rounds_inputs(op->config, &projection->format)
+    const cpu_inputs source = cpu_rounds_inputs(op->config, &projection->spec.format) && inputs->type != MOE_FP8_E4M3
                                   ? cpu_round_inputs(op, projection, batches, inputs)
                                   : *inputs;
     const uint64_t pieces = moe_ceil_div(projection->layout.cols, CPU_PIECE_COLS);

@@ -34,6 +34,7 @@ uint64_t cpu_pair_bytes(uint32_t cols);
 typedef struct cpu_inputs {
     const void *rows;
     moe_dtype type;
+    const moe_op_args *args;  /* has the scales, if the type is MOE_FP8_E4M3 */
     uint64_t stride;          /* in values */
     const uint32_t *tokens;   /* each pair's row; NULL if that is the pair's own number */
     const float *multipliers; /* of each pair's row; NULL for none */

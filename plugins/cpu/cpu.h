@@ -2,16 +2,8 @@
 #ifndef MOE_CPU_CPU_H
 #define MOE_CPU_CPU_H
 
-#include "isa.h"
-
-extern const moe_host *cpu_host;
-
-/* One role's matrices. */
-typedef struct cpu_projection {
-    moe_format format;
-    cpu_layout layout;
-    cpu_matrix *matrices; /* one for each expert */
-} cpu_projection;
+#include "host.h"
+#include "pack.h"
 
 typedef struct cpu_op {
     const moe_op_config *config;
@@ -19,8 +11,9 @@ typedef struct cpu_op {
     cpu_projection gate;
     cpu_projection up; /* also the matrix of a linear op, and the router's */
     cpu_projection down;
-    float *choice_bias;
-    float *shared_weight;
+    const int32_t *expert_map;
+    const float *choice_bias;
+    const float *shared_weight;
     const uint16_t *silu_table; /* by the bits of a gate */
 } cpu_op;
 

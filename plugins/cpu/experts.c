@@ -1,8 +1,8 @@
 /* The experts op. One thread sorts the pairs by expert, and then a team runs four steps with barriers between:
  * encode the inputs; gate, up and the activation, straight into down's records; down; each token's weighted sum. */
+#include "base/try.h"
 #include "batches.h"
 #include "memory.h"
-#include "pack.h"
 
 /* A longer run is cut into passes of this size, which still leave each expert of any model dozens of tokens. */
 static const uint64_t PASS_BYTES = 256 << 20;
@@ -93,9 +93,9 @@ static slot read_slot(const pass *run, uint64_t token, uint32_t index)
         return (slot){.batch = bank->num_experts + index - bank->top_k,
                       .weight = args->shared_weights ? args->shared_weights[token] : 1};
     const uint32_t id = (uint32_t)args->expert_ids[token * bank->top_k + index];
-    if (id >= bank->num_ids || (bank->expert_map && bank->expert_map[id] < 0))
+    if (id >= bank->num_ids || (run->op->expert_map && run->op->expert_map[id] < 0))
         return (slot){.batch = SKIPPED};
-    return (slot){.batch = bank->expert_map ? (uint32_t)bank->expert_map[id] : id,
+    return (slot){.batch = run->op->expert_map ? (uint32_t)run->op->expert_map[id] : id,
                   .weight = args->expert_weights[token * bank->top_k + index]};
 }
 
@@ -147,7 +147,8 @@ static void sort_pairs(pass *run)
 static void multiply(const cpu_op *op, const cpu_projection *projection, const cpu_batch *batch, uint32_t panel,
                      const uint8_t *records, float *sums)
 {
-    op->kernels->multiply(&projection->layout, &projection->matrices[batch->expert], panel,
+    const cpu_matrix matrix = cpu_matrix_of(projection, batch->expert);
+    op->kernels->multiply(&projection->layout, &matrix, panel,
                           records + batch->first_pair * cpu_pair_bytes(projection->layout.cols), batch->tokens, sums);
 }
 
@@ -164,7 +165,7 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
     op->kernels->activate(&bank->activation, is_gated(bank) ? gate : NULL, up, batch->tokens * CPU_PANEL_ROWS);
 
     /* An FP8 group spans panels, so its values wait for the others. */
-    if (cpu_rounds_inputs(op->config, &op->down.format)) {
+    if (cpu_rounds_inputs(op->config, &op->down.spec.format)) {
         float *rows = run->rounded + (size_t)panel * CPU_PANEL_ROWS;
         for (size_t t = 0; t < batch->tokens; t++)
             memcpy(rows + (batch->first_pair + t) * op->down.layout.padded_cols, up + t * CPU_PANEL_ROWS,
@@ -211,8 +212,10 @@ static void run_pass(const pass *run)
 {
     const cpu_op *op = run->op;
     const cpu_layout *down = &op->down.layout;
-    const cpu_inputs inputs = {.rows = run->args->input,
-                               .type = op->config->dtype,
+    const moe_op_args *args = run->args;
+    const cpu_inputs inputs = {.rows = args->input_codes ? args->input_codes : args->input,
+                               .type = args->input_codes ? MOE_FP8_E4M3 : op->config->dtype,
+                               .args = args,
                                .stride = down->rows,
                                .tokens = run->pair_tokens,
                                .multipliers = run->multipliers,
@@ -235,7 +238,7 @@ static void run_pass(const pass *run)
                 activate_panel(run, claim.batch, panel);
         }
 #pragma omp barrier
-        if (cpu_rounds_inputs(op->config, &op->down.format))
+        if (cpu_rounds_inputs(op->config, &op->down.spec.format))
             cpu_encode_inputs(op, &op->down, &run->batches, &activations, run->down_records);
         while (cpu_claim_panels(&second, &claim)) {
             for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
@@ -268,13 +271,12 @@ static void run_experts(const cpu_op *op, const moe_op_args *args)
 static uint32_t list_matrices(const moe_op_config *config, cpu_pack_spec specs[3])
 {
     const moe_experts_config *bank = config->experts;
-    const uint32_t experts = bank->num_experts + bank->num_shared;
     const uint32_t hidden = bank->hidden_size;
     const uint32_t width = bank->intermediate_size;
     const bool bias = config->needs & MOE_NEEDS_BIAS;
-    specs[0] = (cpu_pack_spec){MOE_ROLE_UP, experts, width, hidden, bank->format.up, bias, false};
-    specs[1] = (cpu_pack_spec){MOE_ROLE_DOWN, experts, hidden, width, bank->format.down, bias, false};
-    specs[2] = (cpu_pack_spec){MOE_ROLE_GATE, experts, width, hidden, bank->format.gate, bias, false};
+    specs[0] = (cpu_pack_spec){MOE_ROLE_UP, width, hidden, bank->format.up, bias, false};
+    specs[1] = (cpu_pack_spec){MOE_ROLE_DOWN, hidden, width, bank->format.down, bias, false};
+    specs[2] = (cpu_pack_spec){MOE_ROLE_GATE, width, hidden, bank->format.gate, bias, false};
     return is_gated(bank) ? 3 : 2;
 }
 
@@ -282,36 +284,21 @@ static void measure_experts(const moe_op_config *config, uint32_t num_tokens, mo
 {
     cpu_pack_spec specs[3];
     for (uint32_t i = 0, count = list_matrices(config, specs); i < count; i++)
-        sizes->resident_bytes += cpu_packed_bytes(&specs[i]);
+        sizes->slot_bytes += cpu_slot_bytes(&specs[i]);
     pass run;
     cpu_arena arena = cpu_workspace_arena(NULL);
     place_arrays(config, MOE_MIN(num_tokens, most_pass_tokens(config)), &arena, &run);
     sizes->workspace_bytes = arena.used;
-}
-
-/* Gate and up quantize their one input alike. */
-static void share_input_scales(const cpu_op *op)
-{
-    const moe_experts_config *bank = op->config->experts;
-    if (!op->gate.matrices || !(bank->format.gate.flags & bank->format.up.flags & MOE_FORMAT_STATIC_INPUT))
-        return;
-    for (uint32_t i = 0; i < bank->num_experts + bank->num_shared; i++) {
-        cpu_matrix *gate = &op->gate.matrices[i];
-        cpu_matrix *up = &op->up.matrices[i];
-        gate->input_scale = up->input_scale = fmaxf(gate->input_scale, up->input_scale);
-    }
+    sizes->flags = MOE_SIZES_IN_PLACE; /* a pass encodes all its tokens before it writes any */
 }
 
 static moe_status prepare_experts(cpu_op *op, moe_source *source, moe_error *error)
 {
     cpu_projection *const projections[3] = {&op->up, &op->down, &op->gate};
     cpu_pack_spec specs[3];
-    moe_status status = MOE_OK;
-    for (uint32_t i = 0, count = list_matrices(op->config, specs); i < count && status == MOE_OK; i++)
-        status = cpu_pack(op, &specs[i], source, projections[i], error);
-    if (status == MOE_OK)
-        share_input_scales(op);
-    return status;
+    for (uint32_t i = 0, count = list_matrices(op->config, specs); i < count; i++)
+        MOE_TRY(cpu_load(op->config, op->kernels, &specs[i], source, projections[i], error));
+    return cpu_host->expert_map(source, &op->expert_map, error);
 }
 
 const cpu_op_table cpu_experts_op = {measure_experts, prepare_experts, run_experts};

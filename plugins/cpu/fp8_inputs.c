@@ -3,10 +3,10 @@
 #include "base/fp8_inputs.h"
 #include "batches.h"
 
-static float group_scale(const moe_format *format, const cpu_matrix *matrix, const float *values, uint32_t count)
+static float group_scale(const moe_format *format, float stored_scale, const float *values, uint32_t count)
 {
     if (format->flags & MOE_FORMAT_STATIC_INPUT)
-        return matrix->input_scale;
+        return stored_scale;
     float largest = 0;
     for (uint32_t i = 0; i < count; i++)
         largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
@@ -14,16 +14,24 @@ static float group_scale(const moe_format *format, const cpu_matrix *matrix, con
     return format->input_scale_type == MOE_E8M0 ? moe_next_power_of_two(scale) : scale;
 }
 
-static void round_row(const cpu_projection *projection, const cpu_matrix *matrix, float *values)
+static void round_row(const cpu_projection *projection, float stored_scale, float *values)
 {
-    const moe_format *format = &projection->format;
+    const moe_format *format = &projection->spec.format;
     for (uint32_t left = projection->layout.cols, count = 0; left > 0; left -= count, values += count) {
         count = MOE_MIN(left, moe_input_group(format));
-        const float scale = group_scale(format, matrix, values, count);
+        const float scale = group_scale(format, stored_scale, values, count);
         const float inverse = 1 / scale;
         for (size_t i = 0; i < count; i++)
             values[i] = moe_fp8_e4m3_decode(moe_fp8_e4m3_encode(values[i] * inverse)) * scale;
     }
+}
+
+/* Gate and up quantize their one input alike. */
+static float stored_scale(const cpu_op *op, const cpu_projection *projection, uint32_t expert)
+{
+    if (projection == &op->down || !(op->gate.spec.format.flags & op->up.spec.format.flags & MOE_FORMAT_STATIC_INPUT))
+        return cpu_matrix_of(projection, expert).input_scale;
+    return fmaxf(cpu_matrix_of(&op->gate, expert).input_scale, cpu_matrix_of(&op->up, expert).input_scale);
 }
 
 cpu_inputs cpu_round_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
@@ -38,7 +46,7 @@ cpu_inputs cpu_round_inputs(const cpu_op *op, const cpu_projection *projection, 
             float *values = inputs->rounded + pair * stride;
             if (inputs->rows != inputs->rounded)
                 cpu_load_values(op, inputs->type, inputs->rows, cpu_row_start(inputs, pair), cols, values);
-            round_row(projection, &projection->matrices[batch->expert], values);
+            round_row(projection, stored_scale(op, projection, batch->expert), values);
         }
     }
     return (cpu_inputs){.rows = inputs->rounded, .type = MOE_F32, .stride = stride, .multipliers = inputs->multipliers};

@@ -1,7 +1,7 @@
 #include "isa.h"
 
 #include "base/numeric.h"
-#include "cpu.h"
+#include "host.h"
 
 #include <stdio.h>
 #include <stdlib.h>

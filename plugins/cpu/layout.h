@@ -1,4 +1,5 @@
-/* How packed weights and encoded inputs lie in memory. The packer and the kernels of every instruction set share it.
+/* How packed weights and encoded inputs lie in memory. The weights lie alike for every instruction set, so a slot
+ * can be copied to a machine with another.
  *
  * A matrix is cut into panels of 32 rows. Within a panel the rows run fastest, so a vector holds one row in each lane:
  * a kernel broadcasts inputs, scales whole vectors, and never adds across lanes. Codes, scales and zero points are
@@ -6,7 +7,7 @@
  *
  *     codes    [cols / unit][32 rows][unit], where a unit is what one lane takes in one load:
  *                  int4, fp4    8 columns; byte i holds column i in its low half and column i + 4 in its high half
- *                  int8         4 columns, in the order 0, 2, 1, 3 if the inputs are CPU_INPUT_INT16
+ *                  int8         4 columns
  *                  bf16         2 columns
  *                  the others   1 column
  *     scales   [groups][32 rows], in the format's scale type
@@ -30,7 +31,9 @@ typedef enum cpu_input_type {
     CPU_INPUT_BF16,    /* a record is 32 values */
     CPU_INPUT_INT8,    /* a cpu_record with one plane of bytes */
     CPU_INPUT_SPLIT16, /* a cpu_record with two planes of signed bytes, low and then high: low + 256 * high */
-    CPU_INPUT_INT16    /* a cpu_record of 16-bit integers, for 8-bit weights where byte products would saturate */
+    /* A cpu_record of 16-bit integers, for 8-bit weights where byte products would saturate. Each four are in the order
+     * 0, 2, 1, 3, as the even and the odd bytes of a unit are unpacked. */
+    CPU_INPUT_INT16
 } cpu_input_type;
 
 enum {
@@ -69,11 +72,11 @@ typedef struct cpu_layout {
 } cpu_layout;
 
 typedef struct cpu_matrix {
-    uint8_t *codes;
-    uint8_t *scales;
-    uint8_t *zeros;
-    float *bias;    /* [panels][32], or NULL */
-    int32_t *order; /* for each column, the input column that it multiplies; NULL for plain order */
+    const uint8_t *codes;
+    const uint8_t *scales;
+    const uint8_t *zeros;
+    const float *bias;    /* [panels][32], or NULL */
+    const int32_t *order; /* for each column, the input column that it multiplies; NULL for plain order */
     float global_scale;
     float input_scale;
 } cpu_matrix;

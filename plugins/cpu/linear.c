@@ -1,7 +1,6 @@
 /* The linear op: the experts' steps with one matrix, whose sums go straight to the output. */
 #include "batches.h"
 #include "memory.h"
-#include "pack.h"
 
 enum {
     PASS_BATCHES = 16,
@@ -40,8 +39,9 @@ static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     const uint32_t rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     _Alignas(CPU_LINE_BYTES) float sums[CPU_BATCH_TOKENS][CPU_PANEL_ROWS];
-    op->kernels->multiply(layout, op->up.matrices, panel,
-                          run->records + batch->first_pair * cpu_pair_bytes(layout->cols), batch->tokens, sums[0]);
+    const cpu_matrix matrix = cpu_matrix_of(&op->up, 0);
+    op->kernels->multiply(layout, &matrix, panel, run->records + batch->first_pair * cpu_pair_bytes(layout->cols),
+                          batch->tokens, sums[0]);
     for (uint32_t t = 0; t < batch->tokens; t++) {
         const uint64_t index = (uint64_t)(run->first_token + batch->first_pair + t) * layout->rows + first_row;
         if (op->config->needs & MOE_NEEDS_ACCUMULATE) {
@@ -85,7 +85,6 @@ static cpu_pack_spec matrix_of(const moe_op_config *config)
 {
     const moe_linear_config *linear = config->linear;
     return (cpu_pack_spec){.role = MOE_ROLE_UP,
-                           .experts = 1,
                            .rows = linear->output_size,
                            .cols = linear->input_size,
                            .format = linear->format,
@@ -95,14 +94,14 @@ static cpu_pack_spec matrix_of(const moe_op_config *config)
 static void measure_linear(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const cpu_pack_spec spec = matrix_of(config);
-    sizes->resident_bytes = cpu_packed_bytes(&spec);
+    sizes->slot_bytes = cpu_slot_bytes(&spec);
     sizes->workspace_bytes = cpu_linear_workspace_bytes(config, spec.cols, num_tokens);
 }
 
 static moe_status prepare_linear(cpu_op *op, moe_source *source, moe_error *error)
 {
     const cpu_pack_spec spec = matrix_of(op->config);
-    return cpu_pack(op, &spec, source, &op->up, error);
+    return cpu_load(op->config, op->kernels, &spec, source, &op->up, error);
 }
 
 static void run_linear(const cpu_op *op, const moe_op_args *args)

@@ -1,9 +1,25 @@
 #include "pack.h"
 
 #include "base/numeric.h"
+#include "base/try.h"
+#include "host.h"
 #include "memory.h"
 
-#include <stdlib.h>
+/* A slot's arrays. A tile is a panel, and the first tile also fills the last two arrays. */
+enum {
+    CODES,
+    SCALES,
+    ZEROS,
+    BIAS,
+    ORDER,
+    HEADER
+};
+
+typedef struct matrix_header {
+    float global_scale;
+    float input_scale;
+    uint32_t has_order;
+} matrix_header;
 
 /* One panel's rows as the core gives them. */
 typedef struct panel_rows {
@@ -15,21 +31,6 @@ typedef struct panel_rows {
     uint32_t rows;
     uint32_t groups; /* in a row without padding */
 } panel_rows;
-
-typedef struct packer {
-    const cpu_pack_spec *spec;
-    const cpu_kernels *kernels;
-    const cpu_projection *projection;
-    moe_source *source;
-    panel_rows *bands; /* one for each worker */
-    uint32_t workers;
-    uint32_t tasks_per_matrix;
-    uint64_t tasks_per_worker;
-} packer;
-
-enum {
-    TASK_PANELS = 16
-};
 
 /* A kernel changes scales only between blocks of 16 columns. No published format has groups that cut one. */
 static bool is_decoded(const cpu_pack_spec *spec)
@@ -61,15 +62,15 @@ static cpu_layout plan_storage(const cpu_pack_spec *spec)
     return layout;
 }
 
-static cpu_encoding plan_inputs(const cpu_op *op, const cpu_layout *layout)
+static cpu_encoding plan_inputs(const moe_op_config *config, const cpu_kernels *kernels, const cpu_layout *layout)
 {
-    const bool is_exact = op->config->needs & MOE_NEEDS_QUANTIZED_INPUTS; /* FP8 inputs must not be rounded again */
-    const bool allows_int8 =
-        (op->config->flags & MOE_OP_ALLOW_INT8_INPUTS) && !(op->config->flags & MOE_OP_KEEP_INPUTS);
+    /* FP8 inputs must not be rounded again. */
+    const bool is_exact = config->needs & MOE_NEEDS_QUANTIZED_INPUTS;
+    const bool allows_int8 = (config->flags & MOE_OP_ALLOW_INT8_INPUTS) && !(config->flags & MOE_OP_KEEP_INPUTS);
     cpu_encoding input = {.type = CPU_INPUT_F32, .block_cols = 16};
-    if (layout->element == MOE_BF16 && op->config->dtype == MOE_BF16 && op->kernels->bf16_dot && !is_exact) {
+    if (layout->element == MOE_BF16 && config->dtype == MOE_BF16 && kernels->bf16_dot && !is_exact) {
         input = (cpu_encoding){.type = CPU_INPUT_BF16, .block_cols = 32};
-    } else if (layout->element == MOE_INT8 && !op->kernels->wide_dot) {
+    } else if (layout->element == MOE_INT8 && !kernels->wide_dot) {
         input.type = CPU_INPUT_INT16;
         input.code_offset = cpu_code_offset(layout->element);
     } else if (moe_is_integer(layout->element) || layout->element == MOE_FP4_E2M1) {
@@ -79,26 +80,6 @@ static cpu_encoding plan_inputs(const cpu_op *op, const cpu_layout *layout)
     }
     input.record_bytes = cpu_record_bytes(input.type, input.block_cols);
     return input;
-}
-
-static cpu_matrix place_matrix(const cpu_pack_spec *spec, const cpu_layout *layout, cpu_arena *arena)
-{
-    const bool has_order = (spec->format.flags & MOE_FORMAT_GROUP_MAP) && !is_decoded(spec);
-    cpu_matrix matrix = {.global_scale = 1};
-    matrix.codes = cpu_take(arena, layout->panels * layout->codes_bytes);
-    matrix.scales = cpu_take(arena, layout->panels * layout->scales_bytes);
-    matrix.zeros = cpu_take(arena, layout->panels * layout->zeros_bytes);
-    matrix.bias = cpu_take(arena, spec->bias ? sizeof(float) * layout->panels * CPU_PANEL_ROWS : 0);
-    matrix.order = cpu_take(arena, has_order ? sizeof(int32_t) * layout->cols : 0);
-    return matrix;
-}
-
-uint64_t cpu_packed_bytes(const cpu_pack_spec *spec)
-{
-    const cpu_layout layout = plan_storage(spec);
-    cpu_arena arena = {0};
-    place_matrix(spec, &layout, &arena);
-    return arena.used * spec->experts;
 }
 
 static inline void transpose(const panel_rows *band, size_t unit_bytes, size_t row_bytes, uint8_t *restrict panel)
@@ -125,9 +106,8 @@ static inline words interleave(words a, words b, size_t half)
     return (words){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
 }
 
-/* As `transpose` for units of 4 bytes, 4 x 4 of them at a time. One swap gives bytes 0 2 1 3, and two give nibbles
- * 04 15 26 37. */
-static inline void transpose_words(const panel_rows *band, size_t row_bytes, int swaps, words *restrict panel)
+/* As `transpose` for units of 4 bytes, 4 x 4 of them at a time. Two swaps put nibbles in the order 04 15 26 37. */
+static inline void transpose_words(const panel_rows *band, size_t row_bytes, bool nibbles, words *restrict panel)
 {
     const size_t stride = band->stride;
     const size_t column_words = CPU_PANEL_ROWS / 4;
@@ -138,10 +118,10 @@ static inline void transpose_words(const panel_rows *band, size_t row_bytes, int
                                           (const words *)(from + 2 * stride), (const words *)(from + 3 * stride)};
 #pragma GCC unroll 4
             for (size_t i = 0; i < 4; i++) {
-                words column =
+                const words column =
                     interleave(interleave(*rows[0], *rows[2], i / 2), interleave(*rows[1], *rows[3], i / 2), i % 2);
-                column = swaps > 0 ? swap_bits(column, 0x0000ff00, 8) : column;
-                panel[i * column_words + quad] = swaps > 1 ? swap_bits(column, 0x00f000f0, 4) : column;
+                panel[i * column_words + quad] =
+                    nibbles ? swap_bits(swap_bits(column, 0x0000ff00, 8), 0x00f000f0, 4) : column;
             }
         }
     }
@@ -155,9 +135,9 @@ static void pack_codes(const cpu_layout *layout, const panel_rows *band, uint8_t
     else if (layout->element == MOE_F16)
         transpose(band, 2, row_bytes, codes);
     else if (layout->element == MOE_INT4 || layout->element == MOE_FP4_E2M1)
-        transpose_words(band, row_bytes, 2, (words *)codes);
+        transpose_words(band, row_bytes, true, (words *)codes);
     else
-        transpose_words(band, row_bytes, layout->input.type == CPU_INPUT_INT16, (words *)codes);
+        transpose_words(band, row_bytes, false, (words *)codes);
 }
 
 /* The kernels would read FP8's NaN as 480, so its group's scale becomes NaN in its place. */
@@ -189,18 +169,18 @@ static void store_scales(const cpu_kernels *kernels, moe_dtype type, const float
 }
 
 /* Padding, of rows or of groups, has scale 0. */
-static void pack_groups(const packer *job, const panel_rows *band, uint8_t *scales, uint8_t *zeros)
+static void pack_groups(const cpu_projection *projection, const panel_rows *band, uint8_t *scales, uint8_t *zeros)
 {
-    const cpu_layout *layout = &job->projection->layout;
+    const cpu_layout *layout = &projection->layout;
     const size_t group_bytes = layout->scales_bytes / layout->groups;
     for (size_t group = 0; group < layout->groups; group++) {
         const size_t rows = group < band->groups ? band->rows : 0;
         float column[CPU_PANEL_ROWS] = {0};
         for (size_t row = 0; row < rows; row++)
             column[row] = band->scales[row * band->groups + group];
-        store_scales(job->kernels, layout->scale_type, column, scales + group * group_bytes);
-        for (size_t row = 0; zeros && row < CPU_PANEL_ROWS; row++)
-            zeros[group * CPU_PANEL_ROWS + row] = row < rows ? band->zeros[row * band->groups + group] : 0;
+        store_scales(projection->kernels, layout->scale_type, column, scales + group * group_bytes);
+        for (size_t row = 0; zeros && row < rows; row++)
+            zeros[group * CPU_PANEL_ROWS + row] = band->zeros[row * band->groups + group];
     }
 }
 
@@ -216,137 +196,104 @@ static panel_rows place_band(const cpu_pack_spec *spec, const cpu_layout *layout
     return band;
 }
 
-/* One block, for free(). It is zeroed, because nothing writes the columns of padding. */
-static panel_rows *allocate_bands(const cpu_pack_spec *spec, const cpu_layout *layout, uint32_t workers)
-{
-    cpu_arena one = {0};
-    place_band(spec, layout, &one);
-    panel_rows *bands = calloc(workers, sizeof *bands + one.used);
-    cpu_arena arena = {.base = (uint8_t *)bands, .used = sizeof *bands * workers};
-    for (uint32_t worker = 0; bands && worker < workers; worker++)
-        bands[worker] = place_band(spec, layout, &arena);
-    return bands;
-}
-
-static moe_status read_decoded(const packer *job, uint32_t expert, uint32_t first_row, const panel_rows *band,
+static moe_status read_decoded(const cpu_projection *projection, const moe_tile *tile, const panel_rows *band,
                                moe_error *error)
 {
-    moe_status status = MOE_OK;
-    for (uint32_t row = 0; row < band->rows && status == MOE_OK; row++) {
-        status = cpu_host->read_values(job->source, job->spec->role, expert, first_row + row, 1, band->values, error);
-        if (status == MOE_OK)
-            status = cpu_host->convert(job->projection->layout.element, band->codes + row * band->stride, MOE_F32,
-                                       band->values, job->spec->cols, error);
+    for (uint32_t row = 0; row < band->rows; row++) {
+        MOE_TRY(cpu_host->read_values(tile->source, projection->spec.role, tile->expert,
+                                      tile->index * CPU_PANEL_ROWS + row, 1, band->values, error));
+        MOE_TRY(cpu_host->convert(projection->layout.element, band->codes + row * band->stride, MOE_F32, band->values,
+                                  projection->spec.cols, error));
     }
-    return status;
+    return MOE_OK;
 }
 
-static moe_status pack_panel(const packer *job, uint32_t expert, uint32_t panel, uint32_t worker, moe_error *error)
+static void pack_header(const cpu_pack_spec *spec, const moe_tile *tile, const moe_band *read)
 {
-    const cpu_layout *layout = &job->projection->layout;
-    const cpu_matrix *matrix = &job->projection->matrices[expert];
-    panel_rows band = job->bands[worker];
-    const uint32_t first_row = panel * CPU_PANEL_ROWS;
+    const int32_t *order = tile->to[ORDER] ? cpu_host->column_order(tile->source, spec->role, tile->expert) : NULL;
+    if (order)
+        memcpy(tile->to[ORDER], order, sizeof *order * spec->cols);
+    *(matrix_header *)tile->to[HEADER] =
+        (matrix_header){is_decoded(spec) ? 1 : read->global_scale, read->input_scale, order != NULL};
+}
+
+/* The columns of padding stay zero in the scratch, since nothing writes them. */
+static moe_status pack_panel(const void *context, const moe_tile *tile, moe_error *error)
+{
+    const cpu_projection *projection = context;
+    const cpu_pack_spec *spec = &projection->spec;
+    const cpu_layout *layout = &projection->layout;
+    const uint32_t first_row = tile->index * CPU_PANEL_ROWS;
+    panel_rows band = place_band(spec, layout, &(cpu_arena){.base = tile->scratch});
     band.rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     memset(band.codes + band.rows * band.stride, 0, (CPU_PANEL_ROWS - band.rows) * band.stride);
 
-    moe_band read = MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .codes = band.codes,
-                             .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros);
-    const moe_status status = is_decoded(job->spec)
-                                  ? read_decoded(job, expert, first_row, &band, error)
-                                  : cpu_host->read_band(job->source, job->spec->role, expert, &read, error);
-    if (status != MOE_OK)
-        return status;
+    moe_band read =
+        MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .codes = is_decoded(spec) ? NULL : band.codes,
+                 .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros, .bias = tile->to[BIAS]);
+    MOE_TRY(cpu_host->read_band(tile->source, spec->role, tile->expert, &read, error));
+    if (is_decoded(spec))
+        MOE_TRY(read_decoded(projection, tile, &band, error));
 
-    pack_codes(layout, &band, matrix->codes + panel * layout->codes_bytes);
+    pack_codes(layout, &band, tile->to[CODES]);
     if (layout->element == MOE_FP8_E4M3)
         spoil_scales_of_nans(layout, &band);
     if (layout->groups)
-        pack_groups(job, &band, matrix->scales + panel * layout->scales_bytes,
-                    matrix->zeros ? matrix->zeros + panel * layout->zeros_bytes : NULL);
+        pack_groups(projection, &band, tile->to[SCALES], tile->to[ZEROS]);
+    if (tile->to[HEADER])
+        pack_header(spec, tile, &read);
     return MOE_OK;
 }
 
-/* What a matrix has beside its panels. */
-static moe_status pack_extras(const packer *job, uint32_t expert, moe_error *error)
+static moe_packer plan_packer(const cpu_pack_spec *spec, const cpu_layout *layout)
 {
-    cpu_matrix *matrix = &job->projection->matrices[expert];
-    if (job->spec->format.flags & (MOE_FORMAT_GLOBAL_SCALE | MOE_FORMAT_STATIC_INPUT)) {
-        moe_band scalars = MOE_INIT(moe_band, .rows = 1);
-        const moe_status status = cpu_host->read_band(job->source, job->spec->role, expert, &scalars, error);
-        if (status != MOE_OK)
-            return status;
-        matrix->global_scale = is_decoded(job->spec) ? 1 : scalars.global_scale;
-        matrix->input_scale = scalars.input_scale;
-    }
-    if (matrix->order) {
-        const int32_t *order = cpu_host->column_order(job->source, job->spec->role, expert);
-        matrix->order = order ? memcpy(matrix->order, order, sizeof *order * job->spec->cols) : NULL;
-    }
-    if (!matrix->bias)
-        return MOE_OK;
-    memset(matrix->bias, 0, sizeof(float) * job->projection->layout.panels * CPU_PANEL_ROWS);
-    return cpu_host->read_bias(job->source, job->spec->role, expert, matrix->bias, error);
+    const bool has_order = (spec->format.flags & MOE_FORMAT_GROUP_MAP) && !is_decoded(spec);
+    const uint64_t tile_bytes[MOE_PACKER_ARRAYS] = {[CODES] = layout->codes_bytes,
+                                                    [SCALES] = layout->scales_bytes,
+                                                    [ZEROS] = layout->zeros_bytes,
+                                                    [BIAS] = spec->bias ? sizeof(float) * CPU_PANEL_ROWS : 0,
+                                                    [ORDER] = has_order ? sizeof(int32_t) * layout->cols : 0,
+                                                    [HEADER] = sizeof(matrix_header)};
+    cpu_arena scratch = {0};
+    place_band(spec, layout, &scratch);
+    moe_packer packer =
+        MOE_INIT(moe_packer, .tiles = layout->panels, .pack = pack_panel, .scratch_bytes = scratch.used);
+    for (int i = 0; i < MOE_PACKER_ARRAYS; i++)
+        packer.arrays[i] = (moe_packed_array){tile_bytes[i] * (i < ORDER ? layout->panels : 1), tile_bytes[i]};
+    return packer;
 }
 
-static moe_status pack_task(void *context, uint64_t index, uint32_t worker, moe_error *error)
+uint64_t cpu_slot_bytes(const cpu_pack_spec *spec)
 {
-    const packer *job = context;
-    /* Tasks that run together write far apart. Threads that fault on the same huge page would each clear one. */
-    index = index % job->workers * job->tasks_per_worker + index / job->workers;
-    if (index / job->tasks_per_matrix >= job->spec->experts)
-        return MOE_OK;
-    const uint32_t expert = (uint32_t)(index / job->tasks_per_matrix);
-    const uint32_t first = (uint32_t)(index % job->tasks_per_matrix) * TASK_PANELS;
-    const uint32_t end = MOE_MIN(first + TASK_PANELS, job->projection->layout.panels);
-    moe_status status = first == 0 ? pack_extras(job, expert, error) : MOE_OK;
-    for (uint32_t panel = first; panel < end && status == MOE_OK; panel++)
-        status = pack_panel(job, expert, panel, worker, error);
-    return status;
+    const cpu_layout layout = plan_storage(spec);
+    const moe_packer packer = plan_packer(spec, &layout);
+    return moe_packer_bytes(&packer);
 }
 
-static moe_status allocate_matrices(const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
-                                    moe_error *error)
+moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, const cpu_pack_spec *spec,
+                    moe_source *source, cpu_projection *projection, moe_error *error)
 {
-    void *matrices = NULL;
-    void *memory = NULL;
-    const uint64_t bytes = cpu_packed_bytes(spec);
-    moe_status status =
-        cpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(cpu_matrix) * spec->experts, &matrices, error);
-    if (status == MOE_OK)
-        status = cpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
-    if (status != MOE_OK)
-        return status;
-    cpu_arena arena = {.base = memory};
-    projection->matrices = matrices;
-    for (uint32_t expert = 0; expert < spec->experts; expert++)
-        projection->matrices[expert] = place_matrix(spec, &projection->layout, &arena);
-    return MOE_OK;
+    *projection = (cpu_projection){.spec = *spec, .layout = plan_storage(spec), .kernels = kernels};
+    projection->layout.input = plan_inputs(config, kernels, &projection->layout);
+    projection->packer = plan_packer(spec, &projection->layout);
+    projection->packer.context = projection;
+    return cpu_host->load_slots(source, &projection->packer, projection->arrays, error);
 }
 
-moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
-                    moe_error *error)
+static const void *in_slot(const cpu_projection *projection, int array, uint32_t expert)
 {
-    projection->format = spec->format;
-    projection->layout = plan_storage(spec);
-    projection->layout.input = plan_inputs(op, &projection->layout);
-    moe_status status = allocate_matrices(spec, source, projection, error);
-    if (status != MOE_OK)
-        return status;
+    const uint8_t *first = projection->arrays[array];
+    return first ? first + expert * projection->packer.arrays[array].slot_bytes : NULL;
+}
 
-    const uint32_t workers = cpu_host->num_workers(source);
-    packer job = {.spec = spec,
-                  .kernels = op->kernels,
-                  .projection = projection,
-                  .source = source,
-                  .bands = allocate_bands(spec, &projection->layout, workers),
-                  .workers = workers,
-                  .tasks_per_matrix = (uint32_t)moe_ceil_div(projection->layout.panels, TASK_PANELS)};
-    if (!job.bands)
-        return cpu_host->fail(error, MOE_ERROR_MEMORY, "out of host memory to repack rows of %u columns on %u threads",
-                              spec->cols, workers);
-    job.tasks_per_worker = moe_ceil_div((uint64_t)spec->experts * job.tasks_per_matrix, workers);
-    status = cpu_host->parallel_for(source, job.tasks_per_worker * workers, pack_task, &job, error);
-    free(job.bands);
-    return status;
+cpu_matrix cpu_matrix_of(const cpu_projection *projection, uint32_t expert)
+{
+    const matrix_header *header = (const matrix_header *)projection->arrays[HEADER] + expert;
+    return (cpu_matrix){.codes = in_slot(projection, CODES, expert),
+                        .scales = in_slot(projection, SCALES, expert),
+                        .zeros = in_slot(projection, ZEROS, expert),
+                        .bias = in_slot(projection, BIAS, expert),
+                        .order = header->has_order ? in_slot(projection, ORDER, expert) : NULL,
+                        .global_scale = header->global_scale,
+                        .input_scale = header->input_scale};
 }

@@ -1,13 +1,12 @@
-/* From the core's canonical rows to the layout of layout.h. */
+/* From the core's canonical rows to the layout of layout.h, in slots. */
 #ifndef MOE_CPU_PACK_H
 #define MOE_CPU_PACK_H
 
-#include "cpu.h"
+#include "isa.h"
 
 /* The matrices of one role. */
 typedef struct cpu_pack_spec {
     moe_role role;
-    uint32_t experts;
     uint32_t rows;
     uint32_t cols;
     moe_format format;
@@ -15,9 +14,22 @@ typedef struct cpu_pack_spec {
     bool decoded; /* read with read_values, and kept unquantized */
 } cpu_pack_spec;
 
-uint64_t cpu_packed_bytes(const cpu_pack_spec *spec);
+/* The same once they are loaded, each in its expert's slot. */
+typedef struct cpu_projection {
+    cpu_pack_spec spec;
+    cpu_layout layout;
+    const cpu_kernels *kernels;
+    moe_packer packer;
+    void *arrays[MOE_PACKER_ARRAYS];
+} cpu_projection;
 
-moe_status cpu_pack(const cpu_op *op, const cpu_pack_spec *spec, moe_source *source, cpu_projection *projection,
-                    moe_error *error);
+uint64_t cpu_slot_bytes(const cpu_pack_spec *spec);
+
+/* `projection` must live as long as the op. */
+moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, const cpu_pack_spec *spec,
+                    moe_source *source, cpu_projection *projection, moe_error *error);
+
+/* What an expert's slot holds now. */
+cpu_matrix cpu_matrix_of(const cpu_projection *projection, uint32_t expert);
 
 #endif

@@ -3,8 +3,6 @@
 #include "base/silu_quantize.h"
 #include "cpu.h"
 
-const moe_host *cpu_host;
-
 static const cpu_op_table *table_of(moe_op_kind kind)
 {
     switch (kind) {
@@ -105,7 +103,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -1,7 +1,7 @@
 /* The route op: logits from the linear op's kernels, in f32, and then a choice for each token. */
+#include "base/try.h"
 #include "batches.h"
 #include "memory.h"
-#include "pack.h"
 
 enum {
     PASS_TOKENS = 1024,
@@ -123,17 +123,17 @@ static void choose_experts(const cpu_op *op, const float *logits, int32_t *ids, 
 
     double scores[MOE_MAX_TOP_K];
     double total = 0;
-    for (uint32_t slot = 0; slot < route->top_k; slot++) {
+    for (uint32_t k = 0; k < route->top_k; k++) {
         const uint32_t expert = take_best(keys, route->num_experts);
-        ids[slot] = (int32_t)expert;
-        scores[slot] = router->scoring == MOE_SCORE_SPARSEMIXER
-                           ? sparsemixer_share(logits, keys, route->num_experts, expert, router->jitter)
-                           : score_of(&token, expert);
-        total += scores[slot];
+        ids[k] = (int32_t)expert;
+        scores[k] = router->scoring == MOE_SCORE_SPARSEMIXER
+                        ? sparsemixer_share(logits, keys, route->num_experts, expert, router->jitter)
+                        : score_of(&token, expert);
+        total += scores[k];
     }
     total = router->flags & MOE_ROUTER_NORMALIZE ? fmax(total + router->norm_epsilon, router->norm_min) : 1;
-    for (uint32_t slot = 0; slot < route->top_k; slot++)
-        weights[slot] = (float)(router->scaling * scores[slot] / total);
+    for (uint32_t k = 0; k < route->top_k; k++)
+        weights[k] = (float)(router->scaling * scores[k] / total);
 }
 
 static float weigh_shared_expert(const cpu_op *op, const void *input, uint64_t token)
@@ -203,7 +203,6 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
 static cpu_pack_spec router_matrix(const moe_route_config *route)
 {
     return (cpu_pack_spec){.role = MOE_ROLE_ROUTER,
-                           .experts = 1,
                            .rows = route->num_experts,
                            .cols = route->hidden_size,
                            .format = route->router->format,
@@ -211,52 +210,58 @@ static cpu_pack_spec router_matrix(const moe_route_config *route)
                            .decoded = true};
 }
 
-static uint64_t choice_bias_bytes(const moe_route_config *route)
+/* The arrays of the op's two vectors, in f32. */
+enum {
+    CHOICE_BIAS,
+    SHARED_WEIGHT /* padded with zeros to whole panels */
+};
+
+static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_error *error)
 {
-    return route->router && (route->router->flags & MOE_ROUTER_CHOICE_BIAS) ? sizeof(float) * route->num_experts : 0;
+    (void)context;
+    static const moe_role roles[] = {[CHOICE_BIAS] = MOE_ROLE_CHOICE_BIAS, [SHARED_WEIGHT] = MOE_ROLE_SHARED_WEIGHT};
+    for (size_t i = 0; i < MOE_COUNT_OF(roles); i++) {
+        if (tile->to[i])
+            MOE_TRY(cpu_host->read_values(tile->source, roles[i], 0, 0, 1, tile->to[i], error));
+    }
+    return MOE_OK;
 }
 
-static uint64_t shared_weight_bytes(const moe_route_config *route)
+static moe_packer vectors_packer(const moe_route_config *route)
 {
-    return route->shared_gate ? cpu_pair_bytes(route->hidden_size) : 0;
+    const bool has_bias = route->router && (route->router->flags & MOE_ROUTER_CHOICE_BIAS);
+    const uint64_t bias = has_bias ? sizeof(float) * route->num_experts : 0;
+    const uint64_t weight = route->shared_gate ? sizeof(float) * moe_round_up(route->hidden_size, CPU_PANEL_ROWS) : 0;
+    return MOE_INIT(moe_packer, .tiles = 1, .pack = pack_vectors,
+                    .arrays = {[CHOICE_BIAS] = {bias, bias}, [SHARED_WEIGHT] = {weight, weight}});
 }
 
 static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const moe_route_config *route = config->route;
-    sizes->resident_bytes = choice_bias_bytes(route) + shared_weight_bytes(route);
+    const moe_packer vectors = vectors_packer(route);
+    sizes->slot_bytes = moe_packer_bytes(&vectors);
     if (!route->router)
         return;
     const cpu_pack_spec spec = router_matrix(route);
-    sizes->resident_bytes += cpu_packed_bytes(&spec);
+    sizes->slot_bytes += cpu_slot_bytes(&spec);
     cpu_arena arena = cpu_workspace_arena(NULL);
     place_workspace(config, num_tokens, &arena);
     sizes->workspace_bytes = arena.used;
 }
 
-/* Leaves `row` NULL for no bytes. Past the row's end there are zeros. */
-static moe_status read_row(moe_source *source, moe_role role, uint64_t bytes, float **row, moe_error *error)
-{
-    if (bytes == 0)
-        return MOE_OK;
-    void *memory = NULL;
-    const moe_status status = cpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
-    if (status != MOE_OK)
-        return status;
-    *row = memset(memory, 0, bytes);
-    return cpu_host->read_values(source, role, 0, 0, 1, *row, error);
-}
-
 static moe_status prepare_route(cpu_op *op, moe_source *source, moe_error *error)
 {
     const moe_route_config *route = op->config->route;
-    moe_status status = read_row(source, MOE_ROLE_CHOICE_BIAS, choice_bias_bytes(route), &op->choice_bias, error);
-    if (status == MOE_OK)
-        status = read_row(source, MOE_ROLE_SHARED_WEIGHT, shared_weight_bytes(route), &op->shared_weight, error);
-    if (status != MOE_OK || !route->router)
-        return status;
+    const moe_packer vectors = vectors_packer(route);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(cpu_host->load_slots(source, &vectors, arrays, error));
+    op->choice_bias = arrays[CHOICE_BIAS];
+    op->shared_weight = arrays[SHARED_WEIGHT];
+    if (!route->router)
+        return MOE_OK;
     const cpu_pack_spec spec = router_matrix(route);
-    return cpu_pack(op, &spec, source, &op->up, error);
+    return cpu_load(op->config, op->kernels, &spec, source, &op->up, error);
 }
 
 const cpu_op_table cpu_route_op = {measure_route, prepare_route, run_route};

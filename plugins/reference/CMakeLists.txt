@@ -1,4 +1,4 @@
-moe_plugin(reference experts.c inputs.c matrix.c plugin.c route.c silu_quantize.c)
+moe_plugin(reference experts.c inputs.c linear.c matrix.c plugin.c route.c silu_quantize.c)
 
 # Threads only shorten the check of a full-size layer, so the plugin builds without them.
 find_package(OpenMP QUIET COMPONENTS C)

@@ -1,7 +1,6 @@
-/* A bank of experts: output[t] = the sum over the token's picks of weight * down * activation(gate * x, up * x). */
+/* A bank of experts: output[t] = the sum over the token's pairs of weight * down * activation(gate * x, up * x). */
+#include "base/try.h"
 #include "reference.h"
-
-#define ROLES 3
 
 /* Tokens are summed this many at a time, which bounds the workspace. */
 #define BLOCK_TOKENS 64
@@ -31,63 +30,38 @@ static int is_gated(const moe_experts_config *bank)
     return !(bank->activation.flags & MOE_ACTIVATION_UNGATED);
 }
 
-static matrix describe(const moe_experts_config *bank, moe_role role)
+static moe_role first_role(const moe_experts_config *bank)
+{
+    return is_gated(bank) ? MOE_ROLE_GATE : MOE_ROLE_UP;
+}
+
+static matrix_slots plan_role(const moe_experts_config *bank, moe_role role)
 {
     if (role == MOE_ROLE_DOWN)
-        return (matrix){.format = &bank->format.down, .rows = bank->hidden_size, .cols = bank->intermediate_size};
-    return (matrix){.format = role == MOE_ROLE_GATE ? &bank->format.gate : &bank->format.up,
-                    .rows = bank->intermediate_size,
-                    .cols = bank->hidden_size};
+        return matrix_plan(role, &bank->format.down, bank->hidden_size, bank->intermediate_size);
+    return matrix_plan(role, role == MOE_ROLE_GATE ? &bank->format.gate : &bank->format.up, bank->intermediate_size,
+                       bank->hidden_size);
 }
 
 static void measure_experts(const moe_op_config *config, moe_op_sizes *sizes)
 {
     const moe_experts_config *bank = config->experts;
-    for (int role = is_gated(bank) ? MOE_ROLE_GATE : MOE_ROLE_UP; role < ROLES; role++) {
-        const matrix m = describe(bank, (moe_role)role);
-        sizes->resident_bytes += (bank->num_experts + bank->num_shared) * matrix_bytes(m.format, m.rows, m.cols);
+    for (moe_role role = first_role(bank); role <= MOE_ROLE_DOWN; role++) {
+        const matrix_slots slots = plan_role(bank, role);
+        sizes->slot_bytes += moe_packer_bytes(&slots.packer);
     }
     sizes->workspace_bytes = (bank->hidden_size + 2 * (uint64_t)bank->intermediate_size) * sizeof(lanes) +
                              (uint64_t)BLOCK_TOKENS * bank->hidden_size * sizeof(double);
-}
-
-typedef struct loading {
-    reference_op *op;
-    moe_source *source;
-} loading;
-
-static moe_status load_one(void *context, uint64_t index, uint32_t worker, moe_error *error)
-{
-    (void)worker;
-    const loading *job = context;
-    const moe_experts_config *bank = job->op->config->experts;
-    const moe_role role = (moe_role)(index % ROLES);
-    if (role == MOE_ROLE_GATE && !is_gated(bank))
-        return MOE_OK;
-    job->op->matrices[index] = describe(bank, role);
-    return matrix_load(&job->op->matrices[index], job->source, role, (uint32_t)(index / ROLES), error);
-}
-
-/* Gate and up have one input, so they quantize it once, with the scale that clips less. */
-static void share_input_scales(matrix *gate, matrix *up)
-{
-    if (gate->format && gate->format->flags & up->format->flags & MOE_FORMAT_STATIC_INPUT)
-        gate->input_scale = up->input_scale = fmaxf(gate->input_scale, up->input_scale);
+    sizes->flags = MOE_SIZES_IN_PLACE; /* a block's tokens are all read before any is written */
 }
 
 static moe_status prepare_experts(reference_op *op, moe_source *source, moe_error *error)
 {
-    const uint64_t count = (uint64_t)(op->config->experts->num_experts + op->config->experts->num_shared) * ROLES;
-    void *memory = NULL;
-    moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, count * sizeof(matrix), &memory, error);
-    if (status != MOE_OK)
-        return status;
-    op->matrices = memory;
-    loading job = {op, source};
-    status = reference_host->parallel_for(source, count, load_one, &job, error);
-    for (uint64_t first = 0; status == MOE_OK && first < count; first += ROLES)
-        share_input_scales(&op->matrices[first + MOE_ROLE_GATE], &op->matrices[first + MOE_ROLE_UP]);
-    return status;
+    for (moe_role role = first_role(op->config->experts); role <= MOE_ROLE_DOWN; role++) {
+        op->matrices[role] = plan_role(op->config->experts, role);
+        MOE_TRY(matrix_load(&op->matrices[role], source, error));
+    }
+    return reference_host->expert_map(source, &op->expert_map, error);
 }
 
 static double apply_function(const moe_activation *activation, double v)
@@ -151,13 +125,23 @@ static void project_tokens(const block *b, const matrix *m, const picks *picked,
     }
 }
 
+/* Gate and up have one input, so they quantize it once, with the scale that clips less. */
+static void share_input_scales(matrix *gate, matrix *up)
+{
+    if (gate->format && up->format && gate->format->flags & up->format->flags & MOE_FORMAT_STATIC_INPUT)
+        gate->input_scale = up->input_scale = fmaxf(gate->input_scale, up->input_scale);
+}
+
 static void run_expert(const block *b, uint32_t expert, const picks *picked)
 {
     const moe_op_config *config = b->op->config;
     const moe_experts_config *bank = config->experts;
-    const matrix *matrices = &b->op->matrices[(uint64_t)expert * ROLES];
     const uint64_t hidden = bank->hidden_size;
     const uint32_t threads = config->device->compute_units;
+    matrix matrices[MOE_ROLE_DOWN + 1] = {0};
+    for (moe_role role = first_role(bank); role <= MOE_ROLE_DOWN; role++)
+        matrices[role] = matrix_in_slot(&b->op->matrices[role], expert);
+    share_input_scales(&matrices[MOE_ROLE_GATE], &matrices[MOE_ROLE_UP]);
 
     if (is_gated(bank))
         project_tokens(b, &matrices[MOE_ROLE_GATE], picked, b->gate);
@@ -187,11 +171,11 @@ static void add_pick(const block *b, uint32_t expert, picks *picked, uint32_t to
 }
 
 /* The bank's expert for an id, or -1. */
-static int64_t expert_of(const moe_experts_config *bank, int32_t id)
+static int64_t expert_of(const reference_op *op, int32_t id)
 {
-    if (id < 0 || (uint32_t)id >= bank->num_ids)
+    if (id < 0 || (uint32_t)id >= op->config->experts->num_ids)
         return -1;
-    return bank->expert_map ? bank->expert_map[id] : id;
+    return op->expert_map ? op->expert_map[id] : id;
 }
 
 static void add_expert(const block *b, uint32_t expert)
@@ -204,9 +188,9 @@ static void add_expert(const block *b, uint32_t expert)
     for (uint32_t token = b->first_token; token < b->first_token + b->num_tokens; token++) {
         if (expert >= bank->num_experts)
             add_pick(b, expert, &picked, token, args->shared_weights ? args->shared_weights[token] : 1, 0);
-        for (uint64_t slot = (uint64_t)token * bank->top_k; slot < (token + 1ULL) * bank->top_k; slot++) {
-            if (expert_of(bank, args->expert_ids[slot]) == expert)
-                add_pick(b, expert, &picked, token, args->expert_weights[slot], on_input);
+        for (uint64_t pair = (uint64_t)token * bank->top_k; pair < (token + 1ULL) * bank->top_k; pair++) {
+            if (expert_of(b->op, args->expert_ids[pair]) == expert)
+                add_pick(b, expert, &picked, token, args->expert_weights[pair], on_input);
         }
     }
     if (picked.count)

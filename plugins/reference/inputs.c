@@ -45,8 +45,22 @@ void quantize_inputs(const moe_op_config *config, const matrix *m, lanes *inputs
     }
 }
 
+static void decode_fp8_groups(const moe_op_args *args, uint32_t cols, uint32_t token, lanes *inputs, uint32_t lane)
+{
+    const uint8_t *codes = (const uint8_t *)args->input_codes + (uint64_t)token * cols;
+    for (uint32_t col = 0; col < cols; col++) {
+        const double scale = moe_fp8_code_scale(args->input_scales, args->input_scale_layout, args->num_tokens, cols,
+                                                token, col / MOE_FP8_CODE_GROUP);
+        inputs[col][lane] = moe_fp8_e4m3_decode(codes[col]) * scale * args->input_global_scale;
+    }
+}
+
 void decode_input(const moe_op_args *args, const matrix *m, uint32_t token, lanes *inputs, uint32_t lane)
 {
+    if (moe_takes_fp8_codes(m->format)) {
+        decode_fp8_groups(args, m->cols, token, inputs, lane);
+        return;
+    }
     const moe_block_kind kind = moe_block_inputs(m->format);
     const uint8_t *codes = (const uint8_t *)args->input_codes + (uint64_t)token * moe_block_row_bytes(kind, m->cols);
     for (uint32_t col = 0; col < m->cols; col++) {

@@ -1,5 +1,19 @@
-/* Matrices, and the linear op, which is one matrix. */
+/* Matrices in slots, and their products. */
 #include "reference.h"
+
+const moe_host *reference_host;
+
+enum {
+    CODES,
+    SCALES,
+    ZEROS,
+    BIAS,
+    ORDER,
+    SCALARS /* the global scale, and the input scale */
+};
+
+/* Few enough that a single matrix has tiles for every thread. */
+#define TILE_ROWS 128
 
 /* Below this many weights, starting threads costs more than it saves. */
 #define THREADED_WEIGHTS (1 << 20)
@@ -9,41 +23,66 @@ static uint64_t row_bytes(const moe_format *format, uint32_t cols)
     return moe_ceil_div((uint64_t)cols * reference_host->dtype_bits(format->element), 8);
 }
 
-static uint64_t order_length(const moe_format *format, uint32_t cols)
+static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error *error)
 {
-    return format->flags & MOE_FORMAT_GROUP_MAP ? cols : 0;
+    const matrix_slots *slots = context;
+    const uint32_t first_row = tile->index * TILE_ROWS;
+    moe_band band = MOE_INIT(moe_band, .first_row = first_row, .rows = MOE_MIN(slots->rows - first_row, TILE_ROWS),
+                             .codes = tile->to[CODES], .codes_stride_bytes = row_bytes(slots->format, slots->cols),
+                             .scales = tile->to[SCALES], .zeros = tile->to[ZEROS], .bias = tile->to[BIAS]);
+    const moe_status status = reference_host->read_band(tile->source, slots->role, tile->expert, &band, error);
+    if (tile->to[SCALARS])
+        memcpy(tile->to[SCALARS], (float[]){band.global_scale, band.input_scale}, sizeof(float[2]));
+    const int32_t *order = reference_host->column_order(tile->source, slots->role, tile->expert);
+    for (uint32_t col = 0; tile->to[ORDER] && col < slots->cols; col++)
+        ((int32_t *)tile->to[ORDER])[col] = order ? order[col] : (int32_t)col;
+    return status;
 }
 
-uint64_t matrix_bytes(const moe_format *format, uint32_t rows, uint32_t cols)
+static moe_packed_array by_rows(uint32_t rows, uint64_t bytes_each)
 {
-    const uint64_t blocks = (uint64_t)rows * moe_format_groups(format, cols);
-    return (rows + blocks) * sizeof(float) + order_length(format, cols) * sizeof(int32_t) + blocks +
-           rows * row_bytes(format, cols);
+    return (moe_packed_array){rows * bytes_each, TILE_ROWS * bytes_each};
 }
 
-moe_status matrix_load(matrix *m, moe_source *source, moe_role role, uint32_t expert, moe_error *error)
+matrix_slots matrix_plan(moe_role role, const moe_format *format, uint32_t rows, uint32_t cols)
 {
-    const uint64_t blocks = (uint64_t)m->rows * moe_format_groups(m->format, m->cols);
-    void *memory = NULL;
-    moe_status status =
-        reference_host->allocate(source, MOE_MEMORY_DEVICE, matrix_bytes(m->format, m->rows, m->cols), &memory, error);
-    if (status != MOE_OK)
-        return status;
-    m->bias = memory;
-    m->scales = m->bias + m->rows;
-    m->order = (int32_t *)(m->scales + blocks);
-    m->zeros = (uint8_t *)(m->order + order_length(m->format, m->cols));
-    m->codes = m->zeros + blocks;
+    const uint64_t groups = moe_format_groups(format, cols);
+    const uint64_t order_bytes = format->flags & MOE_FORMAT_GROUP_MAP ? cols * sizeof(int32_t) : 0;
+    const moe_packer packer = MOE_INIT(moe_packer, .tiles = (uint32_t)moe_ceil_div(rows, TILE_ROWS), .pack = pack_tile,
+                                       .arrays = {[CODES] = by_rows(rows, row_bytes(format, cols)),
+                                                  [SCALES] = by_rows(rows, groups * sizeof(float)),
+                                                  [ZEROS] = by_rows(rows, moe_is_integer(format->element) ? groups : 0),
+                                                  [BIAS] = by_rows(rows, sizeof(float)),
+                                                  [ORDER] = {order_bytes, order_bytes},
+                                                  [SCALARS] = {sizeof(float[2]), sizeof(float[2])}});
+    return (matrix_slots){.role = role, .format = format, .rows = rows, .cols = cols, .packer = packer};
+}
 
-    const int32_t *order = reference_host->column_order(source, role, expert);
-    m->order = order ? memcpy(m->order, order, m->cols * sizeof *order) : NULL;
-    moe_band band =
-        MOE_INIT(moe_band, .rows = m->rows, .codes = m->codes, .codes_stride_bytes = row_bytes(m->format, m->cols),
-                 .scales = m->scales, .zeros = m->zeros);
-    status = reference_host->read_band(source, role, expert, &band, error);
-    m->global_scale = band.global_scale;
-    m->input_scale = band.input_scale;
-    return status == MOE_OK ? reference_host->read_bias(source, role, expert, m->bias, error) : status;
+moe_status matrix_load(matrix_slots *slots, moe_source *source, moe_error *error)
+{
+    slots->packer.context = slots;
+    return reference_host->load_slots(source, &slots->packer, slots->arrays, error);
+}
+
+static const void *in_slot(const matrix_slots *slots, int array, uint32_t expert)
+{
+    const uint8_t *first = slots->arrays[array];
+    return first ? first + expert * slots->packer.arrays[array].slot_bytes : NULL;
+}
+
+matrix matrix_in_slot(const matrix_slots *slots, uint32_t expert)
+{
+    const float *scalars = in_slot(slots, SCALARS, expert);
+    return (matrix){.format = slots->format,
+                    .rows = slots->rows,
+                    .cols = slots->cols,
+                    .global_scale = scalars[0],
+                    .input_scale = scalars[1],
+                    .bias = in_slot(slots, BIAS, expert),
+                    .scales = in_slot(slots, SCALES, expert),
+                    .order = in_slot(slots, ORDER, expert),
+                    .zeros = in_slot(slots, ZEROS, expert),
+                    .codes = in_slot(slots, CODES, expert)};
 }
 
 static void multiply_row(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *outputs)
@@ -77,50 +116,3 @@ void matrix_multiply(const matrix *m, const double *inputs, uint32_t count, doub
     for (uint64_t row = 0; row < m->rows; row++)
         multiply_row(m, row, inputs, count, outputs + row * LANES);
 }
-
-static void measure_linear(const moe_op_config *config, moe_op_sizes *sizes)
-{
-    const moe_linear_config *linear = config->linear;
-    sizes->resident_bytes = matrix_bytes(&linear->format, linear->output_size, linear->input_size);
-    sizes->workspace_bytes = ((uint64_t)linear->input_size + linear->output_size) * sizeof(lanes);
-}
-
-static moe_status prepare_linear(reference_op *op, moe_source *source, moe_error *error)
-{
-    const moe_linear_config *linear = op->config->linear;
-    void *memory = NULL;
-    const moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, sizeof(matrix), &memory, error);
-    if (status != MOE_OK)
-        return status;
-    op->matrices = memory;
-    *op->matrices = (matrix){.format = &linear->format, .rows = linear->output_size, .cols = linear->input_size};
-    return matrix_load(op->matrices, source, MOE_ROLE_UP, 0, error);
-}
-
-static void run_linear(const reference_op *op, const moe_op_args *args)
-{
-    const moe_op_config *config = op->config;
-    const matrix *m = op->matrices;
-    lanes *inputs = args->workspace;
-    lanes *outputs = inputs + m->cols;
-
-    for (uint64_t first = 0; first < args->num_tokens; first += LANES) {
-        const uint32_t count = (uint32_t)MOE_MIN(args->num_tokens - first, LANES);
-        for (uint32_t lane = 0; lane < count; lane++) {
-            for (uint32_t col = 0; col < m->cols; col++)
-                inputs[col][lane] = moe_load_float(config->dtype, args->input, (first + lane) * m->cols + col);
-        }
-        quantize_inputs(config, m, inputs, count);
-        matrix_multiply(m, *inputs, count, *outputs, config->device->compute_units);
-        for (uint32_t lane = 0; lane < count; lane++) {
-            for (uint32_t row = 0; row < m->rows; row++) {
-                const uint64_t index = (first + lane) * m->rows + row;
-                const double before =
-                    config->needs & MOE_NEEDS_ACCUMULATE ? moe_load_float(config->dtype, args->output, index) : 0;
-                moe_store_float(config->dtype, args->output, index, (float)(before + outputs[row][lane]));
-            }
-        }
-    }
-}
-
-const op_kind linear_kind = {measure_linear, prepare_linear, run_linear};

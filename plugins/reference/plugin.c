@@ -2,8 +2,6 @@
 #include "base/silu_quantize.h"
 #include "reference.h"
 
-const moe_host *reference_host;
-
 static const op_kind *const kinds[] = {[MOE_OP_EXPERTS] = &experts_kind,
                                        [MOE_OP_ROUTE] = &route_kind,
                                        [MOE_OP_LINEAR] = &linear_kind,
@@ -73,7 +71,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "reference",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES | MOE_NEEDS_MUTABLE |
+                      MOE_NEEDS_FP8_INPUT_CODES,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

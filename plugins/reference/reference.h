@@ -21,27 +21,37 @@ typedef struct matrix {
     uint32_t cols;
     float global_scale;
     float input_scale;
-    float *bias; /* NULL means 0 */
-    float *scales;
-    int32_t *order; /* NULL in plain order */
-    uint8_t *zeros;
-    uint8_t *codes;
+    const float *bias; /* NULL means 0 */
+    const float *scales;
+    const int32_t *order; /* NULL in plain order */
+    const uint8_t *zeros;
+    const uint8_t *codes;
 } matrix;
+
+/* One role's matrices, each in its expert's slot. */
+typedef struct matrix_slots {
+    moe_role role;
+    const moe_format *format;
+    uint32_t rows;
+    uint32_t cols;
+    moe_packer packer;
+    void *arrays[MOE_PACKER_ARRAYS];
+} matrix_slots;
 
 typedef struct reference_op {
     const moe_op_config *config;
-    matrix *matrices; /* experts: [expert][role]; linear: just the one */
-    /* The route op's weights, decoded. */
-    float *router; /* [experts][hidden] */
-    float *logit_bias;
-    float *choice_bias;
-    float *shared_gate;
+    matrix_slots matrices[MOE_ROLE_DOWN + 1]; /* by role */
+    const int32_t *expert_map;
+    void *route_arrays[MOE_PACKER_ARRAYS];
 } reference_op;
 
-uint64_t matrix_bytes(const moe_format *format, uint32_t rows, uint32_t cols);
+/* Describes the slots, and fills in their packer but for its context. */
+matrix_slots matrix_plan(moe_role role, const moe_format *format, uint32_t rows, uint32_t cols);
 
-/* Allocates and reads a matrix whose format and shape are set. */
-moe_status matrix_load(matrix *m, moe_source *source, moe_role role, uint32_t expert, moe_error *error);
+/* `slots` must live as long as the op. */
+moe_status matrix_load(matrix_slots *slots, moe_source *source, moe_error *error);
+
+matrix matrix_in_slot(const matrix_slots *slots, uint32_t expert);
 
 /* outputs[row][lane] = bias[row] + the sum over columns of m[row][col] * inputs[col][lane], for `count` lanes. */
 void matrix_multiply(const matrix *m, const double *inputs, uint32_t count, double *outputs, uint32_t threads);

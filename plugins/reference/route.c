@@ -1,4 +1,5 @@
 /* The router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
+#include "base/try.h"
 #include "reference.h"
 
 /* One token's figures, each [experts]. */
@@ -10,44 +11,64 @@ typedef struct ranking {
     uint8_t *taken;   /* scratch for choosing groups */
 } ranking;
 
+/* The arrays of the op's one slot, all decoded to f32. A bias that the router lacks is zeros. */
+enum {
+    ROUTER, /* [experts][hidden] */
+    LOGIT_BIAS,
+    CHOICE_BIAS,
+    SHARED_GATE
+};
+
 static uint64_t router_rows(const moe_route_config *route)
 {
     return route->router ? route->num_experts : 0;
 }
 
+static moe_status pack_route(const void *context, const moe_tile *tile, moe_error *error)
+{
+    const moe_route_config *route = context;
+    const moe_host *host = reference_host;
+    if (route->shared_gate)
+        MOE_TRY(host->read_values(tile->source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1, tile->to[SHARED_GATE], error));
+    if (!route->router)
+        return MOE_OK;
+    if (route->router->flags & MOE_ROUTER_CHOICE_BIAS)
+        MOE_TRY(host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[CHOICE_BIAS], error));
+    MOE_TRY(host->read_values(tile->source, MOE_ROLE_ROUTER, 0, 0, route->num_experts, tile->to[ROUTER], error));
+    return host->read_bias(tile->source, MOE_ROLE_ROUTER, 0, tile->to[LOGIT_BIAS], error);
+}
+
+static moe_packed_array floats(uint64_t count)
+{
+    return (moe_packed_array){count * sizeof(float), count * sizeof(float)};
+}
+
+static moe_packer route_packer(const moe_route_config *route)
+{
+    const uint64_t experts = router_rows(route);
+    return MOE_INIT(moe_packer, .tiles = 1, .context = route, .pack = pack_route,
+                    .arrays = {[ROUTER] = floats(experts * route->hidden_size),
+                               [LOGIT_BIAS] = floats(experts),
+                               [CHOICE_BIAS] = floats(experts),
+                               [SHARED_GATE] = floats(route->shared_gate ? route->hidden_size : 0)});
+}
+
 static void measure_route(const moe_op_config *config, moe_op_sizes *sizes)
 {
-    const uint64_t experts = router_rows(config->route);
-    sizes->resident_bytes = ((experts + 1) * config->route->hidden_size + 2 * experts) * sizeof(float);
-    sizes->workspace_bytes = experts * (3 * sizeof(double) + 2);
+    const moe_packer packer = route_packer(config->route);
+    sizes->slot_bytes = moe_packer_bytes(&packer);
+    sizes->workspace_bytes = router_rows(config->route) * (3 * sizeof(double) + 2);
 }
 
 static moe_status prepare_route(reference_op *op, moe_source *source, moe_error *error)
 {
-    const moe_route_config *route = op->config->route;
-    const moe_host *host = reference_host;
-    const uint64_t experts = router_rows(route);
-    moe_op_sizes sizes = {0};
-    measure_route(op->config, &sizes);
-    void *memory = NULL;
-    moe_status status = host->allocate(source, MOE_MEMORY_DEVICE, sizes.resident_bytes, &memory, error);
-    if (status != MOE_OK)
-        return status;
-    op->router = memset(memory, 0, sizes.resident_bytes);
-    op->logit_bias = op->router + experts * route->hidden_size;
-    op->choice_bias = op->logit_bias + experts;
-    op->shared_gate = op->choice_bias + experts;
+    const moe_packer packer = route_packer(op->config->route);
+    return reference_host->load_slots(source, &packer, op->route_arrays, error);
+}
 
-    if (route->shared_gate)
-        status = host->read_values(source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1, op->shared_gate, error);
-    if (status != MOE_OK || !route->router)
-        return status;
-    status = host->read_values(source, MOE_ROLE_ROUTER, 0, 0, route->num_experts, op->router, error);
-    if (status == MOE_OK)
-        status = host->read_bias(source, MOE_ROLE_ROUTER, 0, op->logit_bias, error);
-    if (status == MOE_OK && route->router->flags & MOE_ROUTER_CHOICE_BIAS)
-        status = host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, op->choice_bias, error);
-    return status;
+static const float *array_of(const reference_op *op, int array)
+{
+    return op->route_arrays[array];
 }
 
 static double dot_with_token(const reference_op *op, const float *row, const moe_op_args *args, uint64_t token)
@@ -102,7 +123,7 @@ static void drop_groups(const reference_op *op, const ranking *r)
         double first = -INFINITY;
         double second = -INFINITY;
         for (uint32_t e = group * size; e < (group + 1) * size; e++) {
-            const double biased = rankable(r->scores[e] + op->choice_bias[e]);
+            const double biased = rankable(r->scores[e] + array_of(op, CHOICE_BIAS)[e]);
             second = fmax(second, fmin(first, biased));
             first = fmax(first, biased);
         }
@@ -136,30 +157,31 @@ static void choose(const reference_op *op, const ranking *r, int32_t *ids, float
     score(router->scoring, r, route->num_experts);
     drop_groups(op, r);
     for (uint32_t e = 0; e < route->num_experts; e++)
-        r->keys[e] = router->flags & MOE_ROUTER_CHOICE_BIAS ? r->scores[e] + op->choice_bias[e] : r->logits[e];
+        r->keys[e] =
+            router->flags & MOE_ROUTER_CHOICE_BIAS ? r->scores[e] + array_of(op, CHOICE_BIAS)[e] : r->logits[e];
 
     double chosen[MOE_MAX_TOP_K] = {0};
     double sum = 0;
-    for (uint32_t slot = 0; slot < route->top_k; slot++) {
+    for (uint32_t k = 0; k < route->top_k; k++) {
         const uint32_t e = best_of(r->keys, r->dropped, route->num_experts);
-        chosen[slot] = router->scoring == MOE_SCORE_SPARSEMIXER
-                           ? sparsemixer_weight(r, route->num_experts, e, router->jitter)
-                           : r->scores[e];
-        sum += chosen[slot];
-        ids[slot] = (int32_t)e;
+        chosen[k] = router->scoring == MOE_SCORE_SPARSEMIXER
+                        ? sparsemixer_weight(r, route->num_experts, e, router->jitter)
+                        : r->scores[e];
+        sum += chosen[k];
+        ids[k] = (int32_t)e;
         r->dropped[e] = 1;
     }
     const double divisor =
         router->flags & MOE_ROUTER_NORMALIZE ? fmax(sum + router->norm_epsilon, router->norm_min) : 1;
-    for (uint32_t slot = 0; slot < route->top_k; slot++)
-        weights[slot] = (float)(chosen[slot] / divisor * router->scaling);
+    for (uint32_t k = 0; k < route->top_k; k++)
+        weights[k] = (float)(chosen[k] / divisor * router->scaling);
 }
 
 static void run_route(const reference_op *op, const moe_op_args *args)
 {
     const moe_route_config *route = op->config->route;
     for (uint64_t token = 0; route->shared_gate && token < args->num_tokens; token++)
-        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, op->shared_gate, args, token));
+        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, array_of(op, SHARED_GATE), args, token));
     if (!args->expert_ids)
         return;
 
@@ -169,9 +191,10 @@ static void run_route(const reference_op *op, const moe_op_args *args)
     const ranking r = {doubles, doubles + experts, doubles + 2 * experts, flags, flags + experts};
     for (uint64_t token = 0; token < args->num_tokens; token++) {
         for (uint64_t e = 0; e < experts; e++)
-            r.logits[e] =
-                args->logits ? args->logits[token * experts + e]
-                             : dot_with_token(op, op->router + e * route->hidden_size, args, token) + op->logit_bias[e];
+            r.logits[e] = args->logits
+                              ? args->logits[token * experts + e]
+                              : dot_with_token(op, array_of(op, ROUTER) + e * route->hidden_size, args, token) +
+                                    array_of(op, LOGIT_BIAS)[e];
         choose(op, &r, args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
     }
 }

@@ -60,6 +60,12 @@ INLINE void encode_block(cpu_input_type type, uint32_t block_cols, int32_t code_
         if (type == CPU_INPUT_SPLIT16)
             store_8(record->values + block_cols + i, (rounded + 128) >> 8);
     }
+    for (size_t i = 0; type == CPU_INPUT_INT16 && i < block_cols; i += 4) {
+        uint32_t middle = 0;
+        memcpy(&middle, record->values + i * 2 + 2, sizeof middle);
+        middle = middle << 16 | middle >> 16;
+        memcpy(record->values + i * 2 + 2, &middle, sizeof middle);
+    }
     record->scale = largest * (1 / limit);
     record->correction = -code_offset * sum_lanes(sum);
 }

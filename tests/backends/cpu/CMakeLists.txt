@@ -13,8 +13,12 @@ add_executable(test_cpu_sets sets.c)
 target_link_libraries(test_cpu_sets PRIVATE moe_test_support)
 set_target_properties(isa_checks test_cpu_sets PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-moe_test(cpu_device device.c)
-target_link_libraries(test_cpu_device PRIVATE cpu_checks)
+add_library(cpu_layer STATIC layer.c)
+target_link_libraries(cpu_layer PUBLIC cpu_checks moe_test_support)
+foreach(name IN ITEMS device slots)
+  moe_test(cpu_${name} ${name}.c)
+  target_link_libraries(test_cpu_${name} PRIVATE cpu_layer)
+endforeach()
 
 # The checks use more threads than there may be cores, where spinning would only delay the thread that is waited for.
 function(moe_test_cpu_set name)

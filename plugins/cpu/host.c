@@ -1,0 +1,3 @@
+#include "host.h"
+
+const moe_host *cpu_host;
