@@ -1,108 +1,133 @@
-"""Checkpoints, and the layers that are prepared from them."""
+"""An MoE layer: building it from the host's weights, running it and changing it."""
 
 from __future__ import annotations
 
-import enum
-import itertools
-import os
-import warnings
-import weakref
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Final, Literal, NoReturn, Protocol, TypeVar, Unpack
+import array
+import operator
+import typing
+from collections.abc import Callable, Iterable
+from typing import Final, Literal, TypeVar, Unpack
 
 from . import _native
+from ._description import (
+    EXPERT_ROLES,
+    ROUTER_ROLES,
+    Activation,
+    Experts,
+    Function,
+    Matrices,
+    Role,
+    Router,
+    Routing,
+    SharedExpert,
+    layer_config,
+    layer_matrices,
+    num_experts,
+    router_matrices,
+    singles,
+)
 from ._errors import ArgumentError
-from ._options import Options, device_name, translate
-
-
-class Tensor(Protocol):
-    """Whatever speaks DLPack."""
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
-
+from ._matrix import Weights
+from ._memory import choose_stream
+from ._options import Options, translate
+from ._plan import Plan, describe
+from ._prepared import ALL, ROUTER, Prepared
+from ._slots import SlotArray
+from ._tensor import Tensor, to_list
 
 _Output = TypeVar("_Output", bound=Tensor)
 
-# In the order of moe_function.
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")
-
-# A custom op takes no objects, so it finds its layer here by number. PyTorch's compiler treats 0 and 1 specially.
-layers_by_handle: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
-_handles = itertools.count(2)
+# In the order of moe_scale_layout.
+ScaleLayout = Literal["by_row", "transposed", "transposed_padded", "packed", "128x4", "8x4"]
+_LAYOUTS = {None: -1} | {name: index for index, name in enumerate(typing.get_args(ScaleLayout))}
 
 
-class Half(enum.IntEnum):
-    """What a layer holds under all-to-all dispatch."""
-
-    WHOLE = 0
-    HOME = 1  # the router and the shared expert
-    ROUTED = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Backend:
-    name: str
-    platform: str | None
-    path: str | None
-    """None if it is not installed."""
-    refusal: str | None
-    """Why it did not load; None if it did."""
+def _quantized_input(
+    codes: Tensor | None, scales: Tensor | None, layout: ScaleLayout | None, global_scale: float | None
+) -> tuple[object, ...]:
+    if codes is None or scales is None:
+        raise ArgumentError("a quantized input needs both input_codes and input_scales")
+    if layout not in _LAYOUTS:
+        raise ArgumentError(f"input_scale_layout is {layout!r}; it must be one of {', '.join(map(str, _LAYOUTS))}")
+    if global_scale == 0:
+        raise ArgumentError("input_global_scale is 0; it must be positive")
+    return codes, scales, _LAYOUTS[layout], global_scale or 0
 
 
-def backends() -> list[Backend]:
-    """The plugins that were found, by platform and then by priority."""
-    return [
-        Backend(name=name, platform=platform, path=path, refusal=refusal)
-        for name, platform, path, refusal in _native.backends()
-    ]
+class Layer(Prepared):
+    """An MoE layer whose weights are packed on a device. Threads may share it.
 
-
-class Layer:
-    """An MoE layer whose weights are packed on a device. It never changes, and threads may share it.
-
-    It comes from `Checkpoint.load` or `Layer.from_weights`.
+    It comes from `Checkpoint.load` or `Layer.from_weights`. Only one that is made with `mutable=True` can change. A
+    change is made in place, so a captured graph stays right. It comes after the work that is queued on `stream`, which
+    is by default PyTorch's current one, and blocks until it is complete. Bad input leaves the layer as it was.
     """
 
-    def __init__(self, prepared: _native._Prepared, options: Options, /) -> None:
-        self._native, dtype, hidden_size, num_experts, top_k, backend, resident_bytes, refusal = prepared
-        self.device: Final = device_name(options.get("device", "cpu"))
-        self.dtype: Final = dtype
-        self.hidden_size: Final = hidden_size
-        self.num_experts: Final = num_experts
-        self.top_k: Final = top_k
-        self.backend: Final = backend
-        self.resident_bytes: Final = resident_bytes
-        self.handle: Final = next(_handles)
-        layers_by_handle[self.handle] = self
-        if backend == "reference" and not options.get("backend") and not os.environ.get("MOE_BACKEND"):
-            warnings.warn(f"moe-runtime falls back on its slow reference backend: {refusal}", stacklevel=3)
+    def __init__(self, planned: _native._Planned, matrices: Matrices, options: Options, /) -> None:
+        super().__init__(planned, matrices, options)
+        self.hidden_size: Final = planned[3]
+        self.num_experts: Final = planned[5]
+        self.num_ids: Final = planned[6]
+        """The length of the map from id to expert; 0 if there is none."""
+        self.top_k: Final = planned[7]
+        self._reload: Callable[[Options], Layer] | None = None
+        """Loads it from its checkpoint again, with these options changed."""
 
     @staticmethod
     def from_weights(
-        gate: Tensor | None,
-        up: Tensor,
-        down: Tensor,
+        gate: Experts | None,
+        up: Experts,
+        down: Experts,
         *,
         top_k: int,
-        activation: Activation = "silu",
+        activation: Activation | Function = "silu",
         tp: tuple[int, int] = (0, 1),
         ep: tuple[int, int] = (0, 1),
+        router: Router | None = None,
+        routing: Routing | None = None,
+        shared: SharedExpert | None = None,
+        shared_activation: Activation | Function | None = None,
+        latent: tuple[Weights, Weights] | None = None,
+        weight_on_input: bool = False,
         **options: Unpack[Options],
     ) -> Layer:
-        """Experts with no router, from stacks of [experts, outputs, inputs] in host memory, with any strides.
+        """Packs the host's weights, and keeps no reference to them. Each is a Matrix or a plain tensor. Those of the
+        routed experts are stacks of [experts, outputs, inputs], or lists.
 
-        An expert is down @ (activation(gate @ x) * (up @ x)), or without a gate down @ activation(up @ x).
+        An expert is down @ (activation(gate @ x) * (up @ x)), or without a gate down @ activation(up @ x). `latent` is
+        the projections into and out of a narrower width for the routed experts. With `weight_on_input`, a routing
+        weight multiplies its expert's input rather than its output.
         """
-        if activation not in _FUNCTIONS:
-            raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(_FUNCTIONS)}")
-        function = _FUNCTIONS.index(activation)
-        return Layer(_native.from_weights(gate, up, down, top_k, function, translate(options, tp, ep)), options)
+        matrices = layer_matrices(gate, up, down, router, shared, latent)
+        config = layer_config(matrices, top_k, activation, routing, shared_activation, weight_on_input)
+        return Layer(_native.plan_layer(config, translate(options, tp, ep)), matrices, options)
+
+    @staticmethod
+    def probe(
+        gate: Experts | None,
+        up: Experts,
+        down: Experts,
+        *,
+        top_k: int,
+        activation: Activation | Function = "silu",
+        tp: tuple[int, int] = (0, 1),
+        ep: tuple[int, int] = (0, 1),
+        router: Router | None = None,
+        routing: Routing | None = None,
+        shared: SharedExpert | None = None,
+        shared_activation: Activation | Function | None = None,
+        latent: tuple[Weights, Weights] | None = None,
+        weight_on_input: bool = False,
+        **options: Unpack[Options],
+    ) -> Plan:
+        """What `from_weights` would do. It reads no weight, so `Matrix.empty` and PyTorch's meta tensors serve, and
+        `device` may also be an architecture, such as "sm_90"."""
+        matrices = layer_matrices(gate, up, down, router, shared, latent)
+        config = layer_config(matrices, top_k, activation, routing, shared_activation, weight_on_input)
+        return describe(_native.plan_layer(config, translate(options, tp, ep, probing=True)))
 
     def run(
         self,
-        input: Tensor,
+        input: Tensor | None,
         output: _Output,
         *,
         expert_ids: Tensor | None = None,
@@ -110,18 +135,29 @@ class Layer:
         logits: Tensor | None = None,
         stream: int | None = None,
         workspace: Tensor | None = None,
+        input_codes: Tensor | None = None,
+        input_scales: Tensor | None = None,
+        input_scale_layout: ScaleLayout | None = None,
+        input_global_scale: float | None = None,
     ) -> _Output:
-        """Fills and returns `output`. Both it and `input` are contiguous, [..., hidden_size], and never copied.
+        """Fills and returns `output`, which may be `input`. Both are contiguous, [..., hidden_size], and never copied.
 
         Routing comes from `expert_ids` (int32) and `expert_weights` (f32), each [..., top_k]; or from `logits` (f32,
-        [..., num_experts]); or else from the layer's router.
+        [..., num_ids or num_experts]); or else from the layer's router.
 
         On a GPU this only queues work. With PyTorch's tensors, it uses PyTorch's current stream and allocator. Others
         run on the default stream or on the handle `stream`, and need a `workspace` of `workspace_bytes`.
+
+        With the option `input_codes`, the routed experts may read `input_codes` and `input_scales` instead, quantized
+        as their matrices declare. `input` may then be None if nothing else reads it.
         """
         if output is None:
             raise TypeError("output must be a DLPack tensor, not None")
-        _native.run(self._native, stream, input, output, expert_ids, expert_weights, logits, workspace)
+        if input_codes is None and input_scales is None and input_scale_layout is None and input_global_scale is None:
+            _native.run(self._native, stream, input, output, expert_ids, expert_weights, logits, workspace)
+        else:
+            quantized = _quantized_input(input_codes, input_scales, input_scale_layout, input_global_scale)
+            _native.run(self._native, stream, input, output, expert_ids, expert_weights, logits, workspace, *quantized)
         return output
 
     def route(
@@ -137,50 +173,78 @@ class Layer:
         """Runs the router alone, and fills `expert_ids` and `expert_weights`. The rest is as for `run`."""
         _native.run(self._native, stream, input, None, expert_ids, expert_weights, logits, workspace)
 
-    def workspace_bytes(self, tokens: int) -> int:
-        """The workspace that serves every run of up to this many tokens."""
-        return _native.workspace_bytes(self._native, tokens)
+    def set_expert(
+        self, index: int, gate: Weights | None, up: Weights, down: Weights, *, stream: int | None = None
+    ) -> None:
+        """Replaces a routed expert of this rank. A Matrix has the format of the one that it replaces, and a plain
+        tensor is rounded to that format."""
+        self._require_mutable()
+        if not 0 <= operator.index(index) < self.num_experts:
+            raise ArgumentError(f"index is {index}; the layer has the experts 0 to {self.num_experts - 1}")
+        matrices = singles({Role.GATE: gate, Role.UP: up, Role.DOWN: down})
+        self._set(operator.index(index), EXPERT_ROLES, matrices, stream)
 
-    def __deepcopy__(self, memo: object) -> Layer:
-        return self
+    def set_router(
+        self,
+        weight: Weights,
+        bias: Tensor | None = None,
+        choice_bias: Tensor | None = None,
+        *,
+        shared_weight: Weights | None = None,
+        stream: int | None = None,
+    ) -> None:
+        """Replaces the router's weights, and the `weight` of a gated shared expert. Give all that the layer has."""
+        self._require_mutable()
+        matrices = router_matrices(Router(weight, bias, choice_bias)) | singles({Role.SHARED_WEIGHT: shared_weight})
+        self._set(ROUTER, ROUTER_ROLES, matrices, stream)
 
-    def __copy__(self) -> Layer:
-        return self
+    def set_weights(
+        self,
+        gate: Experts | None,
+        up: Experts,
+        down: Experts,
+        *,
+        router: Router | None = None,
+        shared: SharedExpert | None = None,
+        latent: tuple[Weights, Weights] | None = None,
+        stream: int | None = None,
+    ) -> None:
+        """Replaces every matrix. Give all that the layer has."""
+        self._require_mutable()
+        matrices = layer_matrices(gate, up, down, router, shared, latent)
+        if (given := num_experts(matrices[Role.UP])) != self.num_experts:
+            raise ArgumentError(f"up has {given} experts, but the layer has {self.num_experts}")
+        self._set(ALL, Role, matrices, stream)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Layer is packed for one device and cannot be saved: load it from its checkpoint again")
+    def set_expert_map(self, map: Iterable[int] | Tensor, *, stream: int | None = None) -> None:
+        """map[id] is the expert that an id picks, or -1 to skip it. It has `num_ids` integers, on any device."""
+        self._require_mutable()
+        if not self.num_ids:
+            raise ArgumentError("the layer has no map, since it was made with num_ids=0")
+        experts = list(to_list(map))
+        if len(experts) != self.num_ids:
+            raise ArgumentError(f"map has {len(experts)} ids, but the layer's num_ids is {self.num_ids}")
+        for id, expert in enumerate(experts):
+            if isinstance(expert, bool) or not hasattr(expert, "__index__") or not -1 <= expert < self.num_experts:
+                raise ArgumentError(f"map[{id}] is {expert!r}; it must be an integer from -1 to {self.num_experts - 1}")
+        _native.set_expert_map(self._native, array.array("i", experts), choose_stream(self.device, stream))
+
+    def slot_arrays(self, part: int = 0) -> list[SlotArray]:
+        """The arrays that hold the packed experts of `plan.parts[part]`. Its routed experts are their first rows."""
+        self._require_mutable()
+        if not 0 <= part < len(self.plan.parts):
+            raise ArgumentError(f"part is {part}; the layer has the parts 0 to {len(self.plan.parts) - 1}")
+        arrays = _native.slot_shapes(self._native, part)
+        return [SlotArray(self._native, part, index, *each) for index, each in enumerate(arrays)]
 
     def __repr__(self) -> str:
-        shown = ("hidden_size", "num_experts", "top_k", "dtype", "device", "backend")
-        return f"Layer({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        return self._show("hidden_size", "num_experts", "top_k")
 
 
-class Checkpoint:
-    """A Hugging Face folder, as it is stored. Opening it reads only its JSON files."""
+def __getattr__(name: str) -> object:
+    """For transformers.py, until it imports Checkpoint from the package."""
+    if name != "Checkpoint":
+        raise AttributeError(name)
+    from ._checkpoint import Checkpoint
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._native, folder, model_type, dtype, quant_method, layers = _native.open_checkpoint(os.fsencode(path))
-        self.folder: Final = Path(os.fsdecode(folder))
-        self.model_type: Final = model_type
-        self.dtype: Final = dtype
-        self.quant_method: Final = quant_method
-        self.moe_layers: Final = tuple(layers)
-
-    def load(
-        self, layer: int, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1), **options: Unpack[Options]
-    ) -> Layer:
-        """Prepares the MoE block of one of `moe_layers`: its router, its experts and any shared expert.
-
-        `tp` and `ep` are (rank, size). Only that rank's share is read, and the ranks' outputs add up to the layer's.
-        """
-        return Layer(self._prepare(layer, Half.WHOLE, tp, ep, options), options)
-
-    def _prepare(
-        self, layer: int, half: Half, tp: tuple[int, int], ep: tuple[int, int], options: Options
-    ) -> _native._Prepared:
-        if not 0 <= layer < 2**32:
-            raise ArgumentError(f"layer is {layer}; it must be one of moe_layers, such as {self.moe_layers[0]}")
-        return _native.load(self._native, layer, half, translate(options, tp, ep))
-
-    def __repr__(self) -> str:
-        return f"Checkpoint({str(self.folder)!r})"
+    return Checkpoint

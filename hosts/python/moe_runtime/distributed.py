@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._checkpoint import Checkpoint, Half
 from ._errors import ArgumentError
-from ._layer import Checkpoint, Half, Layer
 from ._options import Options
 from .torch import MoE
 
@@ -65,9 +65,11 @@ class AllToAllMoE(torch.nn.Module):
     ) -> None:
         super().__init__()
         rank, self._size, options = _place(group, options)
+        if options.get("mutable") and options.get("num_ids") != 0:
+            raise ArgumentError("tokens travel by their ids, which no map may change: mutable=True needs num_ids=0")
         self._group = group
-        self._home = MoE(Layer(checkpoint._prepare(layer, Half.HOME, (0, 1), (0, 1), options), options))
-        self.shard = MoE(Layer(checkpoint._prepare(layer, Half.ROUTED, (0, 1), (rank, self._size), options), options))
+        self._home = MoE(checkpoint._load(layer, Half.HOME, (0, 1), (0, 1), options))
+        self.shard = MoE(checkpoint._load(layer, Half.ROUTED, (0, 1), (rank, self._size), options))
 
     def _destinations(self, ids: Tensor) -> Tensor:
         """[ranks, tokens]: whether the token has an expert there. Earlier ranks have one more, as in the library."""

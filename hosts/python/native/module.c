@@ -1,13 +1,5 @@
-/* The module's table, and its entries for backends, devices and checkpoints. */
+/* The module's table, and its entries for backends, devices, formats and checkpoints. */
 #include "native.h"
-
-/* Takes the item over. If it is NULL or cannot be added, the list is dropped. */
-static void append(PyObject **list, PyObject *item)
-{
-    if (!item || PyList_Append(*list, item) != 0)
-        Py_CLEAR(*list);
-    Py_XDECREF(item);
-}
 
 static PyObject *version(PyObject *module, PyObject *args)
 {
@@ -33,22 +25,60 @@ static PyObject *backends(PyObject *module, PyObject *args)
     return list;
 }
 
+static void log_line(void *log, moe_log_level level, const char *message)
+{
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(log, "iO&", (int)level, to_text, message);
+    if (!result)
+        PyErr_WriteUnraisable(log);
+    Py_XDECREF(result);
+    PyGILState_Release(state);
+}
+
 /* The device and its runtime are never closed: layers may be freed at any time up to the interpreter's exit. */
 static PyObject *open_device(PyObject *module, PyObject *args)
 {
     (void)module;
     int platform = 0, index = 0, threads = 0;
-    if (!PyArg_ParseTuple(args, "iii", &platform, &index, &threads))
+    const char *target = NULL;
+    PyObject *log = NULL;
+    if (!PyArg_ParseTuple(args, "iiziO", &platform, &index, &target, &threads, &log))
         return NULL;
     moe_error error;
     moe_runtime *runtime = NULL;
     moe_device *device = NULL;
-    const moe_runtime_options options = MOE_INIT(moe_runtime_options, .num_threads = (uint32_t)threads);
-    if (succeeded(moe_runtime_open(&options, &runtime, &error), &error) &&
-        succeeded(moe_device_open(runtime, (moe_platform)platform, (uint32_t)index, &device, &error), &error))
-        return PyCapsule_New(device, DEVICE_CAPSULE, NULL);
-    moe_runtime_close(runtime);
-    return NULL;
+    const moe_runtime_options options =
+        MOE_INIT(moe_runtime_options, .num_threads = (uint32_t)threads, .log = log_line, .log_context = log);
+    moe_status status = moe_runtime_open(&options, &runtime, &error);
+    if (status == MOE_OK)
+        status = target ? moe_device_open_target(runtime, target, &device, &error)
+                        : moe_device_open(runtime, (moe_platform)platform, (uint32_t)index, &device, &error);
+    if (status != MOE_OK)
+        moe_runtime_close(runtime);
+    if (!succeeded(status, &error))
+        return NULL;
+    Py_INCREF(log);
+    return PyCapsule_New(device, DEVICE_CAPSULE, NULL);
+}
+
+static PyObject *format_from_name(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const char *name = NULL;
+    moe_format format;
+    moe_error error;
+    if (!PyArg_ParseTuple(args, "s", &name) || !succeeded(moe_format_from_name(name, &format, &error), &error))
+        return NULL;
+    return Py_BuildValue("iiIII", format.element, format.scale_type, format.block_rows, format.block_cols,
+                         format.flags);
+}
+
+static PyObject *describe_format(PyObject *module, PyObject *tuple)
+{
+    (void)module;
+    moe_format format;
+    char text[160];
+    return to_format(tuple, &format) ? PyUnicode_FromString(moe_format_describe(&format, text, sizeof text)) : NULL;
 }
 
 static void close_checkpoint(PyObject *capsule)
@@ -60,12 +90,13 @@ static PyObject *open_checkpoint(PyObject *module, PyObject *args)
 {
     (void)module;
     const char *path = NULL;
-    if (!PyArg_ParseTuple(args, "y", &path))
+    moe_checkpoint_options options = {.struct_size = sizeof options};
+    if (!PyArg_ParseTuple(args, "yzz", &path, &options.variant, &options.config))
         return NULL;
     moe_error error;
     moe_checkpoint *checkpoint = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    const moe_status status = moe_checkpoint_open(path, &checkpoint, &error);
+    const moe_status status = moe_checkpoint_open_with(path, &options, &checkpoint, &error);
     PyEval_RestoreThread(thread);
     if (!succeeded(status, &error))
         return NULL;
@@ -87,8 +118,17 @@ static PyMethodDef functions[] = {
     {"backends", backends, METH_NOARGS, NULL},
     {"open_device", open_device, METH_VARARGS, NULL},
     {"open_checkpoint", open_checkpoint, METH_VARARGS, NULL},
-    {"load", native_load, METH_VARARGS, NULL},
-    {"from_weights", native_from_weights, METH_VARARGS, NULL},
+    {"format_from_name", format_from_name, METH_VARARGS, NULL},
+    {"describe_format", describe_format, METH_O, NULL},
+    {"view", native_view, METH_VARARGS, NULL},
+    {"plan_checkpoint", native_plan_checkpoint, METH_VARARGS, NULL},
+    {"plan_layer", native_plan_layer, METH_VARARGS, NULL},
+    {"plan_linear", native_plan_linear, METH_VARARGS, NULL},
+    {"prepare", native_prepare, METH_VARARGS, NULL},
+    {"set_matrices", native_set_matrices, METH_VARARGS, NULL},
+    {"set_expert_map", native_set_expert_map, METH_VARARGS, NULL},
+    {"slot_shapes", native_slot_shapes, METH_VARARGS, NULL},
+    {"export_slots", native_export_slots, METH_VARARGS, NULL},
     {"workspace_bytes", native_workspace_bytes, METH_VARARGS, NULL},
     {"run", (PyCFunction)(void (*)(void))native_run, METH_FASTCALL, NULL},
     {0},

@@ -5,9 +5,10 @@
 
 #include <Python.h>
 
-#include "dlpack.h"
 #include "moe/checkpoint.h"
 
+#include <dlpack/dlpack.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,16 +17,49 @@
 /* The names of capsules. */
 #define DEVICE_CAPSULE "moe_runtime.device"
 #define CHECKPOINT_CAPSULE "moe_runtime.checkpoint"
+#define PLAN_CAPSULE "moe_runtime.plan"
 #define LAYER_CAPSULE "moe_runtime.layer"
 
-/* A layer, and what its tensors are checked against. */
+#define NUM_ROLES (MOE_ROLE_LINEAR + 1)
+#define MEMORY_ALIGNMENT 256
+
+/* What a layer's tensors are checked against. */
+typedef struct signature {
+    DLDevice device;
+    moe_dtype dtype;
+    uint32_t input_size;
+    uint32_t output_size;
+    uint32_t num_logits;
+    uint32_t top_k;
+    uint32_t flags;    /* MOE_LAYER_* */
+    moe_format format; /* of the first expert's up, which declares the input's codes */
+} signature;
+
+typedef struct plan_handle {
+    moe_plan *plan;
+    signature takes;
+    moe_weights stored;    /* a checkpoint's, if `get` is set */
+    PyObject *checkpoint;  /* keeps those alive */
+    bool zero_latent_bias; /* since another layer adds it */
+} plan_handle;
+
+/* A Python exception that is put aside. */
+typedef struct exception {
+    PyObject *type, *value, *traceback;
+} exception;
+
+/* What the library may call while it prepares or changes a layer. */
+typedef struct callbacks {
+    PyObject *allocate, *progress; /* borrowed, and set only for the length of that call */
+    PyObject *release;             /* None if the plugin allocates */
+    exception raised;              /* the first that one of them raised */
+} callbacks;
+
 typedef struct layer_handle {
     moe_layer *layer;
-    dl_device device;
-    moe_dtype dtype;
-    uint32_t hidden_size;
-    uint32_t num_experts;
-    uint32_t top_k;
+    signature takes;
+    callbacks host;
+    pthread_rwlock_t lock; /* of a mutable layer: runs share it, and a change holds it alone. Never with the GIL. */
 } layer_handle;
 
 /* ---- errors.c ---- */
@@ -34,41 +68,85 @@ typedef struct layer_handle {
 __attribute__((format(printf, 2, 3))) bool refuse(moe_status status, const char *format, ...);
 bool succeeded(moe_status status, const moe_error *error);
 
+/* Python code, such as a destructor, must not run while an exception is set. */
+exception put_aside(void);
+void raise_again(exception aside);
+
 /* For "O&". Paths and names from files need not be UTF-8, and NULL becomes None. */
 PyObject *to_text(void *text);
+
+/* Takes the item over. If it is NULL or cannot be added, the list is dropped. */
+void append(PyObject **list, PyObject *item);
 
 /* ---- tensor.c ---- */
 
 /* Another library's tensor, seen in place. */
 typedef struct tensor {
     const char *name; /* of the argument */
-    dl_tensor view;
+    DLTensor view;
     void *data;
     bool read_only;
     PyObject *capsule; /* keeps the view alive; NULL if the tensor itself does */
 } tensor;
 
 /* NULL, with no exception, if the object's type has no exchange table that we can use. */
-const dl_exchange *exchange_of(PyObject *object);
+const DLPackExchangeAPI *exchange_of(PyObject *object);
 
-/* `stream` is the handle of the stream that will use the tensor, or None. Close it whether or not this succeeds. */
-bool tensor_open(tensor *self, const char *name, PyObject *object, dl_device device, PyObject *stream);
+/* `stream` is the one that will use the tensor. Close it whether or not this succeeds. */
+bool tensor_open(tensor *self, const char *name, PyObject *object, DLDevice device, void *stream);
 void tensor_close(tensor *self);
 
-dl_type dl_type_of(moe_dtype dtype);
-moe_dtype tensor_dtype(const tensor *self); /* MOE_DTYPE_NONE unless it is f32, f16 or bf16 */
+DLDataType dlpack_type(moe_dtype dtype); /* of f32, f16 or bf16 */
+bool tensor_has_type(const tensor *self, DLDataType type);
 int64_t tensor_stride(const tensor *self, int32_t axis);
 int64_t tensor_count(const tensor *self, int32_t axes); /* the product of the first `axes` sizes */
+int64_t tensor_bytes(const tensor *self);
 
+bool tensor_refuse_type(const tensor *self, const char *wanted);
 bool tensor_require_dense(const tensor *self);
 
-/* Requires a dense tensor of this type whose last size is `cols`, and whose other sizes multiply to `rows`. */
-bool tensor_require(const tensor *self, dl_type type, int64_t rows, int64_t cols);
+/* Requires that the last size is `cols`, and that the others multiply to `rows`. */
+bool tensor_require_shape(const tensor *self, int64_t rows, int64_t cols);
 
-/* ---- load.c and run.c ---- */
+/* Requires a dense tensor of this type and shape. */
+bool tensor_require(const tensor *self, DLDataType type, int64_t rows, int64_t cols);
 
-PyObject *native_load(PyObject *module, PyObject *args);
-PyObject *native_from_weights(PyObject *module, PyObject *args);
+/* ---- input_codes.c ---- */
+
+/* Checks a run's quantized input, and sets it in `args`. A `layout` of -1 is read from the scales' strides. */
+bool set_input_codes(moe_run_args *args, const signature *takes, const tensor *codes, const tensor *scales, int layout);
+
+/* ---- stacks.c ---- */
+
+/* The host's matrices. A role has none, one, a stack for all experts, or one for each expert. */
+typedef struct stacks {
+    struct stack *of_role[NUM_ROLES];
+    Py_ssize_t counts[NUM_ROLES];
+} stacks;
+
+/* For "O&": a Format as a moe_format. */
+int to_format(PyObject *tuple, void *format);
+
+/* The dict must outlive the result. Close it whether or not this succeeds. */
+bool stacks_open(stacks *self, PyObject *by_role);
+void stacks_close(stacks *self);
+moe_weights stacks_weights(stacks *self);
+
+/* ---- The module's functions, by file ---- */
+
+PyObject *native_view(PyObject *module, PyObject *args);
+
+PyObject *native_plan_checkpoint(PyObject *module, PyObject *args);
+PyObject *native_plan_layer(PyObject *module, PyObject *args);
+PyObject *native_plan_linear(PyObject *module, PyObject *args);
+
+PyObject *native_prepare(PyObject *module, PyObject *args);
+PyObject *native_set_matrices(PyObject *module, PyObject *args);
+PyObject *native_set_expert_map(PyObject *module, PyObject *args);
+
+PyObject *native_slot_shapes(PyObject *module, PyObject *args);
+PyObject *native_export_slots(PyObject *module, PyObject *args);
+
 PyObject *native_workspace_bytes(PyObject *module, PyObject *args);
 PyObject *native_run(PyObject *module, PyObject *const *args, Py_ssize_t count);
 

@@ -3,9 +3,8 @@
 
 #include <inttypes.h>
 
-#define WORKSPACE_ALIGNMENT 256
-
-/* The arguments that follow the layer and the stream. */
+/* The arguments that follow the layer and the stream. A run with input codes has the last two, and then the layout of
+ * the scales and the global scale. */
 enum {
     INPUT,
     OUTPUT,
@@ -13,45 +12,56 @@ enum {
     WEIGHTS,
     LOGITS,
     WORKSPACE,
+    CODES,
+    SCALES,
     NUM_TENSORS
 };
 
 typedef struct call {
-    const layer_handle *handle;
+    layer_handle *handle;
+    int num_tensors;
+    int scale_layout;
     tensor tensors[NUM_TENSORS]; /* one that was not given has no name */
     moe_run_args args;
-    const dl_exchange *exchange; /* the input's, on a GPU */
-    dl_managed *device_workspace;
+    const DLPackExchangeAPI *exchange; /* the input's, on a GPU */
+    DLManagedTensorVersioned *device_workspace;
     void *host_workspace;
 } call;
 
 static bool choose_stream(call *self, PyObject *input, PyObject *stream)
 {
-    const dl_device device = self->handle->device;
-    if (device.type == DL_CPU)
+    const DLDevice device = self->handle->takes.device;
+    if (device.device_type == kDLCPU)
         return stream == Py_None || refuse(MOE_ERROR_ARGUMENT, "stream is given, but the layer is on the CPU");
     self->exchange = exchange_of(input);
     if (stream != Py_None) {
         self->args.stream = PyLong_AsVoidPtr(stream);
         return !PyErr_Occurred();
     }
-    return !self->exchange || self->exchange->current_stream(device.type, device.index, &self->args.stream) == 0;
+    return !self->exchange ||
+           self->exchange->current_work_stream(device.device_type, device.device_id, &self->args.stream) == 0;
+}
+
+/* The tensor that must be there, and that gives the number of tokens. */
+static int leader(const call *self)
+{
+    return self->num_tensors > CODES ? CODES : INPUT;
 }
 
 static bool open_tensors(call *self, PyObject *const *objects)
 {
-    static const char *const names[] = {"input", "output", "expert_ids", "expert_weights", "logits", "workspace"};
-    PyObject *stream = PyLong_FromVoidPtr(self->args.stream);
-    bool opened = stream != NULL;
-    for (int i = 0; i < NUM_TENSORS && opened; i++) {
-        if (i == INPUT || objects[i] != Py_None)
-            opened = tensor_open(&self->tensors[i], names[i], objects[i], self->handle->device, stream);
+    static const char *const names[] = {"input",  "output",    "expert_ids",  "expert_weights",
+                                        "logits", "workspace", "input_codes", "input_scales"};
+    bool opened = true;
+    for (int i = 0; i < self->num_tensors && opened; i++) {
+        if (i == leader(self) || objects[i] != Py_None)
+            opened =
+                tensor_open(&self->tensors[i], names[i], objects[i], self->handle->takes.device, self->args.stream);
     }
-    Py_XDECREF(stream);
     return opened;
 }
 
-static bool check_tensor(const tensor *given, dl_type type, int64_t rows, int64_t cols)
+static bool check_tensor(const tensor *given, DLDataType type, int64_t rows, int64_t cols)
 {
     return !given->name || tensor_require(given, type, rows, cols);
 }
@@ -63,12 +73,14 @@ static bool check_writable(const tensor *given)
 
 static bool check_tensors(call *self)
 {
-    const layer_handle *handle = self->handle;
+    const signature *takes = &self->handle->takes;
     const tensor *t = self->tensors;
     const bool routes_only = !t[OUTPUT].name;
-    const int64_t tokens = tensor_count(&t[INPUT], t[INPUT].view.ndim - 1);
+    const tensor *first = &t[leader(self)];
+    const int64_t tokens = tensor_count(first, first->view.ndim - 1);
     if (tokens > MOE_MAX_TOKENS)
-        return refuse(MOE_ERROR_ARGUMENT, "input has %" PRId64 " tokens; the most is %d", tokens, MOE_MAX_TOKENS);
+        return refuse(MOE_ERROR_ARGUMENT, "%s has %" PRId64 " tokens; the most is %d", first->name, tokens,
+                      MOE_MAX_TOKENS);
     if (!t[IDS].name != !t[WEIGHTS].name)
         return refuse(MOE_ERROR_ARGUMENT, "expert_ids and expert_weights must be given together");
     if (routes_only && !t[IDS].name)
@@ -76,13 +88,15 @@ static bool check_tensors(call *self)
     if (!routes_only && t[IDS].name && t[LOGITS].name)
         return refuse(MOE_ERROR_ARGUMENT, "expert_ids and logits exclude each other");
     self->args.num_tokens = (uint32_t)tokens;
+    if (t[CODES].name && !set_input_codes(&self->args, takes, &t[CODES], &t[SCALES], self->scale_layout))
+        return false;
 
-    const dl_type activations = dl_type_of(handle->dtype), f32 = dl_type_of(MOE_F32);
-    return check_tensor(&t[INPUT], activations, tokens, handle->hidden_size) &&
-           check_tensor(&t[OUTPUT], activations, tokens, handle->hidden_size) &&
-           check_tensor(&t[IDS], (dl_type){DL_INT, 32, 1}, tokens, handle->top_k) &&
-           check_tensor(&t[WEIGHTS], f32, tokens, handle->top_k) &&
-           check_tensor(&t[LOGITS], f32, tokens, handle->num_experts) && check_writable(&t[OUTPUT]) &&
+    const DLDataType activations = dlpack_type(takes->dtype), f32 = dlpack_type(MOE_F32);
+    return check_tensor(&t[INPUT], activations, tokens, takes->input_size) &&
+           check_tensor(&t[OUTPUT], activations, tokens, takes->output_size) &&
+           check_tensor(&t[IDS], (DLDataType){kDLInt, 32, 1}, tokens, takes->top_k) &&
+           check_tensor(&t[WEIGHTS], f32, tokens, takes->top_k) &&
+           check_tensor(&t[LOGITS], f32, tokens, takes->num_logits) && check_writable(&t[OUTPUT]) &&
            check_writable(&t[WORKSPACE]) && (!routes_only || (check_writable(&t[IDS]) && check_writable(&t[WEIGHTS])));
 }
 
@@ -102,11 +116,12 @@ static bool borrow_workspace(call *self, bool current_stream)
                       self->exchange ? "with a stream" : "when the input's library has no DLPack exchange table",
                       self->args.workspace_bytes);
     int64_t size = (int64_t)self->args.workspace_bytes, stride = 1;
-    dl_tensor like = {
-        .device = self->handle->device, .ndim = 1, .type = {DL_UINT, 8, 1}, .shape = &size, .strides = &stride};
-    if (self->exchange->allocate(&like, &self->device_workspace, NULL, report_no_memory) != 0)
+    DLTensor like = {
+        .device = self->handle->takes.device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &size, .strides = &stride};
+    if (self->exchange->managed_tensor_allocator(&like, &self->device_workspace, NULL, report_no_memory) != 0)
         return false;
-    self->args.workspace = (char *)self->device_workspace->tensor.data + self->device_workspace->tensor.byte_offset;
+    const DLTensor *made = &self->device_workspace->dl_tensor;
+    self->args.workspace = (char *)made->data + made->byte_offset;
     return true;
 }
 
@@ -116,15 +131,15 @@ static bool find_workspace(call *self, bool current_stream)
     const tensor *given = &self->tensors[WORKSPACE];
     if (given->name) {
         args->workspace = given->data;
-        args->workspace_bytes = (uint64_t)tensor_count(given, given->view.ndim) * given->view.type.bits / 8;
+        args->workspace_bytes = (uint64_t)tensor_bytes(given);
         return tensor_require_dense(given);
     }
     args->workspace_bytes = moe_layer_workspace_bytes(self->handle->layer, args->num_tokens);
     if (!args->workspace_bytes)
         return true;
-    if (self->handle->device.type != DL_CPU)
+    if (self->handle->takes.device.device_type != kDLCPU)
         return borrow_workspace(self, current_stream);
-    if (posix_memalign(&self->host_workspace, WORKSPACE_ALIGNMENT, args->workspace_bytes) != 0)
+    if (posix_memalign(&self->host_workspace, MEMORY_ALIGNMENT, args->workspace_bytes) != 0)
         return refuse(MOE_ERROR_MEMORY, "there is no memory for a workspace of %" PRIu64 " bytes",
                       args->workspace_bytes);
     args->workspace = self->host_workspace;
@@ -140,7 +155,10 @@ static bool launch(call *self)
 
     moe_error error;
     moe_status status = MOE_OK;
+    const bool may_change = self->handle->takes.flags & MOE_LAYER_MUTABLE;
     PyThreadState *thread = PyEval_SaveThread();
+    if (may_change)
+        pthread_rwlock_rdlock(&self->handle->lock);
     if (t[OUTPUT].name) {
         args->output = t[OUTPUT].data;
         args->expert_ids = t[IDS].data;
@@ -149,29 +167,41 @@ static bool launch(call *self)
     } else {
         status = moe_layer_route(self->handle->layer, args, t[IDS].data, t[WEIGHTS].data, &error);
     }
+    if (may_change)
+        pthread_rwlock_unlock(&self->handle->lock);
     PyEval_RestoreThread(thread);
     return succeeded(status, &error);
+}
+
+static bool read_scale_arguments(call *self, PyObject *const *objects)
+{
+    if (self->num_tensors < NUM_TENSORS)
+        return true;
+    self->scale_layout = (int)PyLong_AsLong(objects[NUM_TENSORS]);
+    self->args.input_global_scale = (float)PyFloat_AsDouble(objects[NUM_TENSORS + 1]);
+    return !PyErr_Occurred();
 }
 
 PyObject *native_run(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
     (void)module;
-    if (count != 2 + NUM_TENSORS)
-        return PyErr_Format(PyExc_TypeError, "run takes %d arguments", 2 + NUM_TENSORS);
+    if (count != 2 + CODES && count != 2 + NUM_TENSORS + 2)
+        return PyErr_Format(PyExc_TypeError, "run takes %d or %d arguments", 2 + CODES, 2 + NUM_TENSORS + 2);
     PyObject *stream = args[1], *const *objects = args + 2;
-    call self = {.handle = PyCapsule_GetPointer(args[0], LAYER_CAPSULE), .args.struct_size = sizeof self.args};
-    const bool done = self.handle && choose_stream(&self, objects[INPUT], stream) && open_tensors(&self, objects) &&
+    call self = {.handle = PyCapsule_GetPointer(args[0], LAYER_CAPSULE),
+                 .num_tensors = count == 2 + CODES ? CODES : NUM_TENSORS,
+                 .args.struct_size = sizeof self.args};
+    const bool done = self.handle && read_scale_arguments(&self, objects) &&
+                      choose_stream(&self, objects[leader(&self)], stream) && open_tensors(&self, objects) &&
                       check_tensors(&self) && find_workspace(&self, stream == Py_None) && launch(&self);
 
-    /* A capsule's destructor may run Python code, which must not meet our exception. */
-    PyObject *type = NULL, *value = NULL, *traceback = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    for (int i = 0; i < NUM_TENSORS; i++)
+    const exception aside = put_aside();
+    for (int i = 0; i < self.num_tensors; i++)
         tensor_close(&self.tensors[i]);
-    if (self.device_workspace && self.device_workspace->release)
-        self.device_workspace->release(self.device_workspace);
+    if (self.device_workspace && self.device_workspace->deleter)
+        self.device_workspace->deleter(self.device_workspace);
     free(self.host_workspace);
-    PyErr_Restore(type, value, traceback);
+    raise_again(aside);
     return done ? Py_NewRef(Py_None) : NULL;
 }
 

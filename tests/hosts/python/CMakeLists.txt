@@ -11,6 +11,11 @@ elseif(NOT Python_FOUND OR NOT TARGET moe_cpu)
   moe_skip_test(python "it needs the cpu plugin, and Python 3.11 or later with its headers")
   return()
 endif()
+include(${PROJECT_SOURCE_DIR}/hosts/python/dlpack.cmake)
+if(NOT MOE_DLPACK_INCLUDE)
+  moe_skip_test(python "the header of DLPack was not found: run ./dev setup, or set MOE_DLPACK_INCLUDE")
+  return()
+endif()
 
 add_subdirectory(${PROJECT_SOURCE_DIR}/hosts/python package)
 add_test(NAME python_install

@@ -115,7 +115,6 @@ def test_a_layer_is_shared_by_copies_and_is_not_pickled(layer):
 
 
 IDS, WEIGHTS = torch.zeros(8, 2, dtype=torch.int32), torch.zeros(8, 2)
-SAME = torch.zeros(8, 256)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,6 @@ SAME = torch.zeros(8, 256)
         ({"input": torch.zeros(256, 8).T}, "input is not contiguous"),
         ({"input": torch.zeros(1, 256).expand(2**33, 256)}, "8589934592 tokens; the most is"),
         ({"input": torch.zeros(8 * 256 + 1)[1:].view(8, 256)}, "aligned to 16 bytes"),
-        ({"input": SAME, "output": SAME}, "cannot run in place"),
         ({"output": torch.zeros(7, 256)}, "output has shape"),
         ({"output": np.frombuffer(bytes(8 * 256 * 4), np.float32).reshape(8, 256)}, "output is read-only"),
         ({"expert_ids": IDS}, "given together"),

@@ -1,0 +1,106 @@
+"""Checkpoints, and the layers that are prepared from them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final, NamedTuple, Unpack
+
+from . import _native
+from ._errors import ArgumentError, FileError
+from ._layer import Layer
+from ._options import Options, translate
+from ._plan import Plan, describe
+
+
+class Half(enum.IntEnum):
+    """What a layer holds under all-to-all dispatch."""
+
+    WHOLE = 0
+    HOME = 1  # the router and the shared expert
+    ROUTED = 2
+
+
+class _Origin(NamedTuple):
+    """What opens a checkpoint again. A layer keeps this and not the checkpoint, which has its files mapped."""
+
+    folder: Path
+    variant: str | None
+    config: str | None
+    files: frozenset[tuple[str, int, int]]
+
+
+def _stamp(folder: Path) -> frozenset[tuple[str, int, int]]:
+    try:
+        files = [
+            each for each in os.scandir(folder) if each.name.endswith((".json", ".safetensors")) and each.is_file()
+        ]
+        return frozenset((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files)
+    except OSError as error:
+        raise FileError(f"{folder}: {error.strerror}") from error
+
+
+def _reload(
+    origin: _Origin, layer: int, half: Half, tp: tuple[int, int], ep: tuple[int, int], old: Options, new: Options
+) -> Layer:
+    if changed := origin.files - _stamp(origin.folder):
+        raise FileError(f"{origin.folder / min(changed)[0]} has changed since the layer was loaded from it")
+    return Checkpoint(origin.folder, origin.variant, origin.config)._load(layer, half, tp, ep, old | new)
+
+
+class Checkpoint:
+    """A Hugging Face folder, as it is stored. Opening it reads only its JSON files.
+
+    A `variant` such as "v2" picks model.v2.safetensors or its shards. `config` stands in for config.json, as a dict or
+    as JSON text.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], variant: str | None = None, config: Mapping[str, Any] | str | None = None
+    ) -> None:
+        text = config if config is None or isinstance(config, str) else json.dumps(dict(config))
+        opened = _native.open_checkpoint(os.fsencode(path), variant, text)
+        self._native, folder, model_type, dtype, quant_method, layers = opened
+        self.folder: Final = Path(os.fsdecode(folder))
+        self.model_type: Final = model_type
+        self.dtype: Final = dtype
+        self.quant_method: Final = quant_method
+        self.moe_layers: Final = tuple(layers)
+        self._origin = _Origin(self.folder.absolute(), variant, text, _stamp(self.folder))
+
+    def load(
+        self, layer: int, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1), **options: Unpack[Options]
+    ) -> Layer:
+        """Prepares the MoE block of one of `moe_layers`: its router, its experts and any shared expert.
+
+        `tp` and `ep` are (rank, size). Only that rank's share is read, and the ranks' outputs add up to the layer's.
+        """
+        return self._load(layer, Half.WHOLE, tp, ep, options)
+
+    def probe(
+        self, layer: int, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1), **options: Unpack[Options]
+    ) -> Plan:
+        """What `load` would do. It reads no matrix, and a folder with no weights is judged by its JSON files.
+
+        `device` may also be an architecture, such as "sm_90".
+        """
+        has_weights = any(name.endswith(".safetensors") for name, _, _ in self._origin.files)
+        return describe(self._plan(layer, Half.WHOLE, has_weights, translate(options, tp, ep, probing=True)))
+
+    def _plan(self, layer: int, half: Half, with_weights: bool, options: _native._Options) -> _native._Planned:
+        if not 0 <= layer < 2**32:
+            raise ArgumentError(f"layer is {layer}; it must be one of moe_layers, such as {self.moe_layers[0]}")
+        return _native.plan_checkpoint(self._native, layer, half, with_weights, options)
+
+    def _load(self, layer: int, half: Half, tp: tuple[int, int], ep: tuple[int, int], options: Options) -> Layer:
+        made = Layer(self._plan(layer, half, True, translate(options, tp, ep)), {}, options)
+        if not made.mutable:
+            made._reload = functools.partial(_reload, self._origin, layer, half, tp, ep, options | {"progress": None})
+        return made
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.folder)!r})"

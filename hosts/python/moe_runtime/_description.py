@@ -1,0 +1,289 @@
+"""What a host says of a layer that it builds from its own weights, and the config that follows from that."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import operator
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ._errors import ArgumentError
+from ._format import BF16, F16, FLOATS, Format
+from ._matrix import Weights, stored_of
+from ._stored import Stored
+from ._tensor import Tensor
+
+# In the order of moe_function and moe_scoring.
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Scoring = Literal["softmax", "sigmoid", "sparsemixer"]
+
+Experts = Weights | Sequence[Weights]
+"""A stack, or a matrix for each expert."""
+
+# The flags of moe/config.h.
+LAYER_BIAS, _WEIGHT_ON_INPUT = 1, 2
+_UNGATED = 1
+_NORMALIZE, _LOGIT_BIAS, _CHOICE_BIAS = 1, 2, 4
+_SHARED_GATED, _SHARED_BIAS = 1, 2
+_LATENT_BIAS = 1
+
+
+def _index_in(name: str, value: str, literal: Any) -> int:
+    choices = typing.get_args(literal)
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+def count(name: str, value: int) -> int:
+    """Refuses what would wrap around in 32 bits. The library has the real limits."""
+    if not 0 <= operator.index(value) < 2**31:
+        raise ArgumentError(f"{name} is {value}, which is out of range")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or function(min(up, limit)) with no gate.
+
+    `alpha` makes silu v * sigmoid(alpha * v). gpt-oss has Activation("silu", 1.702, 7, 1).
+    """
+
+    function: Function = "silu"
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits become experts and weights. The fields are those of moe_router, in moe/config.h."""
+
+    scoring: Scoring = "softmax"
+    normalize: bool = False
+    scaling: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    group_top: int = 1
+    norm_epsilon: float = 0.0
+    norm_min: float = 0.0
+    jitter: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """A router's weights. `bias` is added to the logits; `choice_bias` to the scores, but only to choose by."""
+
+    weight: Weights
+    bias: Tensor | None = None
+    choice_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SharedExpert:
+    """An expert that every token picks. With a `weight` of [hidden_size], it counts sigmoid(weight @ x) times."""
+
+    gate: Weights | None
+    up: Weights
+    down: Weights
+    weight: Weights | None = None
+
+
+class Role(enum.IntEnum):
+    """moe_role."""
+
+    GATE = 0
+    UP = 1
+    DOWN = 2
+    SHARED_GATE = 3
+    SHARED_UP = 4
+    SHARED_DOWN = 5
+    SHARED_WEIGHT = 6
+    ROUTER = 7
+    CHOICE_BIAS = 8
+    LATENT_IN = 9
+    LATENT_OUT = 10
+    LINEAR = 11
+
+    @property
+    def label(self) -> str:
+        return "weight" if self is Role.LINEAR else self.name.lower()
+
+
+EXPERT_ROLES = (Role.GATE, Role.UP, Role.DOWN)
+ROUTER_ROLES = (Role.ROUTER, Role.CHOICE_BIAS, Role.SHARED_WEIGHT)
+
+Matrices = dict[Role, list[Stored]]
+"""A role has one matrix or one stack, or else a matrix for each expert."""
+
+
+# ---- Matrices by role ----
+
+
+def _single(name: str, weights: Weights, vector: bool = False) -> Stored:
+    stored = stored_of(name, weights, vector)
+    if len(stored.shape) != 2:
+        raise ArgumentError(f"{name} must be one matrix, [outputs, inputs], but has shape {list(stored.shape)}")
+    return stored
+
+
+def singles(given: dict[Role, Weights | None]) -> Matrices:
+    vectors = Role.SHARED_WEIGHT, Role.CHOICE_BIAS
+    return {role: [_single(role.label, one, role in vectors)] for role, one in given.items() if one is not None}
+
+
+def router_matrices(router: Router) -> Matrices:
+    matrices = singles({Role.CHOICE_BIAS: router.choice_bias})
+    stored = _single("router", router.weight)
+    if router.bias is not None:
+        if stored.bias or stored.experts or stored.half is not None:
+            raise ArgumentError("the router's Matrix is a part of another or has a bias: give the bias there alone")
+        stored = copy.copy(stored)
+        stored.add_bias(router.bias)
+    return matrices | {Role.ROUTER: [stored]}
+
+
+def _experts(name: str, experts: Experts) -> list[Stored]:
+    if isinstance(experts, Sequence):
+        if not experts:
+            raise ArgumentError(f"{name} has no experts")
+        return [_single(f"{name}[{index}]", one) for index, one in enumerate(experts)]
+    stored = stored_of(name, experts)
+    if len(stored.shape) != 3:
+        raise ArgumentError(f"{name} must be [experts, outputs, inputs], but has shape {list(stored.shape)}")
+    return [stored]
+
+
+def num_experts(matrices: list[Stored]) -> int:
+    shape = matrices[0].shape
+    return shape[0] if len(shape) == 3 else len(matrices)
+
+
+def layer_matrices(
+    gate: Experts | None,
+    up: Experts,
+    down: Experts,
+    router: Router | None,
+    shared: SharedExpert | None,
+    latent: tuple[Weights, Weights] | None,
+) -> Matrices:
+    matrices = {Role.UP: _experts("up", up), Role.DOWN: _experts("down", down)}
+    if gate is not None:
+        matrices[Role.GATE] = _experts("gate", gate)
+    experts = num_experts(matrices[Role.UP])
+    for role, given in matrices.items():
+        if num_experts(given) != experts:
+            raise ArgumentError(f"{role.label} has {num_experts(given)} experts, but up has {experts}")
+    if router is not None:
+        if not isinstance(router, Router):
+            raise TypeError(f"router must be a Router, not {type(router).__name__}")
+        matrices |= router_matrices(router)
+    if shared is not None:
+        matrices[Role.SHARED_UP] = [_single("shared_up", shared.up)]
+        matrices[Role.SHARED_DOWN] = [_single("shared_down", shared.down)]
+        matrices |= singles({Role.SHARED_GATE: shared.gate, Role.SHARED_WEIGHT: shared.weight})
+    if latent is not None:
+        narrowing, widening = latent
+        matrices[Role.LATENT_IN] = [_single("latent_in", narrowing)]
+        matrices[Role.LATENT_OUT] = [_single("latent_out", widening)]
+    return matrices
+
+
+# ---- Configs, as plan.c reads them. There, 0 means a field's default, so a caller's own 0 is refused. ----
+
+
+def default_dtype(format: Format) -> int:
+    if format.element in FLOATS.values():
+        return format.element
+    return F16 if format.scale_type == F16 else BF16
+
+
+def _activation(given: Activation | Function, gated: bool) -> tuple[Any, ...]:
+    activation = given if isinstance(given, Activation) else Activation(given)
+    if activation.alpha == 0 or activation.limit == 0:
+        raise ArgumentError("an activation's alpha and limit must be positive; a limit of None means no clamps")
+    function = _index_in("activation", activation.function, Function)
+    return function, 0 if gated else _UNGATED, activation.alpha, activation.limit or 0, activation.up_offset
+
+
+def _has_bias(matrices: Matrices, *roles: Role) -> bool:
+    return any(matrices[role][0].bias for role in roles if role in matrices)
+
+
+def _formats(matrices: Matrices, gate: Role, up: Role, down: Role) -> list[tuple[Format, ...]]:
+    """One if the experts are alike, or else one for each."""
+    columns = [matrices.get(gate, matrices[up]), matrices[up], matrices[down]]
+    rows = [tuple(column[i % len(column)].format for column in columns) for i in range(max(map(len, columns)))]
+    return rows if len(set(rows)) > 1 else rows[:1]
+
+
+def _router(matrices: Matrices, routing: Routing | None) -> tuple[Any, ...] | None:
+    if Role.ROUTER not in matrices:
+        if routing is not None:
+            raise ArgumentError("routing is given, but there is no router")
+        return None
+    routing = routing or Routing()
+    if routing.scaling == 0:
+        raise ArgumentError("the routing's scaling is 0")
+    return (
+        _index_in("scoring", routing.scoring, Scoring),
+        (_NORMALIZE if routing.normalize else 0)
+        | (_LOGIT_BIAS if _has_bias(matrices, Role.ROUTER) else 0)
+        | (_CHOICE_BIAS if Role.CHOICE_BIAS in matrices else 0),
+        count("num_groups", routing.num_groups),
+        count("top_groups", routing.top_groups),
+        count("group_top", routing.group_top),
+        routing.scaling,
+        routing.norm_epsilon,
+        routing.norm_min,
+        routing.jitter,
+        matrices[Role.ROUTER][0].format,
+    )
+
+
+def _shared(matrices: Matrices, activation: Activation | Function) -> tuple[Any, ...] | None:
+    if Role.SHARED_UP not in matrices:
+        return None
+    roles = Role.SHARED_GATE, Role.SHARED_UP, Role.SHARED_DOWN
+    return (
+        (_SHARED_GATED if Role.SHARED_WEIGHT in matrices else 0) | (_SHARED_BIAS if _has_bias(matrices, *roles) else 0),
+        matrices[Role.SHARED_UP][0].rows,
+        _activation(activation, Role.SHARED_GATE in matrices),
+        _formats(matrices, *roles)[0],
+    )
+
+
+def _latent(matrices: Matrices) -> tuple[Any, ...] | None:
+    if Role.LATENT_IN not in matrices:
+        return None
+    narrowing, widening = matrices[Role.LATENT_IN][0], matrices[Role.LATENT_OUT][0]
+    return _LATENT_BIAS if narrowing.bias or widening.bias else 0, narrowing.rows, narrowing.format, widening.format
+
+
+def layer_config(
+    matrices: Matrices,
+    top_k: int,
+    activation: Activation | Function,
+    routing: Routing | None,
+    shared_activation: Activation | Function | None,
+    weight_on_input: bool,
+) -> tuple[Any, ...]:
+    up = matrices[Role.UP][0]
+    if shared_activation is not None and Role.SHARED_UP not in matrices:
+        raise ArgumentError("shared_activation is given, but there is no shared expert")
+    return (
+        (LAYER_BIAS if _has_bias(matrices, *EXPERT_ROLES) else 0) | (_WEIGHT_ON_INPUT if weight_on_input else 0),
+        default_dtype(up.format),
+        matrices[Role.LATENT_IN][0].cols if Role.LATENT_IN in matrices else up.cols,
+        up.rows,
+        num_experts(matrices[Role.UP]),
+        count("top_k", top_k),
+        _activation(activation, Role.GATE in matrices),
+        _formats(matrices, *EXPERT_ROLES),
+        _router(matrices, routing),
+        _shared(matrices, shared_activation or activation),
+        _latent(matrices),
+    )

@@ -1,0 +1,66 @@
+"""The numbers of moe/matrix.h, which never change."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from . import _native
+from ._errors import ArgumentError
+
+# moe_dtype
+F32, F16, BF16, INT4, INT8, FP8, FP4, E8M0, UINT4, UINT8 = range(1, 11)
+FLOATS = {"f32": F32, "f16": F16, "bf16": BF16}
+
+# moe_packing
+UNPACKED, COLS_8, COLS_32, ROWS_32, COLS_32_AWQ, ROWS_32_AWQ = range(6)
+
+# MOE_FORMAT_*
+ZERO_POINTS, GROUP_MAP, GLOBAL_SCALE, STATIC_INPUT = 1, 2, 4, 8
+
+WHOLE = 0x40000000
+
+Inputs = Literal[
+    "fp8-tensor", "fp8-token", "fp8-g128", "fp8-g128-e8m0", "int8-tensor", "int8-token", "mxfp8", "mxfp4", "nvfp4"
+]
+_INPUTS: dict[Inputs, tuple[int, int, int, int]] = {
+    "fp8-tensor": (FP8, F32, WHOLE, WHOLE),
+    "fp8-token": (FP8, F32, 1, WHOLE),
+    "fp8-g128": (FP8, F32, 1, 128),
+    "fp8-g128-e8m0": (FP8, E8M0, 1, 128),
+    "int8-tensor": (INT8, F32, WHOLE, WHOLE),
+    "int8-token": (INT8, F32, 1, WHOLE),
+    "mxfp8": (FP8, E8M0, 1, 32),
+    "mxfp4": (FP4, E8M0, 1, 32),
+    "nvfp4": (FP4, FP8, 1, 16),
+}
+
+
+class Format(NamedTuple):
+    """What a matrix's numbers are, wherever they lie: a moe_format. `str` describes it."""
+
+    element: int
+    scale_type: int = 0
+    block_rows: int = 0
+    block_cols: int = 0
+    flags: int = 0
+    input_element: int = 0
+    input_scale_type: int = 0
+    input_block_rows: int = 0
+    input_block_cols: int = 0
+
+    def __str__(self) -> str:
+        return _native.describe_format(self)
+
+
+def with_inputs(format: Format, inputs: Inputs | None, static: bool) -> Format:
+    """Declares how the matrix's input is quantized. A stored scale implies the kind that goes with the weights."""
+    if inputs is None and not static:
+        return format
+    if inputs is None:
+        is_nvfp4 = (format.element, format.scale_type) == (FP4, FP8)
+        inputs = "nvfp4" if is_nvfp4 else "int8-tensor" if format.element == INT8 else "fp8-tensor"
+    if inputs not in _INPUTS:
+        raise ArgumentError(f"inputs is {inputs!r}; it must be None or one of {', '.join(_INPUTS)}")
+    if static and inputs not in ("fp8-tensor", "int8-tensor", "nvfp4"):
+        raise ArgumentError(f"an input scale is given, but inputs in {inputs} have no stored scale")
+    return Format(*format[:4], format.flags | (STATIC_INPUT if static else 0), *_INPUTS[inputs])
