@@ -11,8 +11,14 @@ add_library(moe_harness STATIC
   cases.c
   compare.c
   conformance.c
+  engine_cases.c
+  planned.c
+  recipe.c
   rotation.c
+  runs.c
   single.c
+  storage.c
   synthetic.c
+  updates.c
 )
 target_link_libraries(moe_harness PUBLIC moe::moe moe_base m)

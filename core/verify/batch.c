@@ -5,13 +5,19 @@
 
 batch batch_for(const moe_layer_config *config, uint32_t tokens)
 {
-    return (batch){.tokens = tokens,
-                   .hidden_size = config->hidden_size,
-                   .top_k = config->top_k,
-                   .num_experts = config->num_experts,
-                   .dtype = config->dtype,
-                   .codes = config->flags & MOE_LAYER_INPUT_CODES ? moe_block_inputs(&config->formats->up)
-                                                                  : MOE_BLOCKS_NONE};
+    batch result = {.tokens = tokens,
+                    .hidden_size = config->hidden_size,
+                    .top_k = config->top_k,
+                    .num_experts = config->num_ids ? config->num_ids : config->num_experts,
+                    .dtype = config->dtype};
+    if (config->flags & MOE_LAYER_INPUT_CODES) {
+        const moe_format *format = &config->formats->up;
+        if (moe_takes_fp8_codes(format))
+            result.fp8_scales = format->input_scale_type;
+        else
+            result.codes = moe_block_inputs(format);
+    }
+    return result;
 }
 
 void batch_draw_input(batch *tokens, uint64_t seed)
@@ -29,10 +35,10 @@ static int32_t draw_unused(const int32_t *ids, uint32_t used, uint32_t experts, 
         uint32_t id = random_below(state, experts);
         if (skewed && random_below(state, id + 1) != 0)
             continue;
-        uint32_t slot = 0;
-        while (slot < used && ids[slot] != (int32_t)id)
-            slot++;
-        if (slot == used)
+        uint32_t pair = 0;
+        while (pair < used && ids[pair] != (int32_t)id)
+            pair++;
+        if (pair == used)
             return (int32_t)id;
     }
 }
@@ -52,13 +58,13 @@ static void climb_ladder(batch *tokens, uint64_t *state)
     }
 }
 
-static void skip_slots(batch *tokens, bool all, uint64_t *state)
+static void skip_pairs(batch *tokens, bool all, uint64_t *state)
 {
     const int32_t outside[] = {-1, (int32_t)tokens->num_experts, INT32_MIN, INT32_MAX, 0x10000};
-    for (size_t slot = 0; slot < (size_t)tokens->tokens * tokens->top_k; slot++) {
-        if (all || slot / tokens->top_k % 5 == 2 || random_below(state, 3) == 0) {
-            tokens->ids[slot] = outside[random_below(state, MOE_COUNT_OF(outside))];
-            tokens->weights[slot] = NAN;
+    for (size_t pair = 0; pair < (size_t)tokens->tokens * tokens->top_k; pair++) {
+        if (all || pair / tokens->top_k % 5 == 2 || random_below(state, 3) == 0) {
+            tokens->ids[pair] = outside[random_below(state, MOE_COUNT_OF(outside))];
+            tokens->weights[pair] = NAN;
         }
     }
 }
@@ -70,20 +76,20 @@ static void draw_ids(batch *tokens, routing kind, uint64_t *state)
     tokens->weights = allocate((size_t)tokens->tokens * top_k, sizeof *tokens->weights);
     for (size_t token = 0; token < tokens->tokens; token++) {
         int32_t *ids = tokens->ids + token * top_k;
-        for (uint32_t slot = 0; slot < top_k; slot++) {
+        for (uint32_t pair = 0; pair < top_k; pair++) {
             if (kind == ROUTING_LAST_EXPERTS)
-                ids[slot] = (int32_t)(tokens->num_experts - 1 - (token + slot) % top_k);
-            else if (kind == ROUTING_REPEATED && slot > 0)
-                ids[slot] = ids[0];
+                ids[pair] = (int32_t)(tokens->num_experts - 1 - (token + pair) % top_k);
+            else if (kind == ROUTING_REPEATED && pair > 0)
+                ids[pair] = ids[0];
             else
-                ids[slot] = draw_unused(ids, slot, tokens->num_experts, kind == ROUTING_SKEWED, state);
-            tokens->weights[token * top_k + slot] = (0.5F + random_unit(state)) / (float)top_k;
+                ids[pair] = draw_unused(ids, pair, tokens->num_experts, kind == ROUTING_SKEWED, state);
+            tokens->weights[token * top_k + pair] = (0.5F + random_unit(state)) / (float)top_k;
         }
     }
     if (kind == ROUTING_LADDER)
         climb_ladder(tokens, state);
     if (kind == ROUTING_SOME_SKIPPED || kind == ROUTING_ALL_SKIPPED)
-        skip_slots(tokens, kind == ROUTING_ALL_SKIPPED, state);
+        skip_pairs(tokens, kind == ROUTING_ALL_SKIPPED, state);
 }
 
 static float draw_logit(routing kind, uint64_t *state)

@@ -12,7 +12,7 @@ typedef enum routing {
     ROUTING_SKEWED,       /* the expert of rank r is picked in proportion to 1 / r */
     ROUTING_LAST_EXPERTS, /* every token picks the last top_k, and the others stay empty */
     ROUTING_LADDER,       /* with top-1: experts get 7, 8, 9, 15, 16, 17, 23 tokens and so on */
-    ROUTING_REPEATED,     /* every slot of a token names the same expert */
+    ROUTING_REPEATED,     /* every pair of a token names the same expert */
     ROUTING_SOME_SKIPPED, /* ids out of range, with NaN weights; some tokens have no others */
     ROUTING_ALL_SKIPPED,
     /* It has logits. */
@@ -28,14 +28,16 @@ typedef struct batch {
     uint32_t tokens;
     uint32_t hidden_size;
     uint32_t top_k;
-    uint32_t num_experts;
+    uint32_t num_experts; /* or ids, where the config has num_ids */
     moe_dtype dtype;
     float *input; /* values that `dtype` holds exactly */
     int32_t *ids;
     float *weights;
     float *logits;
-    /* If this is set, a call quantizes the input as a host would, and is loaded whole. */
+    bool in_place; /* a call puts the input where the output goes */
+    /* If either is set, a call quantizes the input as a host would, and is loaded whole. */
     moe_block_kind codes;
+    moe_dtype fp8_scales; /* for FP8 by groups of 128: MOE_F32, or MOE_E8M0 for powers of two */
     moe_scale_layout scale_layout;
     /* For the single ops. The fused op's output is read as rows of decoded codes, each followed by its scales. */
     uint32_t output_size; /* 0 means hidden_size */

@@ -25,7 +25,7 @@ static size_t output_row_bytes(const call *self)
     return self->fused ? self->fused->width : (size_t)self->output_size * moe_dtype_bits(self->dtype) / 8;
 }
 
-static moe_status fill(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error)
+moe_status fill_memory(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error)
 {
     size_t chunk_bytes = MOE_MIN(bytes, CHUNK_BYTES);
     void *chunk = memset(allocate(chunk_bytes, 1), byte, chunk_bytes);
@@ -44,8 +44,8 @@ static moe_status array_new(moe_device *device, uint64_t bytes, bool guarded, ch
     *array = (char *)memory + GUARD_BYTES;
     if (!guarded)
         return MOE_OK;
-    MOE_TRY(fill(device, memory, GUARD_VALUE, GUARD_BYTES, error));
-    return fill(device, *array + bytes, GUARD_VALUE, GUARD_BYTES, error);
+    MOE_TRY(fill_memory(device, memory, GUARD_VALUE, GUARD_BYTES, error));
+    return fill_memory(device, *array + bytes, GUARD_VALUE, GUARD_BYTES, error);
 }
 
 static moe_status check_guards(moe_device *device, const char *name, const char *array, uint64_t bytes,
@@ -66,18 +66,42 @@ static moe_status check_guards(moe_device *device, const char *name, const char 
     return MOE_OK;
 }
 
+/* ---- Input that the host has quantized ---- */
+
+static bool has_codes(const batch *tokens)
+{
+    return tokens->codes || tokens->fp8_scales;
+}
+
+static uint32_t input_group(const batch *tokens)
+{
+    return tokens->fp8_scales ? MOE_FP8_CODE_GROUP : moe_block_cols(tokens->codes);
+}
+
+static size_t code_bytes(const batch *tokens, uint32_t cols)
+{
+    return tokens->fp8_scales ? cols : moe_block_row_bytes(tokens->codes, cols);
+}
+
+static size_t bytes_of_a_scale(const batch *tokens)
+{
+    return tokens->fp8_scales && tokens->scale_layout != MOE_SCALES_PACKED ? sizeof(float) : 1;
+}
+
 static size_t input_scale_bytes(const batch *tokens)
 {
-    return (size_t)moe_scale_tokens(tokens->scale_layout, tokens->tokens) *
-           moe_scale_groups(tokens->scale_layout, moe_block_count(tokens->codes, tokens->hidden_size));
+    uint32_t groups = (uint32_t)moe_ceil_div(tokens->hidden_size, input_group(tokens));
+    return bytes_of_a_scale(tokens) * moe_scale_tokens(tokens->scale_layout, tokens->tokens) *
+           moe_scale_groups(tokens->scale_layout, groups);
 }
 
 static moe_status open_codes(call *self, const batch *tokens, moe_error *error)
 {
-    uint64_t code_bytes = (uint64_t)tokens->tokens * moe_block_row_bytes(tokens->codes, tokens->hidden_size);
-    MOE_TRY(array_new(self->device, code_bytes, false, &self->input_codes, error));
+    uint64_t bytes = tokens->tokens * code_bytes(tokens, tokens->hidden_size);
+    MOE_TRY(array_new(self->device, bytes, false, &self->input_codes, error));
     MOE_TRY(array_new(self->device, input_scale_bytes(tokens), false, &self->input_scales, error));
-    self->args.input = tokens->ids ? NULL : self->input; /* only a router is left to read it */
+    if (tokens->ids) /* only a router would be left to read it */
+        self->args.input = NULL;
     self->args.input_codes = self->input_codes;
     self->args.input_scales = self->input_scales;
     self->args.input_scale_layout = tokens->scale_layout;
@@ -85,20 +109,39 @@ static moe_status open_codes(call *self, const batch *tokens, moe_error *error)
     return MOE_OK;
 }
 
+static void encode_group(const batch *tokens, const float *values, uint32_t count, uint8_t *codes, uint8_t *to_scale)
+{
+    if (tokens->codes) {
+        *to_scale = moe_block_encode(tokens->codes, host_global_scale, values, count, codes);
+        return;
+    }
+    float largest = 0;
+    for (uint32_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(values[i]));
+    float scale = moe_fp8_scale(largest);
+    if (tokens->fp8_scales == MOE_E8M0)
+        scale = moe_next_power_of_two(scale);
+    for (uint32_t i = 0; i < count; i++)
+        codes[i] = moe_fp8_e4m3_encode(values[i] * (1 / scale));
+    if (bytes_of_a_scale(tokens) == 1)
+        *to_scale = moe_e8m0_encode(scale);
+    else
+        memcpy(to_scale, &scale, sizeof scale);
+}
+
 /* The scales' padding is NaN, which shows if it is read. */
 static moe_status load_codes(call *self, const batch *tokens, moe_error *error)
 {
-    moe_block_kind kind = tokens->codes;
-    uint32_t cols = tokens->hidden_size, block_cols = moe_block_cols(kind), blocks = moe_block_count(kind, cols);
-    size_t stride = moe_block_row_bytes(kind, cols), scale_bytes = input_scale_bytes(tokens);
+    uint32_t cols = tokens->hidden_size, group = input_group(tokens), groups = (uint32_t)moe_ceil_div(cols, group);
+    size_t stride = code_bytes(tokens, cols), scale_bytes = input_scale_bytes(tokens);
     uint8_t *codes = allocate(tokens->tokens, stride);
     uint8_t *scales = memset(allocate(scale_bytes, 1), POISON_NAN, scale_bytes);
     for (uint32_t token = 0; token < tokens->tokens; token++) {
-        for (uint32_t col = 0; col < cols; col += block_cols)
-            scales[moe_scale_index(tokens->scale_layout, tokens->tokens, blocks, token, col / block_cols)] =
-                moe_block_encode(kind, host_global_scale, tokens->input + (size_t)token * cols + col,
-                                 MOE_MIN(block_cols, cols - col),
-                                 codes + token * stride + moe_block_row_bytes(kind, col));
+        for (uint32_t col = 0; col < cols; col += group) {
+            uint64_t index = moe_scale_index(tokens->scale_layout, tokens->tokens, groups, token, col / group);
+            encode_group(tokens, tokens->input + (size_t)token * cols + col, MOE_MIN(group, cols - col),
+                         codes + token * stride + code_bytes(tokens, col), scales + index * bytes_of_a_scale(tokens));
+        }
     }
     moe_status status = moe_device_upload(self->device, self->input_codes, codes, tokens->tokens * stride, error);
     if (status == MOE_OK)
@@ -107,6 +150,8 @@ static moe_status load_codes(call *self, const batch *tokens, moe_error *error)
     free(scales);
     return status;
 }
+
+/* ---- Calls ---- */
 
 moe_status call_open(call *self, moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error)
 {
@@ -134,7 +179,9 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
                  .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
                  .logits = (const float *)self->logits, .stream = moe_device_stream(device),
                  .workspace = self->workspace, .workspace_bytes = workspace_bytes, .output_scales = self->scales);
-    if (tokens->codes)
+    if (tokens->in_place)
+        self->args.input = self->output;
+    if (has_codes(tokens))
         MOE_TRY(open_codes(self, tokens, error));
     return call_load(self, 0, tokens, error);
 }
@@ -166,23 +213,25 @@ moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error 
     MOE_TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
     if (!tokens->input)
         return MOE_OK;
-    if (tokens->codes)
+    if (has_codes(tokens))
         MOE_TRY(load_codes(self, tokens, error));
     void *rows = allocate(count, row_bytes(self));
     moe_status status = moe_convert(self->dtype, rows, MOE_F32, tokens->input, count * self->hidden_size, error);
     if (status == MOE_OK)
-        status = load_rows(self, self->input, rows, first, count, row_bytes(self), error);
+        status =
+            load_rows(self, tokens->in_place ? self->output : self->input, rows, first, count, row_bytes(self), error);
     free(rows);
     return status;
 }
 
 moe_status call_poison(call *self, uint8_t byte, moe_error *error)
 {
-    MOE_TRY(fill(self->device, self->output, byte, self->args.num_tokens * output_row_bytes(self), error));
+    if (self->args.input != self->output)
+        MOE_TRY(fill_memory(self->device, self->output, byte, self->args.num_tokens * output_row_bytes(self), error));
     if (self->fused)
-        MOE_TRY(
-            fill(self->device, self->scales, byte, moe_silu_scale_bytes(self->fused, self->args.num_tokens), error));
-    return fill(self->device, self->workspace, byte, self->args.workspace_bytes, error);
+        MOE_TRY(fill_memory(self->device, self->scales, byte, moe_silu_scale_bytes(self->fused, self->args.num_tokens),
+                            error));
+    return fill_memory(self->device, self->workspace, byte, self->args.workspace_bytes, error);
 }
 
 moe_status call_enqueue(void *context, moe_error *error)

@@ -21,6 +21,9 @@ typedef struct call {
     char *input, *output, *ids, *weights, *logits, *workspace, *scales, *input_codes, *input_scales;
 } call;
 
+/* Sets every byte of some device memory. */
+moe_status fill_memory(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error);
+
 /* Allocates for a batch, and loads it. Close the call even if this fails. */
 moe_status call_open(call *self, moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error);
 void call_close(call *self);
@@ -28,7 +31,7 @@ void call_close(call *self);
 /* Replaces the input and the routing of the tokens from `first` on, where `tokens` has them. */
 moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error *error);
 
-/* Fills the output and the workspace. */
+/* Fills the workspace, and the output unless that holds the input. */
 moe_status call_poison(call *self, uint8_t byte, moe_error *error);
 
 /* A moe_work whose context is a call. */

@@ -114,6 +114,12 @@ void add_case(case_list *list, const char *format, test_case entry, const char *
         entry.layer_flags |= MOE_LAYER_QUANTIZE_INPUTS; /* or others would only repeat their mxfp4 and nvfp4 cases */
     if (!entry.tokens[0])
         memcpy(entry.tokens, (uint32_t[]){1, 5, 43}, 3 * sizeof *entry.tokens);
+    if (entry.updates & ~(uint32_t)UPDATE_IMMUTABLE)
+        entry.layer_flags |= MOE_LAYER_MUTABLE;
+    if (!entry.dtype)
+        entry.flags |= CASE_ANY_DTYPE;
+    if (strncmp(entry.name, "router/", strlen("router/")) == 0)
+        entry.flags |= CASE_OWN_ROUTER;
     entry.dtype = or_else(entry.dtype, MOE_BF16);
     entry.experts = or_else(entry.experts, 4);
     entry.top_k = or_else(entry.top_k, 2);

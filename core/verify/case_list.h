@@ -1,8 +1,8 @@
-/* What cases.c writes its cases with: the formats by name, and the defaults. */
+/* What the lists of cases are written with: the formats by name, and the defaults. */
 #ifndef MOE_VERIFY_CASE_LIST_H
 #define MOE_VERIFY_CASE_LIST_H
 
-#include "cases.h"
+#include "test_case.h"
 
 typedef struct case_format {
     const char *name;

@@ -1,5 +1,8 @@
 /* A case is named GROUP/WHAT/FORMAT. Some backends take one format alone, so features come in several. */
+#include "cases.h"
+
 #include "case_list.h"
+#include "engine_cases.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -451,6 +454,7 @@ static void add_all(case_list *list)
     add_hazards(list);
     add_linear(list);
     add_silu_quantize(list);
+    add_engine_cases(list);
 }
 
 case_list conformance_cases(const char *const *globs, size_t num_globs, bool only_small)

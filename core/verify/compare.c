@@ -26,19 +26,20 @@ static moe_status get_from_excerpt(void *context, moe_role role, uint32_t expert
 /* Changes the config and the batch to match. */
 static void take_excerpt(excerpt *part, moe_layer_config *config, batch *tokens)
 {
-    size_t slots = (size_t)tokens->tokens * tokens->top_k;
-    part->original = allocate(config->num_experts, sizeof *part->original);
-    part->formats = allocate(config->num_experts, sizeof *part->formats);
-    part->ids = allocate(slots, sizeof *part->ids);
+    size_t pairs = (size_t)tokens->tokens * tokens->top_k;
+    size_t most = MOE_MAX(config->num_experts, config->top_k);
+    part->original = allocate(most, sizeof *part->original);
+    part->formats = allocate(most, sizeof *part->formats);
+    part->ids = allocate(pairs, sizeof *part->ids);
     uint32_t used = 0;
-    for (size_t slot = 0; slot < slots; slot++) {
-        uint32_t id = (uint32_t)tokens->ids[slot];
+    for (size_t pair = 0; pair < pairs; pair++) {
+        uint32_t id = (uint32_t)tokens->ids[pair];
         uint32_t number = 0;
         while (number < used && part->original[number] != id)
             number++;
         if (number == used && id < config->num_experts)
             part->original[used++] = id;
-        part->ids[slot] = id < config->num_experts ? (int32_t)number : -1;
+        part->ids[pair] = id < config->num_experts ? (int32_t)number : -1;
     }
     used = MOE_MAX(used, config->top_k); /* a config needs that many; the rest repeat expert 0 */
     for (uint32_t number = 0; number < used; number++)
@@ -147,7 +148,9 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
     /* How a latent vector is rounded decides which codes it becomes. */
     if (!quantizing || !config->latent)
         exact.dtype = exact_tokens.dtype = MOE_F32;
-    exact.max_tokens = 0;
+    exact.max_tokens = exact.num_ids = 0;
+    exact.flags &= ~(uint32_t)MOE_LAYER_MUTABLE;
+    exact_tokens.in_place = false;
     exact_tokens.scale_layout = MOE_SCALES_BY_ROW; /* so that the others are held to something other than themselves */
     excerpt part = {.whole = weights};
     declarations declared = {.quantizing = quantizing};
@@ -158,8 +161,8 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
     }
     if (quantizing)
         keep_declarations(&declared, &exact, &source);
-    else
-        exact.flags |= MOE_LAYER_KEEP_SHARED_APART; /* so that fusion is held to something other than itself */
+    else if (!(exact.flags & MOE_LAYER_INPUT_CODES)) /* which a shared expert reads only if it is fused */
+        exact.flags |= MOE_LAYER_KEEP_SHARED_APART;  /* so that fusion is held to something other than itself */
 
     uint32_t tp = quantizing ? MOE_MAX(config->tp_size, 1) : 1;
     moe_status status = add_ranks(cpu, &exact, tp, &source, &exact_tokens, options, output, error);
@@ -246,4 +249,14 @@ moe_status judge_output(const float *actual, const float *expected, const batch 
         return MOE_OK;
     return report(error, MOE_ERROR_DEVICE, "error %.3g (at most %g); worst row %u with %.3g (at most %g)", found.error,
                   tolerance, found.row, found.row_error, row_allowance * tolerance);
+}
+
+moe_status judge_bits(const float *one, const float *other, const batch *tokens, const char *when, moe_error *error)
+{
+    size_t cols = batch_output_size(tokens);
+    for (uint32_t token = 0; token < tokens->tokens; token++) {
+        if (memcmp(one + token * cols, other + token * cols, cols * sizeof *one) != 0)
+            return report(error, MOE_ERROR_DEVICE, "row %u has other bits %s", token, when);
+    }
+    return MOE_OK;
 }

@@ -23,4 +23,7 @@ double tolerance_for(const moe_layer_config *config, uint32_t quantizing, const 
 moe_status judge_output(const float *actual, const float *expected, const batch *tokens, double tolerance,
                         double *largest, moe_error *error);
 
+/* Fails unless two outputs of a batch have the same bits. `when` ends the message "row 3 has other bits ...". */
+moe_status judge_bits(const float *one, const float *other, const batch *tokens, const char *when, moe_error *error);
+
 #endif

@@ -68,6 +68,7 @@ moe_status single_reference_output(const test_case *entry, moe_device *cpu, uint
     batch exact_tokens = *tokens;
     if (!tokens->fused)
         exact.dtype = exact_tokens.dtype = MOE_F32;
+    exact.layer_flags &= ~(uint32_t)MOE_LAYER_MUTABLE;
     if (quantizing)
         exact.layer_flags |= MOE_LAYER_QUANTIZE_INPUTS;
     moe_plan *plan = NULL;

@@ -2,7 +2,7 @@
 #ifndef MOE_VERIFY_SINGLE_H
 #define MOE_VERIFY_SINGLE_H
 
-#include "cases.h"
+#include "test_case.h"
 
 static inline bool is_single_op(const test_case *entry)
 {

@@ -75,6 +75,7 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
     const moe_layer_config *config = layer->config;
     const moe_latent *latent = config->latent;
     uint32_t hidden = config->hidden_size;
+    uint32_t ids = config->num_ids ? config->num_ids : config->num_experts;
     outline result;
     if (role <= MOE_ROLE_DOWN) {
         result = outline_projection(layer, role, &config->formats[expert % config->num_formats],
@@ -90,10 +91,9 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
     } else if (role == MOE_ROLE_SHARED_WEIGHT) {
         result = outline_plain(1, hidden, bf16, false);
     } else if (role == MOE_ROLE_ROUTER) {
-        result = outline_plain(config->num_experts, hidden, config->router->format,
-                               config->router->flags & MOE_ROUTER_LOGIT_BIAS);
+        result = outline_plain(ids, hidden, config->router->format, config->router->flags & MOE_ROUTER_LOGIT_BIAS);
     } else if (role == MOE_ROLE_CHOICE_BIAS) {
-        result = outline_plain(1, config->num_experts, (moe_format){.element = MOE_F32}, false);
+        result = outline_plain(1, ids, (moe_format){.element = MOE_F32}, false);
         result.deviation = 0.1F;
     } else if (role == MOE_ROLE_LATENT_IN) {
         result = outline_plain(latent->size, hidden, latent->in, latent->flags & MOE_LATENT_BIAS);
