@@ -1,6 +1,7 @@
 """The package without PyTorch's help: checkpoints, DLPack tensors and errors."""
 
 import copy
+import json
 import os
 import pickle
 import shutil
@@ -196,3 +197,31 @@ def test_falling_back_on_the_reference_is_told(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
     assert done.stdout == "reference\n"
     assert "slow reference backend" in done.stderr and "there is no cpu.so" in done.stderr
+
+
+def test_a_variant_and_a_config_of_the_callers(tmp_path):
+    config, (input, expected) = json.loads((folder(NAME) / "config.json").read_text()), example(NAME)
+    shutil.copy(folder(NAME) / "model.safetensors", tmp_path / "model.v2.safetensors")
+    for given in config, json.dumps(config):
+        assert_close(run(moe.Checkpoint(tmp_path, "v2", given).load(0, dtype="f32"), input), expected)
+    assert moe.Checkpoint(folder(NAME), config=config | {"num_experts_per_tok": 3}).load(0).top_k == 3
+    with pytest.raises(moe.FileError, match="v3"):
+        moe.Checkpoint(folder(NAME), variant="v3").load(0)
+
+
+def test_a_checkpoint_is_probed_with_or_without_its_weights(layer, tmp_path):
+    shutil.copy(folder(NAME) / "config.json", tmp_path)
+    for path in folder(NAME), tmp_path:
+        assert moe.Checkpoint(path).probe(0, dtype="f32") == layer.plan
+    assert [part.kind for part in layer.plan.parts] == ["experts", "router"]
+    assert moe.Checkpoint(tmp_path).probe(0, ep=(0, 2)).parts[0].num_experts == 2
+
+
+def test_the_environment_is_read_for_each_layer(layer, monkeypatch):
+    monkeypatch.setenv("MOE_BACKEND", "reference")
+    assert (layer.backend, moe.Checkpoint(folder(NAME)).load(0).backend) == ("cpu", "reference")
+
+
+def test_another_process_has_other_handles():
+    code = f"import moe_runtime; print(moe_runtime.Checkpoint({str(folder(NAME))!r}).load(0).handle)"
+    assert len({subprocess.check_output([sys.executable, "-c", code]) for _ in range(2)}) == 2

@@ -1,11 +1,13 @@
 """The module and the custom op, on the CPU."""
 
 import gc
+import os
+import shutil
 
 import moe_runtime as moe
 import pytest
 import torch
-from moe_runtime.torch import MoE
+from moe_runtime.torch import Linear, MoE
 from support import assert_close, example, folder
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -71,3 +73,43 @@ def test_a_gradient_is_refused_only_when_it_is_asked_for(compiled):
     assert_close(output, expected)
     with pytest.raises(moe.UnsupportedError, match="no backward pass"):
         output.sum().backward()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_the_linear_module_and_its_op(backend):
+    weight, bias, input = torch.randn(24, 40), torch.randn(24), torch.randn(40, 2, 3).permute(1, 2, 0)
+    module = Linear(moe.Linear.from_weights(moe.Matrix.plain(weight, bias=bias)))
+    assert module.linear.backend == "cpu"
+    function = torch.compile(module, backend=backend, fullgraph=True) if backend else module
+    assert_close(function(input), input @ weight.T + bias)
+    with pytest.raises(moe.UnsupportedError, match="no backward pass"):
+        function(input.clone().requires_grad_()).sum().backward()
+    torch.library.opcheck(torch.ops.moe_runtime.linear.default, (input, module.linear.handle, 24))
+    with pytest.raises(moe.ArgumentError, match="that of a Linear, and not of a Layer"):
+        torch.ops.moe_runtime.run(input, module.linear.handle)
+
+
+def test_converting_a_module_loads_its_layer_again(tmp_path):
+    copy = shutil.copytree(folder(NAME), tmp_path / "model")
+    model = torch.nn.Sequential(MoE(moe.Checkpoint(copy).load(1, backend="reference", ep=(1, 2))))
+    layer, input = model[0].layer, example(NAME)[0]
+    assert model.to("cpu", torch.bfloat16).share_memory()[0].layer is layer
+    expected = load(dtype="f32", backend="reference", ep=(1, 2))(input)
+    assert torch.equal(model.float()(input), expected)
+    assert torch.equal(model(input.clone().requires_grad_()), expected)  # through the op, by the new handle
+
+    os.utime(copy / "model.safetensors", (0, 0))
+    with pytest.raises(moe.FileError, match=r"model\.safetensors has changed"):
+        model.half()
+    assert torch.equal(model(input), expected)
+
+
+def test_a_module_that_cannot_be_loaded_again_refuses_to_move():
+    stack = torch.zeros(2, 8, 8, dtype=torch.bfloat16)
+    own, linear = MoE(moe.Layer.from_weights(None, stack, stack, top_k=1)), Linear(moe.Linear.from_weights(stack[0]))
+    for module in own, linear, load(mutable=True):
+        assert module.cpu().bfloat16() is module
+        with pytest.raises(moe.UnsupportedError, match=r"cannot become torch\.float32 on cpu"):
+            module.float()
+    with pytest.raises(moe.ArgumentError, match="device is 'meta'"):
+        load().to("meta")
