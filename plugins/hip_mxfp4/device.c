@@ -126,6 +126,21 @@ static moe_status device_download(void *handle, void *to, const void *from, uint
     return device_wait(handle, error);
 }
 
+/* A null stream is the current device's, so these two make ours current. */
+static moe_status device_wait_for(void *handle, void *stream, moe_error *error)
+{
+    rocm_visit visit;
+    MOE_TRY(rocm_enter(((device *)handle)->index, &visit, error));
+    return rocm_leave(&visit, ROCM_CALL(error, hipStreamSynchronize, stream));
+}
+
+static moe_status device_copy(void *handle, void *to, const void *from, uint64_t bytes, void *stream, moe_error *error)
+{
+    rocm_visit visit;
+    MOE_TRY(rocm_enter(((device *)handle)->index, &visit, error));
+    return rocm_leave(&visit, ROCM_CALL(error, hipMemcpyAsync, to, from, bytes, hipMemcpyDeviceToDevice, stream));
+}
+
 /* ---- Graphs and timing ---- */
 
 static moe_status capture(device *self, moe_work *work, void *context, void **executable, moe_error *error)
@@ -192,17 +207,19 @@ static void device_free_graph(void *handle, void *graph)
 /* ---- Rates ---- */
 
 enum {
-    RATE_GROUPS_PER_UNIT = 4,
-    READ_ROUNDS = 32, /* 4 MiB for each compute unit, which is several times any cache */
-    MAX_MULTIPLY_ROUNDS = 1 << 16
+    RATE_GROUPS_PER_UNIT = 4, /* four waves on every SIMD, which covers the latency of memory and of the MFMA */
+    READ_ROUNDS = 32,         /* 4 MiB for each compute unit, which is several times any cache */
+    MAX_MULTIPLY_ROUNDS = 1 << 16,
+    RATE_TRIES = 3 /* the best counts, as the first also loads the code and raises the clock */
 };
 
-/* The best of three launches. */
+static const double long_launch_seconds = 2e-3; /* a launch's own few microseconds are then under 1% */
+
 static moe_status time_kernel(device *self, const rocm_queue *queue, rocm_kernel kernel, const rocm_rate_params *params,
                               double *best, moe_error *error)
 {
     *best = INFINITY;
-    for (int i = 0; i < 3; i++) {
+    for (int i = 0; i < RATE_TRIES; i++) {
         double seconds = 0;
         MOE_TRY(ROCM_CALL(error, hipEventRecord, self->start, self->stream));
         MOE_TRY(
@@ -228,7 +245,7 @@ static moe_status time_rates(device *self, const rocm_module *module, moe_device
 
     /* Longer and longer, until the launch itself no longer counts. */
     seconds = 0;
-    for (params.rounds = 4; status == MOE_OK && seconds < 2e-3 && params.rounds < MAX_MULTIPLY_ROUNDS;) {
+    for (params.rounds = 4; status == MOE_OK && seconds < long_launch_seconds && params.rounds < MAX_MULTIPLY_ROUNDS;) {
         params.rounds *= 4;
         status = time_kernel(self, &queue, rocm_rate_multiply, &params, &seconds, error);
         rates->operations_per_second = (double)waves * params.rounds * ROCM_RATE_UNROLL * (2 * 16 * 16 * 32) / seconds;
@@ -267,4 +284,6 @@ const moe_device_table rocm_devices = {
     .replay = device_replay,
     .free_graph = device_free_graph,
     .measure = device_measure,
+    .wait_for = device_wait_for,
+    .copy = device_copy,
 };

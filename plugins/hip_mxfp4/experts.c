@@ -1,11 +1,15 @@
 /* The experts op:  [sort] -> gate and up with the activation -> down -> weighted sum.
  * The linear op is its second half, for a bank of one shared expert. */
 #include "op.h"
-#include "pack.h"
 
 static bool has_gate_up(const rocm_op *op)
 {
     return op->config->kind == MOE_OP_EXPERTS;
+}
+
+static uint32_t count_experts(const rocm_op *op)
+{
+    return op->config->experts->num_experts + op->config->experts->num_shared;
 }
 
 /* Never f16, whose range an activation can pass although the layer's output fits it. One that is to be
@@ -32,35 +36,35 @@ static void describe_experts(rocm_op *op)
                                  .num_experts = bank->num_experts,
                                  .num_ids = bank->num_ids,
                                  .weight_on_input = (config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
-    const rocm_gemm gate_up = {.experts = bank->num_experts + bank->num_shared,
+    const rocm_gemm gate_up = {.role = MOE_ROLE_UP,
                                .rows = bank->intermediate_size,
                                .cols = bank->hidden_size,
                                .input_type = config->dtype,
                                .gated = !(bank->activation.flags & MOE_ACTIVATION_UNGATED),
                                .has_bias = config->needs & MOE_NEEDS_BIAS};
-    const rocm_gemm down = {.experts = gate_up.experts,
+    const rocm_gemm down = {.role = MOE_ROLE_DOWN,
                             .rows = bank->hidden_size,
                             .cols = bank->intermediate_size,
                             .input_type = activated_type(config),
                             .input_padded = true,
                             .has_bias = gate_up.has_bias};
     op->gate_up = rocm_gemm_describe(gate_up, config, &bank->format.gate, &bank->format.up);
-    op->down = rocm_gemm_describe(down, config, &bank->format.down, &bank->format.down);
+    op->last = rocm_gemm_describe(down, config, &bank->format.down, &bank->format.down);
 }
 
 static void describe_linear(rocm_op *op)
 {
     const moe_linear_config *linear = op->config->linear;
-    const rocm_gemm down = {.experts = 1,
-                            .rows = linear->output_size,
-                            .cols = linear->input_size,
-                            .input_type = op->config->dtype,
-                            .has_bias = op->config->needs & MOE_NEEDS_BIAS};
+    const rocm_gemm matrix = {.role = MOE_ROLE_UP,
+                              .rows = linear->output_size,
+                              .cols = linear->input_size,
+                              .input_type = op->config->dtype,
+                              .has_bias = op->config->needs & MOE_NEEDS_BIAS};
     op->routing = (rocm_routing){.per_token = 1};
-    op->down = rocm_gemm_describe(down, op->config, &linear->format, &linear->format);
+    op->last = rocm_gemm_describe(matrix, op->config, &linear->format, &linear->format);
 }
 
-/* ---- Memory ---- */
+/* ---- The workspace ---- */
 
 /* Offsets into the workspace. The two GEMMs take turns with the staging. */
 typedef struct layout {
@@ -73,55 +77,34 @@ typedef struct layout {
     uint64_t bytes;
 } layout;
 
+static uint64_t carve(uint64_t *used, uint64_t bytes)
+{
+    const uint64_t offset = *used;
+    *used += moe_round_up(bytes, 256);
+    return offset;
+}
+
 static layout lay_out(const rocm_op *op, uint32_t tokens)
 {
     const uint64_t pairs = (uint64_t)tokens * op->routing.per_token;
-    uint64_t staging = pairs * rocm_gemm_staging_bytes(&op->down);
+    uint64_t staging = pairs * rocm_gemm_staging_bytes(&op->last);
     layout at = {0};
     if (has_gate_up(op)) {
-        at.num_tiles = rocm_carve(&at.bytes, sizeof(uint32_t));
-        at.tiles = rocm_carve(&at.bytes, (op->gate_up.experts + pairs / ROCM_DECODE_TILE) * sizeof(rocm_tile));
-        at.order = rocm_carve(&at.bytes, pairs * sizeof(uint32_t));
+        at.num_tiles = carve(&at.bytes, sizeof(uint32_t));
+        at.tiles = carve(&at.bytes, (count_experts(op) + pairs / ROCM_DECODE_TILE) * sizeof(rocm_tile));
+        at.order = carve(&at.bytes, pairs * sizeof(uint32_t));
         at.activated =
-            rocm_carve(&at.bytes, pairs * rocm_row_bytes(op->down.input_type, rocm_gemm_output_cols(&op->gate_up)));
+            carve(&at.bytes, pairs * rocm_row_bytes(op->last.input_type, rocm_gemm_output_cols(&op->gate_up)));
         staging = MOE_MAX(staging, tokens * rocm_gemm_staging_bytes(&op->gate_up));
     }
-    at.staging = rocm_carve(&at.bytes, staging);
-    at.partials = rocm_carve(&at.bytes, pairs * rocm_row_bytes(partial_type(op), rocm_gemm_output_cols(&op->down)));
+    at.staging = carve(&at.bytes, staging);
+    at.partials = carve(&at.bytes, pairs * rocm_row_bytes(partial_type(op), rocm_gemm_output_cols(&op->last)));
     return at;
 }
 
-static uint64_t map_bytes(const rocm_op *op)
+static uint64_t workspace_bytes(const rocm_op *op, uint32_t tokens)
 {
-    return has_gate_up(op) && op->config->experts->expert_map ? op->routing.num_ids * sizeof(int32_t) : 0;
-}
-
-static void measure(const rocm_op *op, uint32_t tokens, moe_op_sizes *sizes)
-{
-    sizes->resident_bytes = rocm_packed_bytes(&op->gate_up) + rocm_packed_bytes(&op->down) + map_bytes(op);
-    sizes->quantizes_inputs = rocm_quantizes_inputs(op->config);
-    sizes->workspace_bytes = lay_out(op, tokens).bytes;
-}
-
-static moe_status load_experts(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error)
-{
-    if (map_bytes(op)) {
-        void *map = NULL;
-        MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes(op), &map, error));
-        MOE_TRY(rocm_host->upload(source, map, op->config->experts->expert_map, map_bytes(op), error));
-        op->routing.map = map;
-    }
-    const rocm_weights gate_up = {.source = source,
-                                  .roles = {op->gate_up.gated ? MOE_ROLE_GATE : MOE_ROLE_UP, MOE_ROLE_UP}};
-    const rocm_weights down = {.source = source, .roles = {MOE_ROLE_DOWN, MOE_ROLE_DOWN}};
-    MOE_TRY(rocm_pack(&op->gate_up, arch, &gate_up, error));
-    return rocm_pack(&op->down, arch, &down, error);
-}
-
-static moe_status load_linear(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error)
-{
-    const rocm_weights weights = {.source = source, .roles = {MOE_ROLE_UP, MOE_ROLE_UP}};
-    return rocm_pack(&op->down, arch, &weights, error);
+    return lay_out(op, tokens).bytes;
 }
 
 /* ---- Running ---- */
@@ -138,7 +121,7 @@ static rocm_schedule plan_schedule(const rocm_op *op, const moe_op_args *args, u
     if (has_gate_up(op) && args->shared_weights)
         routing->shared_weights = args->shared_weights + first;
 
-    schedule.tile_pairs = rocm_gemm_share_tile(has_gate_up(op) ? &op->gate_up : &op->down, &op->down, routing);
+    schedule.tile_pairs = rocm_gemm_share_tile(has_gate_up(op) ? &op->gate_up : &op->last, &op->last, routing);
     if (routing->top_k) {
         const bool few = tokens * routing->per_token <= ROCM_LANES && schedule.tile_pairs == ROCM_DECODE_TILE;
         schedule.kind = few ? ROCM_SCHEDULE_BALLOT : ROCM_SCHEDULE_SORTED;
@@ -158,16 +141,16 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         schedule.order = (uint32_t *)(workspace + at.order);
         schedule.tiles = (rocm_tile *)(workspace + at.tiles);
         schedule.num_tiles = (uint32_t *)(workspace + at.num_tiles);
-        const rocm_grid grid = {1, 1, (op->gate_up.experts + 2) * sizeof(uint32_t)};
+        const rocm_grid grid = {1, 1, (count_experts(op) + 2) * sizeof(uint32_t)};
         MOE_TRY(rocm_launch(&queue, rocm_sort_pairs, grid, &schedule, error));
     }
 
-    rocm_rows rows = rocm_rows_from(args->input, dtype, has_gate_up(op) ? op->gate_up.cols : op->down.cols, first);
+    rocm_rows rows = rocm_rows_from(args->input, dtype, has_gate_up(op) ? op->gate_up.cols : op->last.cols, first);
     if (has_gate_up(op)) {
         rocm_gemm_params gate_up = {
             .schedule = schedule,
             .input = rows,
-            .output = {workspace + at.activated, NULL, rocm_gemm_output_cols(&op->gate_up), op->down.input_type},
+            .output = {workspace + at.activated, NULL, rocm_gemm_output_cols(&op->gate_up), op->last.input_type},
             .activation = op->config->experts->activation,
             .activate = 1,
             .pairs_per_row = op->routing.per_token};
@@ -180,17 +163,17 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
     const rocm_gemm_params down = {
         .schedule = schedule,
         .input = rows,
-        .output = {workspace + at.partials, NULL, rocm_gemm_output_cols(&op->down), partial_type(op)},
+        .output = {workspace + at.partials, NULL, rocm_gemm_output_cols(&op->last), partial_type(op)},
         .pairs_per_row = 1};
-    MOE_TRY(rocm_gemm_run(&queue, &op->down, down, workspace + at.staging, error));
+    MOE_TRY(rocm_gemm_run(&queue, &op->last, down, workspace + at.staging, error));
 
     const rocm_sum_params sum = {.routing = schedule.routing,
                                  .partials = down.output,
-                                 .output = rocm_rows_from(args->output, dtype, op->down.rows, first),
+                                 .output = rocm_rows_from(args->output, dtype, op->last.rows, first),
                                  .accumulate = (op->config->needs & MOE_NEEDS_ACCUMULATE) != 0};
-    const rocm_grid grid = {tokens, moe_ceil_div(op->down.rows, ROCM_THREADS * ROCM_SUM_COLS), 0};
-    return rocm_launch(&queue, rocm_sum_pairs, grid, &sum, error);
+    const rocm_grid grid = {tokens, moe_ceil_div(op->last.rows, ROCM_THREADS * ROCM_SUM_COLS), 0};
+    return rocm_launch(&queue, rocm_combine_pairs, grid, &sum, error);
 }
 
-const rocm_op_kind rocm_experts_op = {describe_experts, measure, load_experts, run};
-const rocm_op_kind rocm_linear_op = {describe_linear, measure, load_linear, run};
+const rocm_op_kind rocm_experts_op = {describe_experts, workspace_bytes, run};
+const rocm_op_kind rocm_linear_op = {describe_linear, workspace_bytes, run};

@@ -43,6 +43,7 @@ bool rocm_quantizes_inputs(const moe_op_config *config)
 rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const moe_format *first,
                              const moe_format *second)
 {
+    gemm.arch = rocm_find_arch(config->device->arch);
     gemm.mxfp4 = stays_fp4(first) && stays_fp4(second);
     gemm.block_cols[0] = first->block_cols;
     gemm.block_cols[1] = second->block_cols;
@@ -50,8 +51,7 @@ rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const 
     gemm.terms = 1;
     if (first->input_element && rocm_quantizes_inputs(config)) {
         gemm.operand = MOE_FP4_E2M1;
-    } else if (gemm.input_type == MOE_F32 ||
-               (gemm.input_type == MOE_F16 && rocm_find_arch(config->device->arch)->flushes_f16)) {
+    } else if (gemm.input_type == MOE_F32 || (gemm.input_type == MOE_F16 && gemm.arch->flushes_f16)) {
         gemm.operand = MOE_BF16;
         gemm.terms = gemm.input_type == MOE_F32 ? ROCM_F32_TERMS : ROCM_F16_TERMS;
     }

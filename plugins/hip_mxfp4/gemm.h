@@ -4,16 +4,22 @@
 
 #include "module.h"
 
-/* All but the pointers in `matrix` follows from an op's config. */
+/* All but the device pointers follows from an op's config. */
 typedef struct rocm_gemm {
-    uint32_t experts;
+    moe_role role;
     uint32_t rows; /* outputs; a gated GEMM has a gate row and an up row for each */
     uint32_t cols;
     moe_dtype input_type; /* MOE_BF16, MOE_F16 or MOE_F32 */
     bool input_padded;    /* its rows are another GEMM's output */
     bool gated;
     bool has_bias;
+    /* MOE_ROLE_ROUTER only. */
+    uint32_t router_terms; /* the rows that add up to one expert's */
+    uint32_t router_rows;  /* of all experts; the shared gate's follow */
+    uint64_t choice_bias_bytes;
+    const float *choice_bias;
     /* From rocm_gemm_describe. */
+    const rocm_arch *arch;
     bool mxfp4;             /* else the weights are packed in 16 bits */
     uint32_t block_cols[2]; /* MXFP4: of each fragment's matrix, in whole blocks of ours */
     moe_dtype operand;      /* what the matrix cores multiply: MOE_BF16, MOE_F16 or MOE_FP4_E2M1 */

@@ -10,17 +10,15 @@ typedef struct rocm_op {
     const moe_op_config *config;
     const struct rocm_op_kind *kind;
     rocm_module *module;
-    rocm_routing routing;     /* without what a run supplies */
-    rocm_gemm gate_up;        /* gate and up; only the experts op has it */
-    rocm_gemm down;           /* down, the linear matrix, or the router and the shared gate */
-    const float *choice_bias; /* on the device */
+    rocm_routing routing; /* without what a run supplies */
+    rocm_gemm gate_up;    /* only the experts op has it */
+    rocm_gemm last;       /* down, the linear matrix, or the router and the shared gate */
 } rocm_op;
 
 typedef struct rocm_op_kind {
     /* Fills in the routing and the GEMMs from the config. */
     void (*describe)(rocm_op *op);
-    void (*measure)(const rocm_op *op, uint32_t tokens, moe_op_sizes *sizes);
-    moe_status (*load)(rocm_op *op, const rocm_arch *arch, moe_source *source, moe_error *error);
+    uint64_t (*workspace_bytes)(const rocm_op *op, uint32_t tokens);
     /* Queues `tokens` of the run's tokens, from `first` on. */
     moe_status (*run)(const rocm_op *op, const moe_op_args *args, uint32_t first, uint32_t tokens, moe_error *error);
 } rocm_op_kind;
@@ -28,14 +26,6 @@ typedef struct rocm_op_kind {
 extern const rocm_op_kind rocm_experts_op;
 extern const rocm_op_kind rocm_linear_op;
 extern const rocm_op_kind rocm_route_op;
-
-/* Takes the next `bytes` of a workspace, and returns their offset. */
-static inline uint64_t rocm_carve(uint64_t *used, uint64_t bytes)
-{
-    const uint64_t offset = *used;
-    *used += moe_round_up(bytes, 256);
-    return offset;
-}
 
 static inline uint64_t rocm_row_bytes(moe_dtype type, uint32_t cols)
 {

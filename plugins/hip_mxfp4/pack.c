@@ -3,78 +3,36 @@
 #include "base/numeric.h"
 
 #include <limits.h>
-#include <stdlib.h>
 
 enum {
-    TASK_BYTES = 4 << 20,
     CHUNK_BYTES = 16, /* what a lane loads at once */
     BLOCKS_PER_STEP = ROCM_STEP_COLS / ROCM_BLOCK_COLS,
     E8M0_BIAS = 127
 };
 
-/* The four arrays of a packed matrix, which lie in one allocation. Each has a fixed number of bytes for a panel. */
+/* The arrays of a slot. */
 enum {
     CODES,
     SCALES,
     FACTORS,
     BIAS,
-    NUM_ARRAYS
+    CHOICE_BIAS
 };
 
-typedef struct job {
-    const rocm_gemm *gemm;
-    const rocm_weights *weights;
-    bool cdna4;
-    uint32_t task_panels;
-    uint8_t *arrays[NUM_ARRAYS]; /* on the device */
-} job;
+/* ---- Rows. `row` counts within the panel, and each function returns the row's factor. ---- */
 
-/* One panel's share of each array, in host memory. */
-typedef struct panel_view {
-    uint8_t *codes;
-    uint8_t *scales;
-    float *factors;
-    float *bias;
-} panel_view;
-
-/* One fragment's rows in canonical form, padded with zeros to whole steps where they are codes. */
-typedef struct scratch {
-    uint8_t *codes;
-    float *scales;
-    float *values;
-    float *bias[2]; /* of the whole matrices of both roles */
-} scratch;
-
-static uint64_t panel_bytes(const rocm_gemm *gemm, int array)
+/* The lane that holds a block of a row. */
+static size_t lane_of(uint32_t row, uint32_t block)
 {
-    const uint64_t lanes = (uint64_t)gemm->matrix.steps * 2 * ROCM_LANES;
-    switch (array) {
-    case CODES:
-        return lanes * CHUNK_BYTES * (gemm->mxfp4 ? 1 : ROCM_DENSE_PIECES);
-    case SCALES:
-        return gemm->mxfp4 ? lanes : 0;
-    case FACTORS:
-        return ROCM_PANEL_ROWS * sizeof(float);
-    default:
-        return gemm->has_bias ? ROCM_PANEL_ROWS * sizeof(float) : 0;
-    }
+    return block % BLOCKS_PER_STEP * ROCM_FRAGMENT_ROWS + row % ROCM_FRAGMENT_ROWS;
 }
 
-/* Where `array` starts in `panels` panels, if the arrays follow each other. */
-static uint64_t array_offset(const rocm_gemm *gemm, int array, uint64_t panels)
+static void *chunk_of(const moe_tile *tile, uint32_t pieces, uint32_t row, uint32_t block, uint32_t piece)
 {
-    uint64_t offset = 0;
-    for (int earlier = 0; earlier < array; earlier++)
-        offset += panel_bytes(gemm, earlier) * panels;
-    return offset;
+    const size_t step = block / BLOCKS_PER_STEP;
+    return (char *)tile->to[CODES] +
+           ROCM_CODES_INDEX(pieces, step, row / ROCM_FRAGMENT_ROWS, piece, lane_of(row, block)) * CHUNK_BYTES;
 }
-
-uint64_t rocm_packed_bytes(const rocm_gemm *gemm)
-{
-    return moe_round_up(array_offset(gemm, NUM_ARRAYS, (uint64_t)gemm->experts * gemm->matrix.panels), 256);
-}
-
-/* ---- Rows ---- */
 
 /* Moves the four low nibbles to bits 0, 8, 16 and 24. */
 static uint32_t spread_nibbles(uint32_t codes)
@@ -105,34 +63,32 @@ static int block_exponent(const uint8_t *codes, const float *scales, uint32_t bl
     return empty ? INT_MIN : moe_e8m0_encode(scales[block * ROCM_BLOCK_COLS / block_cols]) - E8M0_BIAS;
 }
 
-/* Scales are stored relative to the row's largest, so that every decoded weight is a normal number of the operand's
+/* Scales are stored relative to the row's largest, so that every dequantized weight is a normal number of the operand's
  * type. A block that is too small for that becomes zero: in f16 it is over 2^26 times smaller than the largest, which
- * is below the precision of the sums. Returns the factor that undoes the shift. */
-static float pack_mxfp4_row(const job *self, const uint8_t *codes, const float *scales, uint32_t fragment, uint32_t row,
-                            const panel_view *panel)
+ * is below the precision of the sums. */
+static float pack_mxfp4_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, const uint8_t *codes,
+                            const float *scales)
 {
-    const bool f16 = self->gemm->operand == MOE_F16;
-    const int top = f16 ? 13 : 0;
-    const int bottom = f16 ? -13 : -125;
-    const uint32_t blocks = self->gemm->matrix.steps * BLOCKS_PER_STEP;
+    const int top = gemm->operand == MOE_F16 ? 13 : 0;
+    const int bottom = gemm->operand == MOE_F16 ? -13 : -125;
+    const uint32_t fragment = row / ROCM_FRAGMENT_ROWS;
+    const uint32_t blocks = gemm->matrix.steps * BLOCKS_PER_STEP;
     int largest = -E8M0_BIAS;
     for (uint32_t block = 0; block < blocks; block++) {
-        const int exponent = block_exponent(codes, scales, block, self->gemm->block_cols[fragment]);
+        const int exponent = block_exponent(codes, scales, block, gemm->block_cols[fragment]);
         largest = MOE_MAX(largest, exponent);
     }
 
     for (uint32_t block = 0; block < blocks; block++) {
-        const int exponent = block_exponent(codes, scales, block, self->gemm->block_cols[fragment]);
+        const int exponent = block_exponent(codes, scales, block, gemm->block_cols[fragment]);
         if (exponent < largest - top + bottom)
             continue;
-        uint32_t words[CHUNK_BYTES / sizeof(uint32_t)];
-        memcpy(words, codes + (size_t)block * CHUNK_BYTES, sizeof words);
-        for (size_t i = 0; i < MOE_COUNT_OF(words) && !self->cdna4; i++)
+        uint32_t *words = memcpy(chunk_of(tile, 1, row, block, 0), codes + (size_t)block * CHUNK_BYTES, CHUNK_BYTES);
+        for (size_t i = 0; i < CHUNK_BYTES / sizeof *words && !gemm->arch->cdna4; i++)
             words[i] = arrange_for_tables(words[i]);
-        const size_t step = block / BLOCKS_PER_STEP;
-        const size_t lane = block % BLOCKS_PER_STEP * ROCM_FRAGMENT_ROWS + row;
-        memcpy(panel->codes + ROCM_CODES_INDEX(1, step, fragment, 0, lane) * CHUNK_BYTES, words, sizeof words);
-        panel->scales[(step * ROCM_LANES + lane) * 2 + fragment] = exponent - largest + top + E8M0_BIAS;
+        uint8_t(*lanes)[2] = tile->to[SCALES];
+        lanes[block / BLOCKS_PER_STEP * ROCM_LANES + lane_of(row, block)][fragment] =
+            exponent - largest + top + E8M0_BIAS;
     }
     return ldexpf(1, largest - top);
 }
@@ -146,152 +102,115 @@ static int f16_shift(const float *values, uint32_t cols)
     return largest > 0 ? MOE_MIN(14 - ilogbf(largest), 126) : 0;
 }
 
-static float pack_dense_row(const job *self, const float *values, uint32_t fragment, uint32_t row,
-                            const panel_view *panel)
+static float pack_dense_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, const float *values)
 {
-    const moe_dtype type = self->gemm->operand;
-    const float multiplier = ldexpf(1, type == MOE_F16 ? f16_shift(values, self->gemm->cols) : 0);
-    for (uint32_t first = 0; first < self->gemm->cols; first += 8) {
-        const size_t step = first / ROCM_STEP_COLS;
-        const size_t lane = first / ROCM_BLOCK_COLS % BLOCKS_PER_STEP * ROCM_FRAGMENT_ROWS + row;
-        const size_t piece = first % ROCM_BLOCK_COLS / 8;
-        uint8_t *chunk = panel->codes + ROCM_CODES_INDEX(ROCM_DENSE_PIECES, step, fragment, piece, lane) * CHUNK_BYTES;
-        for (uint32_t i = 0; i < 8 && first + i < self->gemm->cols; i++)
-            moe_store_float(type, chunk, i, values[first + i] * multiplier);
+    const float multiplier = ldexpf(1, gemm->operand == MOE_F16 ? f16_shift(values, gemm->cols) : 0);
+    for (uint32_t first = 0; first < gemm->cols; first += 8) {
+        void *chunk = chunk_of(tile, ROCM_DENSE_PIECES, row, first / ROCM_BLOCK_COLS, first % ROCM_BLOCK_COLS / 8);
+        for (uint32_t i = 0; i < 8 && first + i < gemm->cols; i++)
+            moe_store_float(gemm->operand, chunk, i, values[first + i] * multiplier);
     }
     return 1 / multiplier;
 }
 
-/* ---- Fragments and panels ---- */
+/* ---- Panels ---- */
 
-/* Up to 16 rows of one matrix, and the fragment that they become. */
-typedef struct fragment_rows {
-    uint32_t expert;
-    uint32_t fragment;
-    uint32_t first;
-    uint32_t count;
-} fragment_rows;
-
-static uint64_t code_row_bytes(const rocm_gemm *gemm)
+/* The scratch holds a fragment's values, or else its codes in rows of whole steps and then their scales. */
+static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uint32_t fragment, moe_error *error)
 {
-    return (uint64_t)gemm->matrix.steps * ROCM_STEP_COLS / 2;
-}
-
-static moe_status pack_mxfp4_fragment(const job *self, fragment_rows rows, const scratch *room, const panel_view *panel,
-                                      moe_error *error)
-{
-    const uint64_t groups = moe_ceil_div(self->gemm->cols, self->gemm->block_cols[rows.fragment]);
-    moe_band band = MOE_INIT(moe_band, .first_row = rows.first, .rows = rows.count, .codes = room->codes,
-                             .codes_stride_bytes = code_row_bytes(self->gemm), .scales = room->scales);
-    MOE_TRY(
-        rocm_host->read_band(self->weights->source, self->weights->roles[rows.fragment], rows.expert, &band, error));
-    for (uint32_t row = 0; row < rows.count; row++)
-        panel->factors[rows.fragment * ROCM_FRAGMENT_ROWS + row] = pack_mxfp4_row(
-            self, room->codes + row * band.codes_stride_bytes, room->scales + row * groups, rows.fragment, row, panel);
+    const uint32_t first = (gemm->gated ? tile->index : 2 * tile->index + fragment) * ROCM_FRAGMENT_ROWS;
+    if (first >= gemm->rows)
+        return MOE_OK;
+    const moe_role role = gemm->gated && fragment == 0 ? MOE_ROLE_GATE : gemm->role;
+    const uint32_t start = fragment * ROCM_FRAGMENT_ROWS;
+    const size_t stride = (size_t)gemm->matrix.steps * ROCM_STEP_COLS / 2;
+    uint8_t *codes = tile->scratch;
+    float *values = tile->scratch;
+    moe_band band = MOE_INIT(moe_band, .first_row = first, .rows = MOE_MIN(gemm->rows - first, ROCM_FRAGMENT_ROWS),
+                             .codes = gemm->mxfp4 ? codes : NULL, .codes_stride_bytes = stride,
+                             .scales = gemm->mxfp4 ? (float *)(codes + ROCM_FRAGMENT_ROWS * stride) : NULL,
+                             .bias = gemm->has_bias ? (float *)tile->to[BIAS] + start : NULL);
+    if (band.codes || band.bias)
+        MOE_TRY(rocm_host->read_band(tile->source, role, tile->expert, &band, error));
+    if (!band.codes)
+        MOE_TRY(rocm_host->read_values(tile->source, role, tile->expert, first, band.rows, values, error));
+    for (size_t i = 0; i < band.rows; i++)
+        ((float *)tile->to[FACTORS])[start + i] =
+            gemm->mxfp4 ? pack_mxfp4_row(gemm, tile, start + i, codes + i * stride,
+                                         band.scales + i * moe_ceil_div(gemm->cols, gemm->block_cols[fragment]))
+                        : pack_dense_row(gemm, tile, start + i, values + i * gemm->cols);
     return MOE_OK;
 }
 
-static moe_status pack_dense_fragment(const job *self, fragment_rows rows, const scratch *room, const panel_view *panel,
-                                      moe_error *error)
+/* Zeros are what padding needs, but for its scales: in the tables of CDNA 2 and 3, a scale of 0 makes no zero. */
+static moe_status pack_panel(const void *context, const moe_tile *tile, moe_error *error)
 {
-    const rocm_weights *weights = self->weights;
-    const uint64_t cols = self->gemm->cols;
-    if (!weights->values)
-        MOE_TRY(rocm_host->read_values(weights->source, weights->roles[rows.fragment], rows.expert, rows.first,
-                                       rows.count, room->values, error));
-    const float *values = weights->values ? weights->values + rows.first * cols : room->values;
-    for (uint32_t row = 0; row < rows.count; row++)
-        panel->factors[rows.fragment * ROCM_FRAGMENT_ROWS + row] =
-            pack_dense_row(self, values + row * cols, rows.fragment, row, panel);
-    return MOE_OK;
+    const rocm_gemm *gemm = context;
+    if (gemm->mxfp4)
+        memset(tile->to[SCALES], E8M0_BIAS, (size_t)gemm->matrix.steps * 2 * ROCM_LANES);
+    MOE_TRY(pack_fragment(gemm, tile, 0, error));
+    return pack_fragment(gemm, tile, 1, error);
 }
 
-/* `panel` arrives zeroed, which is what padding needs, but for its scales: zero codes must decode to zero. */
-static moe_status pack_panel(const job *self, uint32_t expert, uint32_t index, const scratch *room,
-                             const panel_view *panel, moe_error *error)
+/* route.c says how a router's rows become terms. The scratch holds what is left of a row, and then its next term. */
+static moe_status pack_router_panel(const void *context, const moe_tile *tile, moe_error *error)
 {
-    const rocm_gemm *gemm = self->gemm;
-    memset(panel->scales, E8M0_BIAS, panel_bytes(gemm, SCALES));
-    for (uint32_t fragment = 0; fragment < 2; fragment++) {
-        const uint32_t first = (gemm->gated ? index : 2 * index + fragment) * ROCM_FRAGMENT_ROWS;
-        if (first >= gemm->rows)
-            break;
-        const fragment_rows rows = {expert, fragment, first, MOE_MIN(gemm->rows - first, ROCM_FRAGMENT_ROWS)};
-        MOE_TRY((gemm->mxfp4 ? pack_mxfp4_fragment : pack_dense_fragment)(self, rows, room, panel, error));
-        const float *bias = self->weights->values ? self->weights->bias : room->bias[fragment];
-        if (gemm->has_bias)
-            memcpy(panel->bias + fragment * ROCM_FRAGMENT_ROWS, bias + first, rows.count * sizeof *bias);
+    const rocm_gemm *gemm = context;
+    const uint32_t first = tile->index * ROCM_PANEL_ROWS;
+    float *rest = tile->scratch;
+    float *term = rest + gemm->cols;
+    for (uint32_t row = first; row < MOE_MIN(first + ROCM_PANEL_ROWS, gemm->rows);) {
+        const bool shared = row >= gemm->router_rows;
+        const uint32_t terms = shared ? ROCM_F32_TERMS : gemm->router_terms;
+        const uint32_t stored = shared ? 0 : row / terms;
+        const uint32_t start = shared ? gemm->router_rows : stored * terms;
+        const moe_role role = shared ? MOE_ROLE_SHARED_WEIGHT : MOE_ROLE_ROUTER;
+        MOE_TRY(rocm_host->read_values(tile->source, role, 0, stored, 1, rest, error));
+        if (gemm->has_bias && !shared && start == row) {
+            float *bias = (float *)tile->to[BIAS] + (row - first);
+            MOE_TRY(rocm_host->read_band(tile->source, role, 0,
+                                         &MOE_INIT(moe_band, .first_row = stored, .rows = 1, .bias = bias), error));
+        }
+        for (row = start; row < MOE_MIN(start + terms, first + ROCM_PANEL_ROWS); row++) {
+            for (uint32_t col = 0; col < gemm->cols; col++) {
+                term[col] = terms == 1 ? rest[col] : moe_f32_from_bits(moe_f32_bits(rest[col]) & 0xffff0000);
+                rest[col] = isfinite(rest[col]) ? rest[col] - term[col] : 0;
+            }
+            if (row >= first)
+                ((float *)tile->to[FACTORS])[row - first] = pack_dense_row(gemm, tile, row - first, term);
+        }
     }
+    if (!tile->to[CHOICE_BIAS])
+        return MOE_OK;
+    return rocm_host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[CHOICE_BIAS], error);
+}
+
+moe_packer rocm_packer(const rocm_gemm *gemm)
+{
+    const uint64_t lanes = (uint64_t)gemm->matrix.steps * 2 * ROCM_LANES;
+    const uint64_t tile_bytes[] = {[CODES] = lanes * CHUNK_BYTES * (gemm->mxfp4 ? 1 : ROCM_DENSE_PIECES),
+                                   [SCALES] = gemm->mxfp4 ? lanes : 0,
+                                   [FACTORS] = ROCM_PANEL_ROWS * sizeof(float),
+                                   [BIAS] = gemm->has_bias ? ROCM_PANEL_ROWS * sizeof(float) : 0};
+    moe_packer packer =
+        MOE_INIT(moe_packer, .tiles = gemm->matrix.panels, .context = gemm,
+                 .pack = gemm->role == MOE_ROLE_ROUTER ? pack_router_panel : pack_panel,
+                 .scratch_bytes = sizeof(float) * ROCM_FRAGMENT_ROWS * ROCM_STEP_COLS * gemm->matrix.steps);
+    for (size_t i = 0; i < MOE_COUNT_OF(tile_bytes); i++)
+        packer.arrays[i] = (moe_packed_array){packer.tiles * tile_bytes[i], tile_bytes[i]};
+    packer.arrays[CHOICE_BIAS] = (moe_packed_array){gemm->choice_bias_bytes, gemm->choice_bias_bytes};
+    return packer;
+}
+
+moe_status rocm_load(rocm_gemm *gemm, moe_source *source, moe_error *error)
+{
+    const moe_packer packer = rocm_packer(gemm);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(rocm_host->load_slots(source, &packer, arrays, error));
+    gemm->matrix.codes = arrays[CODES];
+    gemm->matrix.scales = arrays[SCALES];
+    gemm->matrix.row_factors = arrays[FACTORS];
+    gemm->matrix.bias = arrays[BIAS];
+    gemm->choice_bias = arrays[CHOICE_BIAS];
     return MOE_OK;
-}
-
-/* Packs a run of one expert's panels into `packed`, and uploads it. */
-static moe_status pack_run(const job *self, uint64_t task, const scratch *room, uint8_t *packed, moe_error *error)
-{
-    const rocm_gemm *gemm = self->gemm;
-    const rocm_weights *weights = self->weights;
-    const uint64_t tasks_per_expert = moe_ceil_div(gemm->matrix.panels, self->task_panels);
-    const uint32_t expert = task / tasks_per_expert;
-    const uint32_t first = task % tasks_per_expert * self->task_panels;
-    const uint32_t count = MOE_MIN(gemm->matrix.panels - first, self->task_panels);
-
-    for (int i = 0; i < 2 && gemm->has_bias && !weights->values; i++)
-        MOE_TRY(rocm_host->read_bias(weights->source, weights->roles[i], expert, room->bias[i], error));
-    for (uint32_t i = 0; i < count; i++) {
-        void *parts[NUM_ARRAYS];
-        for (int array = 0; array < NUM_ARRAYS; array++)
-            parts[array] = packed + array_offset(gemm, array, count) + i * panel_bytes(gemm, array);
-        const panel_view panel = {parts[CODES], parts[SCALES], parts[FACTORS], parts[BIAS]};
-        MOE_TRY(pack_panel(self, expert, first + i, room, &panel, error));
-    }
-    for (int array = 0; array < NUM_ARRAYS; array++) {
-        const uint64_t bytes = panel_bytes(gemm, array);
-        if (bytes)
-            MOE_TRY(rocm_host->upload(weights->source,
-                                      self->arrays[array] + ((uint64_t)expert * gemm->matrix.panels + first) * bytes,
-                                      packed + array_offset(gemm, array, count), count * bytes, error));
-    }
-    return MOE_OK;
-}
-
-static moe_status pack_task(void *context, uint64_t task, uint32_t worker, moe_error *error)
-{
-    (void)worker;
-    const job *self = context;
-    const rocm_gemm *gemm = self->gemm;
-    const uint64_t packed_bytes = array_offset(gemm, NUM_ARRAYS, self->task_panels);
-    const uint64_t codes_bytes = gemm->mxfp4 ? ROCM_FRAGMENT_ROWS * code_row_bytes(gemm) : 0;
-    const uint64_t floats = ROCM_FRAGMENT_ROWS * moe_ceil_div(gemm->cols, gemm->mxfp4 ? ROCM_BLOCK_COLS : 1);
-    const uint64_t bytes = packed_bytes + codes_bytes + (floats + 2 * (uint64_t)gemm->rows) * sizeof(float);
-    uint8_t *packed = calloc(bytes, 1);
-    if (!packed)
-        return rocm_host->fail(error, MOE_ERROR_MEMORY, "packing weights needs %llu more bytes of host memory",
-                               (unsigned long long)bytes);
-    float *numbers = (float *)(packed + packed_bytes + codes_bytes);
-    const scratch room = {.codes = packed + packed_bytes,
-                          .scales = numbers,
-                          .values = numbers,
-                          .bias = {numbers + floats, numbers + floats + gemm->rows}};
-    const moe_status status = pack_run(self, task, &room, packed, error);
-    free(packed);
-    return status;
-}
-
-moe_status rocm_pack(rocm_gemm *gemm, const rocm_arch *arch, const rocm_weights *weights, moe_error *error)
-{
-    rocm_matrix *matrix = &gemm->matrix;
-    void *memory = NULL;
-    MOE_TRY(rocm_host->allocate(weights->source, MOE_MEMORY_DEVICE, rocm_packed_bytes(gemm), &memory, error));
-
-    job self = {.gemm = gemm, .weights = weights, .cdna4 = arch->cdna4};
-    self.task_panels = MOE_MIN(moe_ceil_div(TASK_BYTES, panel_bytes(gemm, CODES)), matrix->panels);
-    for (int array = 0; array < NUM_ARRAYS; array++)
-        self.arrays[array] = (uint8_t *)memory + array_offset(gemm, array, (uint64_t)gemm->experts * matrix->panels);
-    matrix->codes = self.arrays[CODES];
-    matrix->scales = self.arrays[SCALES];
-    matrix->row_factors = (const float *)self.arrays[FACTORS];
-    matrix->bias = gemm->has_bias ? (const float *)self.arrays[BIAS] : NULL;
-
-    const uint64_t tasks = gemm->experts * moe_ceil_div(matrix->panels, self.task_panels);
-    return rocm_host->parallel_for(weights->source, tasks, pack_task, &self, error);
 }

@@ -1,6 +1,7 @@
 /* hip_mxfp4: MXFP4 and 16-bit experts, and their routers, on the matrix cores of AMD Instinct GPUs. */
 #include "device.h"
 #include "op.h"
+#include "pack.h"
 #include "probe.h"
 
 enum {
@@ -25,23 +26,25 @@ static uint32_t pass_tokens(const rocm_op *op, uint32_t tokens)
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const rocm_op op = describe(config);
-    op.kind->measure(&op, pass_tokens(&op, num_tokens), sizes);
+    const moe_packer gate_up = rocm_packer(&op.gate_up);
+    const moe_packer last = rocm_packer(&op.last);
+    sizes->slot_bytes = moe_packer_bytes(&gate_up) + moe_packer_bytes(&last);
+    sizes->workspace_bytes = op.kind->workspace_bytes(&op, pass_tokens(&op, num_tokens));
+    sizes->quantizes_inputs = rocm_quantizes_inputs(config);
+    sizes->flags = MOE_SIZES_IN_PLACE; /* only a pass's last kernel writes the output, and that reads no input */
 }
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **prepared, moe_error *error)
 {
-    const rocm_arch *arch = rocm_find_arch(config->device->arch);
-    void *memory = NULL;
-    MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_HOST, sizeof(rocm_op), &memory, error));
-    rocm_op *op = memory;
+    MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_HOST, sizeof(rocm_op), prepared, error));
+    rocm_op *op = *prepared;
     *op = describe(config);
-    MOE_TRY(rocm_module_acquire(config->device->index, arch, &op->module, error));
-    const moe_status status = op->kind->load(op, arch, source, error);
-    if (status == MOE_OK)
-        *prepared = op;
-    else
-        rocm_module_release(op->module);
-    return status;
+    if (config->kind == MOE_OP_EXPERTS) {
+        MOE_TRY(rocm_host->expert_map(source, &op->routing.map, error));
+        MOE_TRY(rocm_load(&op->gate_up, source, error));
+    }
+    MOE_TRY(rocm_load(&op->last, source, error));
+    return rocm_module_acquire(config->device->index, op->last.arch, &op->module, error);
 }
 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
@@ -71,7 +74,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "hip_mxfp4",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
                       MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE,
         .probe = rocm_probe,
         .measure = measure,
         .prepare = prepare,
@@ -79,6 +82,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .release = release,
         .devices = &rocm_devices,
     };
+    if (host->struct_size < offsetof(moe_host, expert_map) + sizeof host->expert_map)
+        return NULL;
     rocm_host = host;
     return &plugin;
 }

@@ -27,7 +27,7 @@ enum {
     ROCM_PREFILL_DENSE_PANELS = 1
 };
 
-/* The packed layout is [expert][panel][step] of the following, so that a wave streams through memory in order:
+/* The packed layout is [slot][panel][step] of the following, so that a wave streams through memory in order:
  *
  *     codes    [fragment][piece][lane] of 16 bytes; MXFP4 has one piece
  *     scales   [lane][fragment] of one E8M0 byte; MXFP4 only
@@ -123,13 +123,11 @@ typedef struct rocm_sum_params {
     uint32_t reserved;
 } rocm_sum_params;
 
-/* A logit is the sum of `terms` values that lie `term_stride` apart. */
+/* A logit is the sum of `terms` neighbouring values. */
 typedef struct rocm_logits {
     const float *data; /* NULL if they are not wanted */
     uint32_t token_stride;
-    uint32_t term_stride;
     uint32_t terms;
-    uint32_t reserved;
 } rocm_logits;
 
 typedef struct rocm_select_params {
@@ -172,7 +170,7 @@ enum {
     ROCM_GEMMS(X, mxfp4_f16, Mxfp4Weights<MOE_F16>)                                                                    \
     X(sort_pairs, ROCM_SORT_THREADS, rocm_schedule, (sort_by_expert))                                                  \
     X(pad_rows, ROCM_THREADS, rocm_copy_params, (pad))                                                                 \
-    X(sum_pairs, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                        \
+    X(combine_pairs, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                    \
     X(select_experts, ROCM_LANES, rocm_select_params, (select_for_token))                                              \
     X(rate_read, ROCM_THREADS, rocm_rate_params, (read_memory))                                                        \
     X(rate_multiply, ROCM_THREADS, rocm_rate_params, (keep_multiplying))

@@ -43,10 +43,10 @@ DEVICE u32 take_best(u32 *keys, u32 count)
 
 DEVICE float read_logit(const rocm_logits &logits, u32 index)
 {
-    const float *first = logits.data + u64{group_x()} * logits.token_stride + index;
+    const float *first = logits.data + u64{group_x()} * logits.token_stride + index * logits.terms;
     float sum = 0;
     for (u32 term = logits.terms; term-- > 0;) // the smallest first
-        sum += load(first + term * logits.term_stride);
+        sum += load(first + term);
     return sum;
 }
 

@@ -111,6 +111,7 @@ static void a_run_only_queues_work_on_the_hosts_stream(void **state)
     assert_string_equal(emulator_take_log(), "");
     assert_int_equal(hipGraphInstantiate(&executable, graph, NULL, NULL, 0), hipSuccess);
     assert_int_equal(hipGraphLaunch(executable, stream), hipSuccess);
+    assert_int_equal(hipStreamSynchronize(stream), hipSuccess);
 
     float output[3 * 64];
     assert_ok(call_read(&run, 0, 3, output, &error));
@@ -122,6 +123,47 @@ static void a_run_only_queues_work_on_the_hosts_stream(void **state)
     moe_layer_free(layer);
     batch_free(&tokens);
     synthetic_close(&weights);
+}
+
+/* The emulator leaves a run queued until its stream is waited for, so without that wait it would see the new weights.
+ */
+static void an_update_waits_for_the_hosts_stream(void **state)
+{
+    (void)state;
+    moe_layer_config config = whole_block();
+    config.flags = MOE_LAYER_MUTABLE;
+    moe_weights before = synthetic_open(&config, (synthetic_options){.seed = 1});
+    moe_weights after = synthetic_open(&config, (synthetic_options){.seed = 2});
+    batch tokens = draw_batch(&config, 3, ROUTING_HIDDEN_STATES);
+    moe_layer *layer = NULL;
+    call run;
+    hipStream_t stream = NULL;
+    assert_ok(prepare_on(gpu, &config, "hip_mxfp4", &before, NULL, &layer, &error));
+    config.flags = 0; /* for the reference */
+    assert_ok(call_open(&run, gpu, layer, &tokens, &error));
+    assert_int_equal(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking), hipSuccess);
+    run.args.stream = stream;
+    emulator_take_log();
+    assert_ok(moe_layer_run(layer, &run.args, &error));
+    assert_string_equal(emulator_take_log(), "");
+    assert_ok(moe_layer_set_weights(layer, &after, stream, &error));
+
+    float output[3 * 64];
+    assert_ok(call_read(&run, 0, 3, output, &error));
+    assert_right(&config, &before, &tokens, output);
+    /* With a latent width, a run in place starts with a copy of the input, on the same stream. */
+    run.args.output = (void *)run.args.input;
+    assert_ok(moe_layer_run(layer, &run.args, &error));
+    assert_int_equal(hipStreamDestroy(stream), hipSuccess);
+    uint16_t codes[MOE_COUNT_OF(output)];
+    assert_ok(moe_device_download(gpu, codes, run.args.output, sizeof codes, &error));
+    assert_ok(moe_convert(MOE_F32, output, MOE_BF16, codes, MOE_COUNT_OF(output), &error));
+    assert_right(&config, &after, &tokens, output);
+    call_close(&run);
+    moe_layer_free(layer);
+    batch_free(&tokens);
+    synthetic_close(&after);
+    synthetic_close(&before);
 }
 
 static moe_status open_prepare_and_replay(const moe_layer_config *config, const moe_weights *weights,
@@ -188,6 +230,7 @@ int main(void)
         cmocka_unit_test(subnormal_f16_inputs_count),
         cmocka_unit_test(the_second_device_works_and_the_current_one_is_kept),
         cmocka_unit_test(a_run_only_queues_work_on_the_hosts_stream),
+        cmocka_unit_test(an_update_waits_for_the_hosts_stream),
         cmocka_unit_test(any_failed_call_is_reported_and_leaks_nothing),
         cmocka_unit_test(rates_come_from_their_kernels),
     };

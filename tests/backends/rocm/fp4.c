@@ -128,13 +128,13 @@ static void declared_inputs_are_quantized_at_every_size(void **state)
     (void)state;
     require_gfx950();
     moe_layer_config config = draw_layer(MOE_BF16, true, true);
-    assert_string_equal(check_quantized(&config, 3), W4A4 "from_bf16_m16 " W4A4 "from_f32_m16 sum_pairs ");
+    assert_string_equal(check_quantized(&config, 3), W4A4 "from_bf16_m16 " W4A4 "from_f32_m16 combine_pairs ");
     assert_string_equal(check_quantized(&config, 65),
-                        "sort_pairs " QUANTIZE W4A4 "m64 " QUANTIZE W4A4 "m64 sum_pairs ");
+                        "sort_pairs " QUANTIZE W4A4 "m64 " QUANTIZE W4A4 "m64 combine_pairs ");
     config = draw_layer(MOE_F16, true, true);
     assert_contains(check_quantized(&config, 3), W4A4 "from_f16_m16 ");
     assert_string_equal(check_quantized(&config, 259),
-                        "sort_pairs " QUANTIZE W4A4 "m128 " QUANTIZE W4A4 "m128 sum_pairs ");
+                        "sort_pairs " QUANTIZE W4A4 "m128 " QUANTIZE W4A4 "m128 combine_pairs ");
 }
 
 static void each_projection_follows_its_own_declaration(void **state)

@@ -30,9 +30,9 @@ static void up_to_64_pairs_take_three_launches(void **state)
     const moe_expert_format format = expert_format("mxfp4");
     const moe_layer_config config = layer_config(MOE_BF16, &format, 16, 8, 64, 64);
     assert_string_equal(check_layer(&config, 8, ROUTING_UNIFORM),
-                        "grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 sum_pairs ");
+                        "grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 combine_pairs ");
     assert_string_equal(check_layer(&config, 9, ROUTING_UNIFORM),
-                        "sort_pairs grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 sum_pairs ");
+                        "sort_pairs grouped_gemm_mxfp4_bf16_m16 grouped_gemm_mxfp4_bf16_m16 combine_pairs ");
 }
 
 static void a_ballot_cuts_a_crowded_expert_into_tiles(void **state)
@@ -97,14 +97,14 @@ static void a_long_run_goes_in_passes(void **state)
         tokens.ids[i] = i % 63 ? -1 : tokens.ids[i];
 
     float *output = run_on_gpu(&config, &weights, &tokens);
-    assert_contains(emulator_take_log(), "sum_pairs sort_pairs");
+    assert_contains(emulator_take_log(), "combine_pairs sort_pairs");
     assert_right(&config, &weights, &tokens, output);
     free(output);
     batch_free(&tokens);
     synthetic_close(&weights);
 }
 
-/* The packer works in pieces of 4 MiB, and each of these matrices has two. */
+/* The core uploads in pieces of 4 MiB, and each of these matrices has two. */
 static void a_large_expert_is_packed_in_pieces(void **state)
 {
     (void)state;

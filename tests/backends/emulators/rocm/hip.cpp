@@ -1,5 +1,6 @@
 // The part of the HIP API that the plugin uses, on two small emulated GPUs. It is stricter than the real runtime, and
-// says on standard error which rule a call broke. Work is done at once, unless its stream is being captured.
+// says on standard error which rule a call broke. Work on a null stream is done at once. On any other it stays
+// queued until the host waits for that stream, so a missing wait shows as wrong numbers.
 #include "emulator.h"
 #include "machine.hpp"
 #include "memory.hpp"
@@ -13,6 +14,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <string>
@@ -22,16 +24,13 @@
 namespace
 {
 
-struct Node {
-    emulator::Launch launch;
-    std::vector<char> params;
-};
-
+using Node = std::function<hipError_t()>;
 using Graph = std::vector<Node>;
 
 struct Stream {
     int device;
     Graph *capture;
+    Graph queued;
 };
 
 struct Function {
@@ -103,7 +102,7 @@ hipError_t destroy(void *handle)
 // The null stream is the current device's.
 Stream &stream_of(hipStream_t handle)
 {
-    static Stream defaults[num_devices] = {{0, nullptr}, {1, nullptr}};
+    static Stream defaults[num_devices] = {{0, nullptr, {}}, {1, nullptr, {}}};
     return handle ? *reinterpret_cast<Stream *>(handle) : defaults[current_device];
 }
 
@@ -112,10 +111,39 @@ hipError_t reject_in_capture(const char *what)
     return reject(hipErrorStreamCaptureUnsupported, std::string(what) + " while a graph is being captured");
 }
 
-hipError_t run(const Node &node)
+hipError_t enqueue(hipStream_t handle, Node node)
 {
-    emulator::Launch launch = node.launch;
-    launch.params = node.params.data();
+    Stream &stream = stream_of(handle);
+    if (capturing && !stream.capture)
+        return reject_in_capture("work on another stream");
+    if (!handle)
+        return node();
+    (stream.capture ? *stream.capture : stream.queued).push_back(std::move(node));
+    return hipSuccess;
+}
+
+hipError_t drain(hipStream_t handle)
+{
+    for (const Node &node : std::exchange(stream_of(handle).queued, {})) {
+        if (const hipError_t result = node(); result != hipSuccess)
+            return result;
+    }
+    return hipSuccess;
+}
+
+hipError_t copy_on_device(void *to, const void *from, size_t bytes, int device)
+{
+    char *to_bytes = emulator::translate(to, bytes, device);
+    const char *from_bytes = emulator::translate(from, bytes, device);
+    if (!to_bytes || !from_bytes)
+        return reject(hipErrorInvalidValue, "a copy on the device must be between allocations of the stream's device");
+    memcpy(to_bytes, from_bytes, bytes);
+    return hipSuccess;
+}
+
+hipError_t run(emulator::Launch launch, const std::vector<char> &params)
+{
+    launch.params = params.data();
     if (executed.size() < max_log_bytes)
         executed.append(launch.kernel->name).append(" ");
     emulator::machine.matrices.flushes = strcmp(emulator_arch(), "gfx90a") == 0;
@@ -258,12 +286,18 @@ hipError_t hipFree(void *ptr)
 hipError_t hipMemcpyAsync(void *dst, const void *src, size_t sizeBytes, hipMemcpyKind kind, hipStream_t stream)
 {
     const Lock lock(mutex);
-    if (capturing)
-        return reject_in_capture("a copy");
+    if (capturing && kind != hipMemcpyDeviceToDevice)
+        return reject_in_capture("a copy to or from the host");
     if (sizeBytes == 0)
         return hipSuccess;
     if (injected_failure())
         return hipErrorUnknown;
+    if (kind == hipMemcpyDeviceToDevice)
+        return enqueue(stream,
+                       [=, device = stream_of(stream).device] { return copy_on_device(dst, src, sizeBytes, device); });
+    // Pageable memory makes a copy wait for its stream.
+    if (const hipError_t result = drain(stream); result != hipSuccess)
+        return result;
     const bool upload = kind == hipMemcpyHostToDevice;
     char *device_bytes = emulator::translate(upload ? dst : src, sizeBytes, stream_of(stream).device);
     if (!device_bytes || (!upload && kind != hipMemcpyDeviceToHost))
@@ -278,17 +312,20 @@ hipError_t hipMemcpyAsync(void *dst, const void *src, size_t sizeBytes, hipMemcp
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned int /*flags*/)
 {
     const Lock lock(mutex);
-    return create(stream, Stream{current_device, nullptr});
+    return create(stream, Stream{current_device, nullptr, {}});
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream)
 {
-    return destroy<Stream>(stream);
+    const hipError_t waited = hipStreamSynchronize(stream);
+    const hipError_t destroyed = destroy<Stream>(stream);
+    return waited != hipSuccess ? waited : destroyed;
 }
 
-hipError_t hipStreamSynchronize(hipStream_t /*stream*/)
+hipError_t hipStreamSynchronize(hipStream_t stream)
 {
-    return capturing ? reject_in_capture("a wait") : hipSuccess;
+    const Lock lock(mutex);
+    return capturing ? reject_in_capture("a wait") : drain(stream);
 }
 
 hipError_t hipEventCreate(hipEvent_t *event)
@@ -302,10 +339,12 @@ hipError_t hipEventDestroy(hipEvent_t event)
     return destroy<Event>(event);
 }
 
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t /*stream*/)
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream)
 {
+    const Lock lock(mutex);
+    const hipError_t result = drain(stream);
     *reinterpret_cast<Event *>(event) = std::chrono::steady_clock::now();
-    return hipSuccess;
+    return result;
 }
 
 hipError_t hipEventElapsedTime(float *ms, hipEvent_t start, hipEvent_t stop)
@@ -340,11 +379,11 @@ hipError_t hipGraphInstantiate(hipGraphExec_t *pGraphExec, hipGraph_t graph, hip
     return create(pGraphExec, *reinterpret_cast<Graph *>(graph));
 }
 
-hipError_t hipGraphLaunch(hipGraphExec_t graphExec, hipStream_t /*stream*/)
+hipError_t hipGraphLaunch(hipGraphExec_t graphExec, hipStream_t stream)
 {
     const Lock lock(mutex);
     for (const Node &node : *reinterpret_cast<Graph *>(graphExec)) {
-        if (const hipError_t result = run(node); result != hipSuccess)
+        if (const hipError_t result = enqueue(stream, node); result != hipSuccess)
             return result;
     }
     return hipSuccess;
@@ -413,15 +452,10 @@ hipError_t hipModuleLaunchKernel(hipFunction_t f, unsigned int gridDimX, unsigne
         sharedMemBytes};
     if (const char *problem = launch_problem(function, launch, params_bytes))
         return reject(hipErrorInvalidValue, std::string(function.kernel->name) + ": " + problem);
-    if (capturing && !queue.capture)
-        return reject_in_capture("a launch on another stream");
     if (injected_failure())
         return hipErrorUnknown;
 
     const char *params = static_cast<const char *>(extra[1]);
-    Node node = {launch, {params, params + params_bytes}};
-    if (!queue.capture)
-        return run(node);
-    queue.capture->push_back(std::move(node));
-    return hipSuccess;
+    return enqueue(stream,
+                   [launch, copy = std::vector<char>(params, params + params_bytes)] { return run(launch, copy); });
 }
