@@ -130,9 +130,9 @@ static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uin
                              .codes = gemm->mxfp4 ? codes : NULL, .codes_stride_bytes = stride,
                              .scales = gemm->mxfp4 ? (float *)(codes + ROCM_FRAGMENT_ROWS * stride) : NULL,
                              .bias = gemm->has_bias ? (float *)tile->to[BIAS] + start : NULL);
-    if (band.codes || band.bias)
+    if (gemm->mxfp4 || gemm->has_bias)
         MOE_TRY(rocm_host->read_band(tile->source, role, tile->expert, &band, error));
-    if (!band.codes)
+    if (!gemm->mxfp4)
         MOE_TRY(rocm_host->read_values(tile->source, role, tile->expert, first, band.rows, values, error));
     for (size_t i = 0; i < band.rows; i++)
         ((float *)tile->to[FACTORS])[start + i] =

@@ -5,8 +5,11 @@
 #include <stdio.h>
 
 enum {
-    PASS_SLOTS = 32768, /* bounds the workspace, and keeps the kernels' slot and row numbers small */
-    GEMV_TOKENS = 4,
+    PASS_PAIRS = 32768, /* bounds the workspace, and keeps the kernels' pair and row numbers small */
+    /* These three have not been tuned on hardware. */
+    GEMV_TOKENS = 4,           /* up to here, reading an expert again from the cache beats three more launches */
+    GEMV_EXPERTS_PER_PAIR = 2, /* with so many, about one pair in five finds its expert read already */
+    MOST_ROWS_FOR_SHORT = 12,  /* an expert's count of rows scatters about this mean, so a tile needs room above it */
     CACHE_LINE_BYTES = 64
 };
 
@@ -22,7 +25,6 @@ static xpu_projection *add_projection(xpu_bank *bank, moe_role role, const moe_f
                                  .role = role,
                                  .with_gate = with_gate,
                                  .has_bias = config->needs & MOE_NEEDS_BIAS,
-                                 .experts = bank->experts,
                                  .rows = rows,
                                  .cols = cols,
                                  .lanes = xmx_lanes ? xmx_lanes : XPU_LANES};
@@ -35,11 +37,11 @@ static xpu_projection *add_projection(xpu_bank *bank, moe_role role, const moe_f
 static void plan_experts(xpu_bank *bank, const moe_experts_config *experts)
 {
     bank->experts = experts->num_experts + experts->num_shared;
-    bank->slots = (xpu_slots){.top_k = experts->top_k,
-                              .per_token = experts->top_k + experts->num_shared,
-                              .num_ids = experts->num_ids,
-                              .num_experts = experts->num_experts,
-                              .weight_on_input = (bank->config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
+    bank->routing = (xpu_routing){.top_k = experts->top_k,
+                                  .per_token = experts->top_k + experts->num_shared,
+                                  .num_ids = experts->num_ids,
+                                  .num_experts = experts->num_experts,
+                                  .weight_on_input = (bank->config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
     const uint32_t hidden = experts->hidden_size;
     const uint32_t width = experts->intermediate_size;
     const moe_expert_format *format = &experts->format;
@@ -74,7 +76,7 @@ void xpu_bank_plan(xpu_bank *bank, const moe_op_config *config)
 {
     /* XMX would round f32 activations to 11 bits. */
     const bool has_xmx = xpu_arch_xmx_lanes(config->device->arch) && config->dtype != MOE_F32;
-    *bank = (xpu_bank){.config = config, .slots.per_token = 1, .experts = 1, .has_xmx = has_xmx};
+    *bank = (xpu_bank){.config = config, .routing.per_token = 1, .experts = 1, .has_xmx = has_xmx};
     const moe_linear_config *linear = config->linear;
     if (config->kind == MOE_OP_EXPERTS)
         plan_experts(bank, config->experts);
@@ -83,18 +85,19 @@ void xpu_bank_plan(xpu_bank *bank, const moe_op_config *config)
     else
         add_projection(bank, MOE_ROLE_UP, &linear->format, linear->output_size, linear->input_size, false);
     /* In eights, so that every pass starts as aligned as the caller's arrays do. */
-    bank->slots.tokens = MOE_MIN(config->max_tokens, moe_round_up(moe_ceil_div(PASS_SLOTS, bank->slots.per_token), 8));
+    bank->routing.tokens =
+        MOE_MIN(config->max_tokens, moe_round_up(moe_ceil_div(PASS_PAIRS, bank->routing.per_token), 8));
 }
 
 /* The rows of an XMX tile for this many tokens, or 0 to use gemv. It never falls as the tokens grow. gemv reads an
- * expert once for each of its slots, so it serves while slots seldom meet. */
+ * expert once for each of its pairs, so it serves while pairs seldom meet. */
 static uint32_t choose_tile_rows(const xpu_bank *bank, uint32_t tokens)
 {
-    const uint32_t slots = tokens * bank->slots.per_token;
-    const bool few = tokens <= GEMV_TOKENS || 2 * slots <= bank->experts;
+    const uint32_t pairs = tokens * bank->routing.per_token;
+    const bool few = tokens <= GEMV_TOKENS || GEMV_EXPERTS_PER_PAIR * pairs <= bank->experts;
     if (!bank->has_xmx || (few && !(bank->config->needs & MOE_NEEDS_BATCH_INVARIANCE)))
         return 0;
-    return slots <= bank->experts * XPU_SHORT_TILE_ROWS * 3 / 4 ? XPU_SHORT_TILE_ROWS : XPU_TALL_TILE_ROWS;
+    return pairs <= bank->experts * MOST_ROWS_FOR_SHORT ? XPU_SHORT_TILE_ROWS : XPU_TALL_TILE_ROWS;
 }
 
 /* ---- The workspace ---- */
@@ -104,7 +107,7 @@ typedef struct workspace {
     float *hidden;  /* [rows][stride]: what the projections before the last give */
     float *results; /* the same for the last */
     /* XMX only. */
-    uint32_t *slot_rows;
+    uint32_t *pair_rows;
     xpu_tile *tiles;
     uint16_t *staged;
     float *row_factors;
@@ -119,19 +122,19 @@ static void *take(workspace *space, uint64_t count, size_t size)
 }
 
 /* At most, whatever the routing: each expert in use may end with a tile of one row. */
-static uint32_t count_tiles(const xpu_bank *bank, uint32_t slots, uint32_t tile_rows)
+static uint32_t count_tiles(const xpu_bank *bank, uint32_t pairs, uint32_t tile_rows)
 {
-    const uint32_t used = MOE_MIN(bank->experts, slots);
-    return used + (slots - used) / tile_rows;
+    const uint32_t used = MOE_MIN(bank->experts, pairs);
+    return used + (pairs - used) / tile_rows;
 }
 
 static workspace carve(const xpu_bank *bank, uint32_t tokens, uintptr_t start)
 {
-    const uint32_t slots = tokens * bank->slots.per_token;
-    uint64_t rows = slots;
+    const uint32_t pairs = tokens * bank->routing.per_token;
+    uint64_t rows = pairs;
     workspace space = {.end = start};
     if (choose_tile_rows(bank, tokens)) {
-        rows = (uint64_t)count_tiles(bank, slots, XPU_BLOCK_ROWS) * XPU_BLOCK_ROWS;
+        rows = (uint64_t)count_tiles(bank, pairs, XPU_BLOCK_ROWS) * XPU_BLOCK_ROWS;
         const uint64_t rows_read = rows + XPU_TALL_TILE_ROWS; /* the last tile is read whole */
         uint32_t steps = 0;
         uint32_t spans = 0;
@@ -139,8 +142,8 @@ static workspace carve(const xpu_bank *bank, uint32_t tokens, uintptr_t start)
             steps = MOE_MAX(steps, bank->projections[i].matrix.layout.steps);
             spans = MOE_MAX(spans, bank->projections[i].matrix.layout.spans);
         }
-        space.slot_rows = take(&space, slots, sizeof(uint32_t));
-        space.tiles = take(&space, count_tiles(bank, slots, XPU_SHORT_TILE_ROWS), sizeof(xpu_tile));
+        space.pair_rows = take(&space, pairs, sizeof(uint32_t));
+        space.tiles = take(&space, count_tiles(bank, pairs, XPU_SHORT_TILE_ROWS), sizeof(xpu_tile));
         space.row_factors = take(&space, rows, sizeof(float));
         space.span_sums = take(&space, rows_read * spans, sizeof(float));
         space.staged = take(&space, rows_read * steps * XPU_STEP_COLS, sizeof(uint16_t));
@@ -151,18 +154,14 @@ static workspace carve(const xpu_bank *bank, uint32_t tokens, uintptr_t start)
     return space;
 }
 
-static uint64_t expert_map_bytes(const xpu_bank *bank)
-{
-    return bank->config->needs & MOE_NEEDS_EXPERT_MAP ? bank->slots.num_ids * sizeof(int32_t) : 0;
-}
-
 void xpu_bank_measure(const xpu_bank *bank, uint32_t num_tokens, moe_op_sizes *sizes)
 {
-    sizes->resident_bytes += expert_map_bytes(bank);
-    for (uint32_t i = 0; i < bank->num_projections; i++)
-        sizes->resident_bytes += xpu_matrix_resident_bytes(&bank->projections[i].matrix);
+    for (uint32_t i = 0; i < bank->num_projections; i++) {
+        const moe_packer packer = xpu_matrix_packer(&bank->projections[i].matrix);
+        sizes->slot_bytes += moe_packer_bytes(&packer);
+    }
     /* A start of 1 is the one that loses most to alignment. */
-    sizes->workspace_bytes = carve(bank, MOE_MIN(num_tokens, bank->slots.tokens), 1).end;
+    sizes->workspace_bytes = carve(bank, MOE_MIN(num_tokens, bank->routing.tokens), 1).end;
 }
 
 /* ---- Preparing ---- */
@@ -171,19 +170,20 @@ static moe_status load_gemm(xpu_library *library, const xpu_matrix *matrix, uint
                             moe_error *error)
 {
     char name[64];
-    snprintf(name, sizeof name, "gemm_w%u_l%u_m%u", matrix->bits, matrix->lanes, tile_rows);
+    snprintf(name, sizeof name, "grouped_gemm_%s_f16_m%u_xmx%u", xpu_host->dtype_name(matrix->element), tile_rows,
+             matrix->lanes);
     return xpu_library_kernel(library, name, XPU_GEMM_SUB_GROUPS * matrix->lanes, kernel, error);
 }
 
 /* Only those that some number of tokens can call for: each takes the driver a moment to compile. */
 static moe_status load_kernels(xpu_bank *bank, xpu_library *library, moe_error *error)
 {
-    const uint32_t largest_tile = choose_tile_rows(bank, bank->slots.tokens);
+    const uint32_t largest_tile = choose_tile_rows(bank, bank->routing.tokens);
     for (uint32_t i = 0; i < bank->num_projections; i++) {
         xpu_projection *projection = &bank->projections[i];
         const xpu_matrix *matrix = &projection->matrix;
         char name[64];
-        snprintf(name, sizeof name, "gemv_w%u_l%u", matrix->bits, matrix->lanes);
+        snprintf(name, sizeof name, "grouped_gemv_%s_f32_simd%u", xpu_host->dtype_name(matrix->element), matrix->lanes);
         MOE_TRY(xpu_library_kernel(library, name, XPU_GEMV_SUB_GROUPS * matrix->lanes, &projection->gemv, error));
         if (largest_tile >= XPU_SHORT_TILE_ROWS)
             MOE_TRY(load_gemm(library, matrix, XPU_SHORT_TILE_ROWS, &projection->short_gemm, error));
@@ -201,12 +201,8 @@ moe_status xpu_bank_prepare(xpu_bank *bank, xpu_library *library, moe_source *so
 {
     MOE_TRY(load_kernels(bank, library, error));
     for (uint32_t i = 0; i < bank->num_projections; i++)
-        MOE_TRY(xpu_matrix_upload(&bank->projections[i].matrix, source, error));
-    const uint64_t map_bytes = expert_map_bytes(bank);
-    if (!map_bytes)
-        return MOE_OK;
-    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, map_bytes, (void **)&bank->expert_map, error));
-    return xpu_host->upload(source, bank->expert_map, bank->config->experts->expert_map, map_bytes, error);
+        MOE_TRY(xpu_matrix_load(&bank->projections[i].matrix, source, error));
+    return xpu_host->expert_map(source, &bank->expert_map, error);
 }
 
 /* ---- Running ---- */
@@ -215,7 +211,7 @@ typedef struct pass {
     const xpu_bank *bank;
     const moe_op_args *args;
     xpu_stream *stream;
-    xpu_slots slots;
+    xpu_routing routing;
     workspace space;
     uint32_t tile_rows;
     uint32_t tiles;
@@ -233,9 +229,9 @@ static void launch_gemv(const pass *p, const xpu_projection *projection, const v
                                       XPU_POINTER(output),
                                       XPU_VALUE(matrix->layout),
                                       XPU_VALUE(projection->input),
-                                      XPU_VALUE(p->slots),
+                                      XPU_VALUE(p->routing),
                                       XPU_VALUE(projection->epilogue)};
-    const ze_group_count_t groups = {matrix->layout.panels, p->slots.per_token, p->slots.tokens};
+    const ze_group_count_t groups = {matrix->layout.panels, p->routing.per_token, p->routing.tokens};
     xpu_launch(p->stream, projection->gemv, groups, arguments, MOE_COUNT_OF(arguments));
 }
 
@@ -243,9 +239,9 @@ static void launch_sort(const pass *p)
 {
     const xpu_argument arguments[] = {XPU_POINTER(p->args->expert_ids),
                                       XPU_POINTER(p->bank->expert_map),
-                                      XPU_POINTER(p->space.slot_rows),
+                                      XPU_POINTER(p->space.pair_rows),
                                       XPU_POINTER(p->space.tiles),
-                                      XPU_VALUE(p->slots),
+                                      XPU_VALUE(p->routing),
                                       XPU_VALUE(p->tile_rows),
                                       XPU_VALUE(p->tiles)};
     xpu_launch(p->stream, p->bank->sort, (ze_group_count_t){1, 1, 1}, arguments, MOE_COUNT_OF(arguments));
@@ -258,14 +254,14 @@ static void launch_stage(const pass *p, const xpu_projection *projection, const 
                                       XPU_POINTER(p->args->expert_ids),
                                       XPU_POINTER(p->bank->expert_map),
                                       XPU_POINTER(p->args->expert_weights),
-                                      XPU_POINTER(p->space.slot_rows),
+                                      XPU_POINTER(p->space.pair_rows),
                                       XPU_POINTER(p->space.staged),
                                       XPU_POINTER(p->space.row_factors),
                                       XPU_POINTER(p->space.span_sums),
                                       XPU_VALUE(projection->matrix.layout),
                                       XPU_VALUE(projection->input),
-                                      XPU_VALUE(p->slots)};
-    const ze_group_count_t groups = {p->slots.per_token, p->slots.tokens, 1};
+                                      XPU_VALUE(p->routing)};
+    const ze_group_count_t groups = {p->routing.per_token, p->routing.tokens, 1};
     xpu_launch(p->stream, p->bank->stage, groups, arguments, MOE_COUNT_OF(arguments));
 }
 
@@ -286,12 +282,12 @@ xpu_results xpu_bank_multiply(const xpu_bank *bank, const moe_op_args *args, xpu
     pass p = {.bank = bank,
               .args = args,
               .stream = stream,
-              .slots = bank->slots,
+              .routing = bank->routing,
               .space = carve(bank, args->num_tokens, (uintptr_t)args->workspace),
               .tile_rows = choose_tile_rows(bank, args->num_tokens)};
-    p.slots.tokens = args->num_tokens;
+    p.routing.tokens = args->num_tokens;
     if (p.tile_rows) {
-        p.tiles = count_tiles(bank, p.slots.tokens * p.slots.per_token, p.tile_rows);
+        p.tiles = count_tiles(bank, p.routing.tokens * p.routing.per_token, p.tile_rows);
         launch_sort(&p);
     }
     const xpu_projection *last = &bank->projections[bank->num_projections - 1];
@@ -305,7 +301,7 @@ xpu_results xpu_bank_multiply(const xpu_bank *bank, const moe_op_args *args, xpu
             launch_gemv(&p, projection, input, output);
         }
     }
-    return (xpu_results){p.space.results, last->epilogue.stride, p.space.slot_rows};
+    return (xpu_results){p.space.results, last->epilogue.stride, p.space.pair_rows};
 }
 
 void xpu_bank_combine(const xpu_bank *bank, const moe_op_args *args, xpu_results results, xpu_stream *stream)
@@ -316,9 +312,9 @@ void xpu_bank_combine(const xpu_bank *bank, const moe_op_args *args, xpu_results
     const float *shared_weights = bank->config->kind == MOE_OP_EXPERTS ? args->shared_weights : NULL;
     const xpu_argument arguments[] = {XPU_POINTER(results.values),   XPU_POINTER(args->expert_ids),
                                       XPU_POINTER(bank->expert_map), XPU_POINTER(args->expert_weights),
-                                      XPU_POINTER(shared_weights),   XPU_POINTER(results.slot_rows),
+                                      XPU_POINTER(shared_weights),   XPU_POINTER(results.pair_rows),
                                       XPU_POINTER(args->output),     XPU_VALUE(shape),
-                                      XPU_VALUE(bank->slots),        XPU_VALUE(results.stride),
+                                      XPU_VALUE(bank->routing),      XPU_VALUE(results.stride),
                                       XPU_VALUE(accumulate)};
     const ze_group_count_t groups = {moe_ceil_div(cols, XPU_GROUP_SIZE * XPU_ITEM_COLS), args->num_tokens, 1};
     xpu_launch(stream, bank->combine, groups, arguments, MOE_COUNT_OF(arguments));

@@ -3,8 +3,6 @@
 #include "arch.h"
 #include "stream.h"
 
-#include <pthread.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,6 +21,11 @@ typedef struct ip_version_query {
 
 #define IP_VERSION_STYPE 0x1000f
 
+typedef struct event {
+    ze_event_pool_handle_t pool;
+    ze_event_handle_t handle;
+} event;
+
 typedef struct device {
     ze_device_handle_t handle;
     ze_context_handle_t context;
@@ -30,8 +33,7 @@ typedef struct device {
     uint64_t max_allocation_bytes;
     xpu_library *library; /* held so that kernels outlive the layers that built them */
     xpu_own_list stream;
-    ze_event_pool_handle_t events;
-    ze_event_handle_t finished;
+    event finished; /* under the stream's lock */
 } device;
 
 typedef struct gpu_list {
@@ -126,6 +128,25 @@ static moe_status describe(device *self, moe_device_info *info, moe_error *error
     return describe_memory(self, info, error);
 }
 
+/* After a failure too, it is to be destroyed. */
+static moe_status create_event(device *self, event *created, moe_error *error)
+{
+    const ze_event_pool_desc_t pool = {
+        .stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE, .count = 1};
+    const ze_event_desc_t scopes = {
+        .stype = ZE_STRUCTURE_TYPE_EVENT_DESC, .signal = ZE_EVENT_SCOPE_FLAG_HOST, .wait = ZE_EVENT_SCOPE_FLAG_HOST};
+    MOE_TRY(XPU_ZE(error, EventPoolCreate, self->context, &pool, 1, &self->handle, &created->pool));
+    return XPU_ZE(error, EventCreate, created->pool, &scopes, &created->handle);
+}
+
+static void destroy_event(event created)
+{
+    if (created.handle)
+        xpu_ze.EventDestroy(created.handle);
+    if (created.pool)
+        xpu_ze.EventPoolDestroy(created.pool);
+}
+
 static moe_status create_stream(device *self, moe_error *error)
 {
     ze_command_queue_group_properties_t groups[MAX_LISTED];
@@ -141,33 +162,29 @@ static moe_status create_stream(device *self, moe_error *error)
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "the GPU has no compute engine");
     MOE_TRY(XPU_ZE(error, CommandListCreateImmediate, self->context, self->handle, &queue, &self->stream.list));
     xpu_own_list_add(&self->stream);
-
-    const ze_event_pool_desc_t pool = {
-        .stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC, .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE, .count = 1};
-    const ze_event_desc_t event = {
-        .stype = ZE_STRUCTURE_TYPE_EVENT_DESC, .signal = ZE_EVENT_SCOPE_FLAG_HOST, .wait = ZE_EVENT_SCOPE_FLAG_HOST};
-    MOE_TRY(XPU_ZE(error, EventPoolCreate, self->context, &pool, 1, &self->handle, &self->events));
-    return XPU_ZE(error, EventCreate, self->events, &event, &self->finished);
+    return create_event(self, &self->finished, error);
 }
 
-/* An event, because zeCommandListHostSynchronize is newer than the loaders of stable distributions. */
-static moe_status drain(device *self, moe_error *error)
+static moe_status copy_and_wait(void *opened, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
-    MOE_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, self->finished, 0, NULL));
-    MOE_TRY(XPU_ZE(error, EventHostSynchronize, self->finished, UINT64_MAX));
-    return XPU_ZE(error, EventHostReset, self->finished);
+    const device *self = opened;
+    xpu_stream stream = xpu_stream_begin(self->stream.list, error);
+    xpu_copy(&stream, to, from, bytes);
+    xpu_wait(&stream, self->finished.handle);
+    return xpu_stream_end(&stream);
+}
+
+static moe_status wait_for_own(void *opened, moe_error *error)
+{
+    return copy_and_wait(opened, NULL, NULL, 0, error);
 }
 
 static void close_device(void *opened)
 {
     device *self = opened;
-    if (self->finished) {
-        moe_error ignored;
-        drain(self, &ignored); /* a list that is in use may not be destroyed */
-        xpu_ze.EventDestroy(self->finished);
-    }
-    if (self->events)
-        xpu_ze.EventPoolDestroy(self->events);
+    if (self->finished.handle)
+        wait_for_own(self, &(moe_error){""}); /* a list that is in use may not be destroyed */
+    destroy_event(self->finished);
     if (self->stream.list) {
         xpu_own_list_remove(&self->stream);
         xpu_ze.CommandListDestroy(self->stream.list);
@@ -229,27 +246,28 @@ static void *own_stream(void *opened)
     return self->stream.list;
 }
 
-static moe_status copy_and_drain(device *self, void *to, const void *from, uint64_t bytes, moe_error *error)
+/* With an event of its own, so that a slow list of the host's holds up no other. NULL stands for our own. */
+static moe_status wait_for(void *opened, void *list, moe_error *error)
 {
-    if (bytes) {
-        MOE_TRY(XPU_ZE(error, CommandListAppendBarrier, self->stream.list, NULL, 0, NULL));
-        MOE_TRY(XPU_ZE(error, CommandListAppendMemoryCopy, self->stream.list, to, from, bytes, NULL, 0, NULL));
+    if (!list)
+        return wait_for_own(opened, error);
+    event finished = {0};
+    moe_status status = create_event(opened, &finished, error);
+    if (status == MOE_OK) {
+        xpu_stream stream = xpu_stream_begin(list, error);
+        xpu_wait(&stream, finished.handle);
+        status = xpu_stream_end(&stream);
     }
-    return drain(self, error);
-}
-
-static moe_status copy(void *opened, void *to, const void *from, uint64_t bytes, moe_error *error)
-{
-    device *self = opened;
-    pthread_mutex_lock(&self->stream.lock);
-    const moe_status status = copy_and_drain(self, to, from, bytes, error);
-    pthread_mutex_unlock(&self->stream.lock);
+    destroy_event(finished);
     return status;
 }
 
-static moe_status wait_for_stream(void *opened, moe_error *error)
+static moe_status copy(void *opened, void *to, const void *from, uint64_t bytes, void *list, moe_error *error)
 {
-    return copy(opened, NULL, NULL, 0, error);
+    (void)opened;
+    xpu_stream stream = xpu_stream_begin(list, error);
+    xpu_copy(&stream, to, from, bytes);
+    return xpu_stream_end(&stream);
 }
 
 const moe_device_table xpu_device_table = {.struct_size = sizeof(moe_device_table),
@@ -258,6 +276,8 @@ const moe_device_table xpu_device_table = {.struct_size = sizeof(moe_device_tabl
                                            .allocate = allocate,
                                            .free = free_memory,
                                            .stream = own_stream,
-                                           .upload = copy,
-                                           .download = copy,
-                                           .wait = wait_for_stream};
+                                           .upload = copy_and_wait,
+                                           .download = copy_and_wait,
+                                           .wait = wait_for_own,
+                                           .wait_for = wait_for,
+                                           .copy = copy};

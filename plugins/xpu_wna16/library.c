@@ -1,8 +1,24 @@
 #include "library.h"
 
-#include "modules.h"
-
 #include <stdlib.h>
+
+/* The SPIR-V modules, of one kernel each, which CMakeLists.txt lists. */
+#define MODULE(name, options, path)                                                                                    \
+    __asm__(".pushsection .rodata\n.balign 4\n" #name "_begin:\n.incbin \"" path "\"\n" #name "_end:\n.popsection");   \
+    extern const uint8_t name##_begin[] __attribute__((visibility("hidden")));                                         \
+    extern const uint8_t name##_end[] __attribute__((visibility("hidden")));
+#include "modules.inc"
+#undef MODULE
+
+#define MODULE(name, options, path) {#name, options, name##_begin, name##_end},
+static const struct spirv {
+    const char *name;
+    const char *build_options;
+    const uint8_t *begin;
+    const uint8_t *end;
+} modules[] = {
+#include "modules.inc"
+};
 
 struct xpu_library {
     xpu_library *next;
@@ -10,7 +26,7 @@ struct xpu_library {
     ze_context_handle_t context;
     ze_device_handle_t device;
     pthread_mutex_t building; /* apart from the kernels' locks, so that a build delays no launch */
-    xpu_kernel kernels[];     /* one for each of xpu_modules */
+    xpu_kernel kernels[MOE_COUNT_OF(modules)];
 };
 
 static pthread_mutex_t libraries_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -22,14 +38,13 @@ static moe_status find_or_add(const moe_device_info *device, xpu_library **found
     while (library && (library->context != device->native_context || library->device != device->native_device))
         library = library->next;
     if (!library) {
-        const size_t bytes = sizeof *library + xpu_num_modules * sizeof(xpu_kernel);
-        library = calloc(1, bytes);
+        library = calloc(1, sizeof *library);
         if (!library)
-            return xpu_out_of_memory(error, bytes);
+            return xpu_out_of_memory(error, sizeof *library);
         library->context = device->native_context;
         library->device = device->native_device;
         pthread_mutex_init(&library->building, NULL);
-        for (uint32_t i = 0; i < xpu_num_modules; i++)
+        for (uint32_t i = 0; i < MOE_COUNT_OF(modules); i++)
             pthread_mutex_init(&library->kernels[i].lock, NULL);
         library->next = libraries;
         libraries = library;
@@ -68,7 +83,7 @@ void xpu_library_release(xpu_library *library)
         while (*link != library)
             link = &(*link)->next;
         *link = library->next;
-        for (uint32_t i = 0; i < xpu_num_modules; i++) {
+        for (uint32_t i = 0; i < MOE_COUNT_OF(modules); i++) {
             destroy_handles(&library->kernels[i]);
             pthread_mutex_destroy(&library->kernels[i].lock);
         }
@@ -78,7 +93,7 @@ void xpu_library_release(xpu_library *library)
     pthread_mutex_unlock(&libraries_lock);
 }
 
-static moe_status build(const xpu_library *library, const xpu_module *module, uint32_t group_size, xpu_kernel *kernel,
+static moe_status build(const xpu_library *library, const struct spirv *module, uint32_t group_size, xpu_kernel *kernel,
                         moe_error *error)
 {
     const ze_module_desc_t source = {.stype = ZE_STRUCTURE_TYPE_MODULE_DESC,
@@ -96,7 +111,7 @@ static moe_status build(const xpu_library *library, const xpu_module *module, ui
     MOE_TRY(xpu_ze_check(result, "zeModuleCreate", error));
     kernel->module = built;
 
-    const ze_kernel_desc_t entry = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = module->entry};
+    const ze_kernel_desc_t entry = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC, .pKernelName = module->name};
     MOE_TRY(XPU_ZE(error, KernelCreate, kernel->module, &entry, &kernel->handle));
     return XPU_ZE(error, KernelSetGroupSize, kernel->handle, group_size, 1, 1);
 }
@@ -105,15 +120,14 @@ moe_status xpu_library_kernel(xpu_library *library, const char *name, uint32_t g
                               moe_error *error)
 {
     uint32_t index = 0;
-    while (index < xpu_num_modules && strcmp(xpu_modules[index].name, name) != 0)
+    while (index < MOE_COUNT_OF(modules) && strcmp(modules[index].name, name) != 0)
         index++;
-    if (index == xpu_num_modules)
+    if (index == MOE_COUNT_OF(modules))
         return xpu_host->fail(error, MOE_ERROR_UNSUPPORTED, "xpu_wna16 was built without the kernel %s", name);
 
     *kernel = &library->kernels[index];
     pthread_mutex_lock(&library->building);
-    const moe_status status =
-        (*kernel)->handle ? MOE_OK : build(library, &xpu_modules[index], group_size, *kernel, error);
+    const moe_status status = (*kernel)->handle ? MOE_OK : build(library, &modules[index], group_size, *kernel, error);
     if (status != MOE_OK)
         destroy_handles(*kernel);
     pthread_mutex_unlock(&library->building);

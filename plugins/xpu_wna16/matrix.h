@@ -1,4 +1,4 @@
-/* One projection of every expert of a bank, packed into panels. kernels/interface.h draws the layout. */
+/* One projection of an expert, packed into panels. kernels/interface.h draws the layout. */
 #ifndef XPU_MATRIX_H
 #define XPU_MATRIX_H
 
@@ -13,12 +13,12 @@ typedef struct xpu_matrix {
     moe_role role;
     bool with_gate; /* the role is MOE_ROLE_UP, and the first half of each panel holds the gate's rows */
     bool has_bias;
-    uint32_t experts;
     uint32_t rows;
     uint32_t cols;
     uint32_t lanes;
 
     /* From xpu_matrix_plan. */
+    moe_dtype element; /* of the packed codes */
     uint32_t bits;
     uint32_t parts;       /* packed columns for each column: 2 where a value is the sum of two f16, else 1 */
     uint32_t group_cols;  /* at most `cols` */
@@ -26,9 +26,9 @@ typedef struct xpu_matrix {
     bool has_columns;     /* packed columns are not simply the input's, so a table maps them */
     xpu_layout layout;
 
-    /* From xpu_matrix_upload, in device memory. */
+    /* From xpu_matrix_load, in device memory. */
     uint32_t *words;
-    int32_t *columns; /* [experts][packed columns]; NULL without has_columns */
+    int32_t *columns; /* [slots][packed columns]; NULL without has_columns */
 } xpu_matrix;
 
 void xpu_matrix_plan(xpu_matrix *matrix);
@@ -36,9 +36,9 @@ void xpu_matrix_plan(xpu_matrix *matrix);
 /* The results that a row of the input gives, padding included. */
 uint32_t xpu_matrix_output_stride(const xpu_matrix *matrix);
 
-uint64_t xpu_matrix_resident_bytes(const xpu_matrix *matrix);
+/* A tile is a panel. */
+moe_packer xpu_matrix_packer(const xpu_matrix *matrix);
 
-/* Allocates, packs and uploads, with a few megabytes of host memory for each worker. */
-moe_status xpu_matrix_upload(xpu_matrix *matrix, moe_source *source, moe_error *error);
+moe_status xpu_matrix_load(xpu_matrix *matrix, moe_source *source, moe_error *error);
 
 #endif

@@ -6,6 +6,8 @@
 SAME_VALUE(XPU_F32, MOE_F32);
 SAME_VALUE(XPU_F16, MOE_F16);
 SAME_VALUE(XPU_BF16, MOE_BF16);
+SAME_VALUE(XPU_INT4, MOE_INT4);
+SAME_VALUE(XPU_INT8, MOE_INT8);
 SAME_VALUE(XPU_SILU, MOE_SILU);
 SAME_VALUE(XPU_GELU, MOE_GELU);
 SAME_VALUE(XPU_GELU_TANH, MOE_GELU_TANH);
@@ -81,8 +83,11 @@ static bool has_bank(const moe_op_config *config)
 
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
-    if (config->kind == MOE_OP_ROUTE)
-        sizes->resident_bytes = xpu_route_resident_bytes(config->route);
+    sizes->flags = MOE_SIZES_IN_PLACE; /* only a pass's last kernel writes the output, and that reads no input */
+    if (config->kind == MOE_OP_ROUTE) {
+        const moe_packer vectors = xpu_route_packer(config->route);
+        sizes->slot_bytes = moe_packer_bytes(&vectors);
+    }
     if (has_bank(config)) {
         xpu_bank bank;
         xpu_bank_plan(&bank, config);
@@ -139,12 +144,8 @@ static void advance(const moe_op_config *config, moe_op_args *args)
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
 {
     const xpu_op *op = prepared;
-    if (!args->stream)
-        return xpu_host->fail(error, MOE_ERROR_ARGUMENT,
-                              "stream is NULL, and Level Zero has no default one: pass an immediate command list of "
-                              "the device's context, such as moe_device_stream gives");
     xpu_stream stream = xpu_stream_begin(args->stream, error);
-    const uint32_t pass_tokens = has_bank(op->config) ? op->bank.slots.tokens : args->num_tokens;
+    const uint32_t pass_tokens = has_bank(op->config) ? op->bank.routing.tokens : args->num_tokens;
     moe_op_args pass = *args;
     for (uint32_t done = 0; done < args->num_tokens; done += pass.num_tokens) {
         pass.num_tokens = MOE_MIN(args->num_tokens - done, pass_tokens);
@@ -159,18 +160,21 @@ static moe_status run(const void *prepared, const moe_op_args *args, moe_error *
 
 const moe_plugin *moe_plugin_v1(const moe_host *host)
 {
-    static const moe_plugin plugin = {
-        .struct_size = sizeof(moe_plugin),
-        .platform = MOE_PLATFORM_XPU,
-        .name = "xpu_wna16",
-        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
-                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE,
-        .probe = probe,
-        .measure = measure,
-        .prepare = prepare,
-        .run = run,
-        .release = release,
-        .devices = &xpu_device_table};
+    static const moe_plugin plugin = {.struct_size = sizeof(moe_plugin),
+                                      .platform = MOE_PLATFORM_XPU,
+                                      .name = "xpu_wna16",
+                                      .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER |
+                                                    MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
+                                                    MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS |
+                                                    MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE,
+                                      .probe = probe,
+                                      .measure = measure,
+                                      .prepare = prepare,
+                                      .run = run,
+                                      .release = release,
+                                      .devices = &xpu_device_table};
+    if (host->struct_size < offsetof(moe_host, expert_map) + sizeof host->expert_map)
+        return NULL;
     if (!xpu_host)
         xpu_host = host;
     return &plugin;

@@ -1,36 +1,28 @@
 #include "router.h"
 
-#include <stdlib.h>
+/* The arrays of the slot: two vectors of f32, padded with zeros. */
+enum {
+    CHOICE_BIAS,
+    SHARED_GATE
+};
 
-static uint64_t vector_bytes(uint32_t count)
+static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_error *error)
 {
-    return moe_round_up(count, XPU_ITEM_COLS) * sizeof(float);
+    (void)context;
+    if (tile->to[CHOICE_BIAS])
+        MOE_TRY(xpu_host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[CHOICE_BIAS], error));
+    if (tile->to[SHARED_GATE])
+        MOE_TRY(xpu_host->read_values(tile->source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1, tile->to[SHARED_GATE], error));
+    return MOE_OK;
 }
 
-static bool has_choice_bias(const moe_route_config *config)
+moe_packer xpu_route_packer(const moe_route_config *config)
 {
-    return config->router && (config->router->flags & MOE_ROUTER_CHOICE_BIAS);
-}
-
-uint64_t xpu_route_resident_bytes(const moe_route_config *config)
-{
-    return (has_choice_bias(config) ? vector_bytes(config->num_experts) : 0) +
-           (config->shared_gate ? vector_bytes(config->hidden_size) : 0);
-}
-
-/* A matrix of one row, as f32 and padded with zeros. */
-static moe_status upload_vector(moe_source *source, moe_role role, uint32_t count, float **vector, moe_error *error)
-{
-    const uint64_t bytes = vector_bytes(count);
-    MOE_TRY(xpu_host->allocate(source, MOE_MEMORY_DEVICE, bytes, (void **)vector, error));
-    float *values = calloc(1, bytes);
-    if (!values)
-        return xpu_out_of_memory(error, bytes);
-    moe_status status = xpu_host->read_values(source, role, 0, 0, 1, values, error);
-    if (status == MOE_OK)
-        status = xpu_host->upload(source, *vector, values, bytes, error);
-    free(values);
-    return status;
+    const bool biased = config->router && config->router->flags & MOE_ROUTER_CHOICE_BIAS;
+    const uint64_t bias = biased ? config->num_experts * sizeof(float) : 0;
+    const uint64_t gate = config->shared_gate * moe_round_up(config->hidden_size, XPU_ITEM_COLS) * sizeof(float);
+    return MOE_INIT(moe_packer, .tiles = 1, .pack = pack_vectors, .arrays[CHOICE_BIAS] = {bias, bias},
+                    .arrays[SHARED_GATE] = {gate, gate});
 }
 
 moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_library *library, moe_source *source,
@@ -52,10 +44,8 @@ moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_
                                     .scaling = router->scaling,
                                     .jitter = router->jitter};
     }
-    if (has_choice_bias(wanted))
-        MOE_TRY(upload_vector(source, MOE_ROLE_CHOICE_BIAS, wanted->num_experts, &route->choice_bias, error));
-    if (wanted->shared_gate)
-        MOE_TRY(upload_vector(source, MOE_ROLE_SHARED_WEIGHT, wanted->hidden_size, &route->shared_gate, error));
+    const moe_packer packer = xpu_route_packer(wanted);
+    MOE_TRY(xpu_host->load_slots(source, &packer, route->vectors, error));
     return xpu_library_kernel(library, "route", XPU_LANES, &route->kernel, error);
 }
 
@@ -70,8 +60,8 @@ void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_ar
     const xpu_input input = {.type = route->config->dtype, .cols = config->hidden_size, .stride = config->hidden_size};
     const size_t keys = MOE_MAX(route->rules.num_experts + route->rules.num_groups, 1);
     const xpu_argument arguments[] = {XPU_POINTER(logits.values),
-                                      XPU_POINTER(route->choice_bias),
-                                      XPU_POINTER(route->shared_gate),
+                                      XPU_POINTER(route->vectors[CHOICE_BIAS]),
+                                      XPU_POINTER(route->vectors[SHARED_GATE]),
                                       XPU_POINTER(args->input),
                                       XPU_POINTER(ids),
                                       XPU_POINTER(args->expert_weights),

@@ -7,12 +7,11 @@
 typedef struct xpu_route {
     const moe_op_config *config;
     xpu_router rules;
-    float *choice_bias; /* these two are in device memory, and may be NULL */
-    float *shared_gate;
+    void *vectors[MOE_PACKER_ARRAYS]; /* the choice bias and the shared gate, in device memory; each may be NULL */
     xpu_kernel *kernel;
 } xpu_route;
 
-uint64_t xpu_route_resident_bytes(const moe_route_config *config);
+moe_packer xpu_route_packer(const moe_route_config *config);
 
 moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_library *library, moe_source *source,
                              moe_error *error);

@@ -25,6 +25,11 @@ void xpu_own_list_remove(xpu_own_list *own)
 
 xpu_stream xpu_stream_begin(ze_command_list_handle_t list, moe_error *error)
 {
+    if (!list)
+        return (xpu_stream){
+            .status = xpu_host->fail(error, MOE_ERROR_ARGUMENT,
+                                     "stream is NULL, and Level Zero has no default one: pass an immediate "
+                                     "command list of the device's context, such as moe_device_stream gives")};
     pthread_mutex_lock(&own_lists_lock);
     xpu_own_list *own = own_lists;
     while (own && own->list != list)
@@ -38,6 +43,7 @@ xpu_stream xpu_stream_begin(ze_command_list_handle_t list, moe_error *error)
 /* Intel's driver drops a barrier from a list that is in order anyway. */
 static void append_barrier(xpu_stream *stream)
 {
+    stream->queued = true;
     if (stream->status == MOE_OK)
         stream->status = XPU_ZE(stream->error, CommandListAppendBarrier, stream->list, NULL, 0, NULL);
 }
@@ -56,9 +62,30 @@ void xpu_launch(xpu_stream *stream, xpu_kernel *kernel, ze_group_count_t groups,
     pthread_mutex_unlock(&kernel->lock);
 }
 
-moe_status xpu_stream_end(xpu_stream *stream)
+void xpu_copy(xpu_stream *stream, void *to, const void *from, uint64_t bytes)
 {
     append_barrier(stream);
+    if (stream->status == MOE_OK && bytes)
+        stream->status =
+            XPU_ZE(stream->error, CommandListAppendMemoryCopy, stream->list, to, from, bytes, NULL, 0, NULL);
+}
+
+/* An event, because zeCommandListHostSynchronize is newer than the loaders of stable distributions. */
+void xpu_wait(xpu_stream *stream, ze_event_handle_t event)
+{
+    if (stream->status == MOE_OK)
+        stream->status = XPU_ZE(stream->error, CommandListAppendBarrier, stream->list, event, 0, NULL);
+    if (stream->status == MOE_OK)
+        stream->status = XPU_ZE(stream->error, EventHostSynchronize, event, UINT64_MAX);
+    if (stream->status == MOE_OK)
+        stream->status = XPU_ZE(stream->error, EventHostReset, event);
+    stream->queued = false;
+}
+
+moe_status xpu_stream_end(xpu_stream *stream)
+{
+    if (stream->queued)
+        append_barrier(stream);
     if (stream->own)
         pthread_mutex_unlock(&stream->own->lock);
     return stream->status;

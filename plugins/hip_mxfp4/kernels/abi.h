@@ -158,10 +158,12 @@ enum {
 #define ROCM_GEMM(X, name, body) X(grouped_gemm_##name, ROCM_THREADS, rocm_gemm_params, body)
 
 /* A decoder's kernels follow each other by the size of their tile. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): Weights is a type */
 #define ROCM_GEMMS(X, name, Weights)                                                                                   \
     ROCM_GEMM(X, name##_m16, (gemm_decode<Step16<Weights>>))                                                           \
     ROCM_GEMM(X, name##_m32, (gemm_prefill<Feed16<Weights, ROCM_SHORT_TILE>>))                                         \
     ROCM_GEMM(X, name##_m64, (gemm_prefill<Feed16<Weights, ROCM_MEDIUM_TILE>>))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define ROCM_KERNELS_COMMON(X)                                                                                         \
     ROCM_GEMMS(X, bf16_bf16, DenseWeights<MOE_BF16>)                                                                   \

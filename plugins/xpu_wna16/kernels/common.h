@@ -1,4 +1,4 @@
-/* Device code that several kernels share: slots, and loading rows of any type. */
+/* Device code that several kernels share: pairs, and loading rows of any type. */
 #ifndef XPU_KERNELS_COMMON_H
 #define XPU_KERNELS_COMMON_H
 
@@ -11,26 +11,28 @@
 #define KERNEL(group_size, lanes)                                                                                      \
     kernel __attribute__((reqd_work_group_size(group_size, 1, 1), intel_reqd_sub_group_size(lanes)))
 
-/* ---- Slots ---- */
+/* ---- Pairs ---- */
 
 /* An id's expert in this bank, or -1 if it is skipped. `map` may be NULL. */
-INLINE int routed_expert(xpu_slots slots, global const int *map, uint id)
+INLINE int routed_expert(xpu_routing routing, global const int *map, uint id)
 {
-    if (id >= slots.num_ids)
+    if (id >= routing.num_ids)
         return -1;
     return map ? map[id] : (int)id;
 }
 
-INLINE int slot_expert(xpu_slots slots, global const int *ids, global const int *map, uint token, uint choice)
+INLINE int pair_expert(xpu_routing routing, global const int *ids, global const int *map, uint token, uint choice)
 {
-    if (choice >= slots.top_k)
-        return slots.num_experts + choice - slots.top_k;
-    return routed_expert(slots, map, ids[token * slots.top_k + choice]);
+    if (choice >= routing.top_k)
+        return routing.num_experts + choice - routing.top_k;
+    return routed_expert(routing, map, ids[token * routing.top_k + choice]);
 }
 
-INLINE float slot_input_weight(xpu_slots slots, xpu_input input, global const float *weights, uint token, uint choice)
+INLINE float pair_input_weight(xpu_routing routing, xpu_input input, global const float *weights, uint token,
+                               uint choice)
 {
-    return input.by_token && slots.weight_on_input && choice < slots.top_k ? weights[token * slots.top_k + choice] : 1;
+    return input.by_token && routing.weight_on_input && choice < routing.top_k ? weights[token * routing.top_k + choice]
+                                                                               : 1;
 }
 
 /* ---- Rows ---- */

@@ -1,13 +1,12 @@
 /* gemm: output[row] = epilogue(matrix[tile's expert] * staged[row]), on the XMX engines, with f32 sums.
  *
- * Built for:  BITS = 4 or 8 (integer codes) or 16 (f16); LANES = 8 or 16, the device's XMX width; TILE_ROWS = 16 or 32.
+ * Built for:  WEIGHTS, a type of codes; LANES = 8 or 16, the device's XMX width; TILE_ROWS = 16 or 32.
  * Grid:       panels x tiles, a sub-group for each. Those of a work-group share their activations through the L1
  *             cache: there is no local memory and no barrier.
- * Operands:   activations are A and weights are B, so a lane unpacks its own rows and shuffles nothing. Both are f16
- *             whatever the layer's type, since an int8 code fits its mantissa. XMX multiplies the codes themselves,
- *             and zero points and scales are applied in f32 to the sums over a span of up to 128 columns.
- * Invariants: rows past a tile's end may hold anything, and are never stored. A row's bits depend neither on its place
- *             nor on TILE_ROWS. */
+ * Operands:   activations are A and weights are B, so a lane dequantizes its own rows and shuffles nothing. Both are
+ * f16 whatever the layer's type, since an int8 code fits its mantissa. XMX multiplies the codes themselves, and zero
+ * points and scales are applied in f32 to the sums over a span of up to 128 columns. Invariants: rows past a tile's end
+ * may hold anything, and are never stored. A row's bits depend neither on its place nor on TILE_ROWS. */
 #include "panel.h"
 
 #if LANES == 16
@@ -44,7 +43,7 @@ INLINE void read_codes(uint8 codes[READS], global const uint *panel, xpu_layout 
 
 /* A code at the top of the mantissa of the f16 2^BITS makes it 2^BITS + code. That is a shift and one three-input logic
  * instruction for two weights, all on the integer pipe. */
-INLINE int8 unpack(const uint8 codes[READS], uint fragment, uint side)
+INLINE int8 dequantize(const uint8 codes[READS], uint fragment, uint side)
 {
     const uint place = IS_INTEGER ? 10 - BITS : 0, both_halves = 0x10001;
     int8 b;
@@ -77,7 +76,7 @@ INLINE void multiply_steps(float8 sums[2][BLOCKS], uint blocks, uint8 codes[READ
             UNROLL
             for (uint side = 0; side < 2; side++) {
                 /* Instructions in a row with the same B issue as one macro, which reads it once. */
-                const int8 b = unpack(codes, fragment, side);
+                const int8 b = dequantize(codes, fragment, side);
                 FOR_BLOCKS (block, blocks)
                     sums[side][block] = intel_sub_group_f16_f16_matrix_mad_k16(a[block], b, sums[side][block]);
             }
@@ -140,7 +139,7 @@ INLINE void finish(float8 sums[2][BLOCKS], uint rows, global const float8 *row_f
 }
 
 KERNEL(GROUP_SIZE, LANES)
-void gemm(global const uint *matrix, global const ushort *staged, global const float8 *row_factors,
+void NAME(global const uint *matrix, global const ushort *staged, global const float8 *row_factors,
           global const float8 *span_sums, global const xpu_tile *tiles, global float *output, xpu_layout layout,
           xpu_epilogue epilogue)
 {

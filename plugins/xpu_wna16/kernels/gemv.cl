@@ -1,10 +1,10 @@
-/* gemv: output[slot] = epilogue(matrix[slot's expert] * input row), on the vector engines and all in f32.
+/* gemv: output[pair] = epilogue(matrix[pair's expert] * input row), on the vector engines and all in f32.
  * For few tokens, where reading the weights is the whole cost and sorting would only add launches.
  *
- * Built for:  BITS = 4 or 8 (integer codes) or 16 (f16); LANES = 8 or 16.
- * Grid:       panels x slots of a token x tokens. The sub-groups of a work-group take turns at the steps of one panel,
+ * Built for:  WEIGHTS, a type of codes; LANES = 8 or 16.
+ * Grid:       panels x pairs of a token x tokens. The sub-groups of a work-group take turns at the steps of one panel,
  *             so that even one token puts thousands of threads to work.
- * Invariants: a slot reads each weight once, by block reads; the order of summation is fixed. */
+ * Invariants: a pair reads each weight once, by block reads; the order of summation is fixed. */
 #include "panel.h"
 
 enum {
@@ -13,26 +13,19 @@ enum {
     STEP_ITEMS = XPU_STEP_COLS / XPU_ITEM_COLS
 };
 
-/* An integer is masked where it lies in its half of the word, which saves a shift and multiplies it by a power of two.
- * The input is divided by the same, once for the whole work-group. */
-INLINE float8 place_inputs(float8 values)
+/* An integer is masked where it lies in its half of the word, into the mantissa of the power of two that makes it count
+ * in ones. Subtracting both that and the zero point costs what a conversion would, and is exact. Applied to the sums
+ * instead, the zero point would cancel against a large input, and take the small ones' bits with it. */
+INLINE float dequantize(uint word, uint col, float zero)
 {
-    UNROLL
-    for (uint i = 0; i < XPU_ITEM_COLS; i++)
-        values[i] *= 1.0f / (1 << xpu_code_shift(BITS, i) % 16);
-    return values;
-}
-
-INLINE float decode(uint word, uint col)
-{
-    const uint shift = xpu_code_shift(BITS, col);
-    if (BITS == 16)
+    const uint shift = xpu_code_shift(BITS, col), power = (127 + 23 - shift % 16) << 23;
+    if (!IS_INTEGER)
         return as_half2(word)[shift / 16];
-    return word >> (shift & 16) & CODE_MASK << shift % 16;
+    return as_float((word >> (shift & 16) & CODE_MASK << shift % 16) | power) - (as_float(power) + zero);
 }
 
 /* The address of `x` is the same in all lanes, so its values are scalar operands. */
-INLINE float2 dot_step(global const uint *codes, local const float *x)
+INLINE float2 dot_step(global const uint *codes, float2 zeros, local const float *x)
 {
     float2 sums[2] = {0, 0}; /* two chains, to hide the latency of an FMA */
     UNROLL
@@ -41,31 +34,24 @@ INLINE float2 dot_step(global const uint *codes, local const float *x)
         UNROLL
         for (uint i = 0; i < 4 * WORD_COLS; i++) {
             const uint word = i / WORD_COLS;
-            const float2 weights = (float2)(decode(words[2 * word], i), decode(words[2 * word + 1], i));
+            const float2 weights =
+                (float2)(dequantize(words[2 * word], i, zeros.x), dequantize(words[2 * word + 1], i, zeros.y));
             sums[i % 2] = fma(weights, x[first * WORD_COLS + i], sums[i % 2]);
         }
     }
     return sums[0] + sums[1];
 }
 
-/* Zero points and scales are applied to a step's sum, not to each weight: scale * (codes . x - zero * sum of x). */
-INLINE float2 scale_step(xpu_layout layout, uint3 group, float2 dot, float4 x_sums)
-{
-    return group_scales(layout, group) *
-           fma(-group_zeros(layout, group), x_sums.x + x_sums.y + x_sums.z + x_sums.w, dot);
-}
-
 KERNEL(GROUP_SIZE, LANES)
-void gemv(global const uint *matrix, global const int *columns, global const void *values, global const int *ids,
+void NAME(global const uint *matrix, global const int *columns, global const void *values, global const int *ids,
           global const int *map, global const float *weights, global float *output, xpu_layout layout, xpu_input input,
-          xpu_slots slots, xpu_epilogue epilogue)
+          xpu_routing routing, xpu_epilogue epilogue)
 {
     local float8 x[CHUNK_STEPS * STEP_ITEMS];
-    local float4 x_sums[CHUNK_STEPS];
     local float2 partial[XPU_GEMV_SUB_GROUPS][LANES];
 
-    const uint choice = get_group_id(1), token = get_group_id(2), slot = token * slots.per_token + choice;
-    const int expert = slot_expert(slots, ids, map, token, choice);
+    const uint choice = get_group_id(1), token = get_group_id(2), pair = token * routing.per_token + choice;
+    const int expert = pair_expert(routing, ids, map, token, choice);
     if (expert < 0)
         return;
     global const uint *panel = find_panel(matrix, layout, expert, get_group_id(0));
@@ -80,17 +66,15 @@ void gemv(global const uint *matrix, global const int *columns, global const voi
             barrier(CLK_LOCAL_MEM_FENCE);
         for (uint i = get_local_id(0); i < steps * STEP_ITEMS; i += GROUP_SIZE) {
             const uint first = chunk * XPU_STEP_COLS + i * XPU_ITEM_COLS;
-            const float8 v = load_columns(values, input, input.by_token ? token : slot, columns, first);
-            x[i] = place_inputs(v);
-            if (IS_INTEGER)
-                ((local float *)x_sums)[i] = sum_of(v);
+            x[i] = load_columns(values, input, input.by_token ? token : pair, columns, first);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
         for (uint i = get_sub_group_id(); i < steps; i += XPU_GEMV_SUB_GROUPS) {
             global const uint *codes = panel + layout.codes_at + (chunk + i) * STEP_WORDS;
-            const float2 dot = dot_step(codes, (local const float *)&x[i * STEP_ITEMS]);
-            sum += IS_INTEGER ? scale_step(layout, read_group(panel, layout, chunk + i), dot, x_sums[i]) : dot;
+            const uint3 group = IS_INTEGER ? read_group(panel, layout, chunk + i) : 0;
+            const float2 dot = dot_step(codes, group_zeros(layout, group), (local const float *)&x[i * STEP_ITEMS]);
+            sum += IS_INTEGER ? group_scales(layout, group) * dot : dot;
         }
     }
 
@@ -101,7 +85,7 @@ void gemv(global const uint *matrix, global const int *columns, global const voi
     UNROLL
     for (uint other = 1; other < XPU_GEMV_SUB_GROUPS; other++)
         sum += partial[other][lane];
-    sum *= slot_input_weight(slots, input, weights, token, choice);
+    sum *= pair_input_weight(routing, input, weights, token, choice);
     sum = fma(sum, read_floats(panel, XPU_FACTORS_PLANE), read_floats(panel, XPU_BIASES_PLANE));
-    finish_pair(epilogue, sum, find_output(output, epilogue, slot, get_group_id(0)) + lane);
+    finish_pair(epilogue, sum, find_output(output, epilogue, pair, get_group_id(0)) + lane);
 }

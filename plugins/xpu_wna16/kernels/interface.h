@@ -19,19 +19,19 @@ enum {
     XPU_BIASES_PLANE = 2,
     XPU_SCALES_PLANE = 4,
 
-    XPU_BLOCK_ROWS = 8,     /* rows of activations in one XMX instruction */
-    XPU_FRAGMENT_COLS = 16, /* and their columns */
-    XPU_SHORT_TILE_ROWS = 16,
-    XPU_TALL_TILE_ROWS = 32,
-    XPU_MAX_SPAN_STEPS = 4,
+    XPU_BLOCK_ROWS = 8,       /* rows of activations in one XMX instruction */
+    XPU_FRAGMENT_COLS = 16,   /* and their columns */
+    XPU_SHORT_TILE_ROWS = 16, /* as many as 128 registers have room for, with two sets of sums */
+    XPU_TALL_TILE_ROWS = 32,  /* and as 256 have */
+    XPU_MAX_SPAN_STEPS = 4,   /* the columns that one sub-group of the stage kernel adds up */
 
-    XPU_GEMM_SUB_GROUPS = 4,
-    XPU_GEMV_SUB_GROUPS = 8,
-    XPU_LANES = 16,       /* in the kernels that read no panel */
-    XPU_GROUP_SIZE = 128, /* of stage and combine */
+    XPU_GEMM_SUB_GROUPS = 4, /* few, so that a narrow expert leaves few of them without a panel */
+    XPU_GEMV_SUB_GROUPS = 8, /* split-K, so that one token's experts give every vector engine its threads */
+    XPU_LANES = 16,          /* in the kernels that read no panel */
+    XPU_GROUP_SIZE = 128,    /* of stage and combine */
     XPU_SORT_GROUP_SIZE = 256,
-    XPU_ITEM_COLS = 8, /* the columns that a work-item loads at once */
-    XPU_MAX_BANK_EXPERTS = 8192
+    XPU_ITEM_COLS = 8,          /* the columns that a work-item loads at once */
+    XPU_MAX_BANK_EXPERTS = 8192 /* the sort keeps a counter for each in local memory */
 };
 
 /* Where in its word a column's code lies. Even columns fill the low half and odd ones the high half, so one shift and
@@ -69,6 +69,8 @@ enum {
     XPU_F32 = 1,
     XPU_F16 = 2,
     XPU_BF16 = 3,
+    XPU_INT4 = 4,
+    XPU_INT8 = 5,
     XPU_SILU = 0,
     XPU_GELU = 1,
     XPU_GELU_TANH = 2,
@@ -108,22 +110,22 @@ typedef struct xpu_epilogue {
     float up_offset;
 } xpu_epilogue;
 
-/* A slot is one token's visit to one expert: first its top_k routed ones, then every shared one. */
-typedef struct xpu_slots {
+/* A pair is one token's visit to one expert: first its top_k routed ones, then every shared one. */
+typedef struct xpu_routing {
     unsigned tokens;
     unsigned top_k;
     unsigned per_token;
     unsigned num_ids;
     unsigned num_experts; /* routed */
     unsigned weight_on_input;
-} xpu_slots;
+} xpu_routing;
 
 /* The rows that a matrix multiplies. */
 typedef struct xpu_input {
     unsigned type;
     unsigned cols;
     unsigned stride;
-    unsigned by_token; /* the op's own input, with a row for each token and not for each slot */
+    unsigned by_token; /* the op's own input, with a row for each token and not for each pair */
 } xpu_input;
 
 /* Sorted rows of one expert, which one work-group multiplies. first_row is a multiple of XPU_BLOCK_ROWS. */

@@ -1,11 +1,12 @@
-/* What gemv and gemm share: reading a panel, and the epilogue. They are built for a width of codes, BITS, and of
- * sub-groups, LANES. A float2 holds the values of a lane's two rows. */
+/* What gemv and gemm share: reading a panel, and the epilogue. They are built for a type of codes, WEIGHTS, and a
+ * width of sub-groups, LANES. A float2 holds the values of a lane's two rows. */
 #ifndef XPU_KERNELS_PANEL_H
 #define XPU_KERNELS_PANEL_H
 
 #include "common.h"
 
 enum {
+    BITS = WEIGHTS == XPU_F16 ? 16 : WEIGHTS == XPU_INT8 ? 8 : 4,
     IS_INTEGER = BITS <= 8,
     CODE_MASK = BITS == 4 ? 0xf : 0xff,
     WORD_COLS = 32 / BITS,

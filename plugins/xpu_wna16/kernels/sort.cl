@@ -1,5 +1,5 @@
-/* sort: one work-group gives each slot a row, and cuts each expert's rows into tiles.
- * Routed slots take their rows in the order of an atomic counter. That varies, but no result depends on a row's place.
+/* sort: one work-group gives each pair a row, and cuts each expert's rows into tiles.
+ * Routed pairs take their rows in the order of an atomic counter. That varies, but no result depends on a row's place.
  * In a shared expert, token t has the t-th row. */
 #include "common.h"
 
@@ -34,18 +34,18 @@ INLINE void lay_out_experts(local uint *counts, uint experts, global xpu_tile *t
 }
 
 KERNEL(XPU_SORT_GROUP_SIZE, XPU_LANES)
-void sort(global const int *ids, global const int *map, global uint *slot_rows, global xpu_tile *tiles, xpu_slots slots,
-          uint tile_rows, uint max_tiles)
+void sort(global const int *ids, global const int *map, global uint *pair_rows, global xpu_tile *tiles,
+          xpu_routing routing, uint tile_rows, uint max_tiles)
 {
     local uint counts[XPU_MAX_BANK_EXPERTS];
-    const uint shared = slots.per_token - slots.top_k, experts = slots.num_experts + shared;
-    const uint routed = slots.tokens * slots.top_k;
+    const uint shared = routing.per_token - routing.top_k, experts = routing.num_experts + shared;
+    const uint routed = routing.tokens * routing.top_k;
 
     for (uint expert = get_local_id(0); expert < experts; expert += XPU_SORT_GROUP_SIZE)
-        counts[expert] = expert < slots.num_experts ? 0 : slots.tokens;
+        counts[expert] = expert < routing.num_experts ? 0 : routing.tokens;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint i = get_local_id(0); i < routed; i += XPU_SORT_GROUP_SIZE) {
-        const int expert = routed_expert(slots, map, ids[i]);
+        const int expert = routed_expert(routing, map, ids[i]);
         if (expert >= 0)
             atomic_inc(&counts[expert]);
     }
@@ -53,11 +53,11 @@ void sort(global const int *ids, global const int *map, global uint *slot_rows, 
     lay_out_experts(counts, experts, tiles, tile_rows, max_tiles);
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint i = get_local_id(0); i < routed; i += XPU_SORT_GROUP_SIZE) {
-        const int expert = routed_expert(slots, map, ids[i]);
+        const int expert = routed_expert(routing, map, ids[i]);
         if (expert >= 0)
-            slot_rows[i + i / slots.top_k * shared] = atomic_inc(&counts[expert]);
+            pair_rows[i + i / routing.top_k * shared] = atomic_inc(&counts[expert]);
     }
-    for (uint token = get_local_id(0); token < slots.tokens; token += XPU_SORT_GROUP_SIZE)
+    for (uint token = get_local_id(0); token < routing.tokens; token += XPU_SORT_GROUP_SIZE)
         for (uint i = 0; i < shared; i++)
-            slot_rows[token * slots.per_token + slots.top_k + i] = counts[slots.num_experts + i] + token;
+            pair_rows[token * routing.per_token + routing.top_k + i] = counts[routing.num_experts + i] + token;
 }

@@ -1,4 +1,4 @@
-/* stage: a work-group gathers one slot's row, pads it, scales it into f16's range and writes it as XMX operands. */
+/* stage: a work-group gathers one pair's row, pads it, scales it into f16's range and writes it as XMX operands. */
 #include "common.h"
 
 /* The sum over each run of `items` lanes, a power of two. */
@@ -14,14 +14,14 @@ INLINE float sum_runs(float value, uint items)
 
 KERNEL(XPU_GROUP_SIZE, XPU_LANES)
 void stage(global const int *columns, global const void *values, global const int *ids, global const int *map,
-           global const float *weights, global const uint *slot_rows, global half *staged, global float *row_factors,
-           global float *span_sums, xpu_layout layout, xpu_input input, xpu_slots slots)
+           global const float *weights, global const uint *pair_rows, global half *staged, global float *row_factors,
+           global float *span_sums, xpu_layout layout, xpu_input input, xpu_routing routing)
 {
     const uint choice = get_group_id(0), token = get_group_id(1);
-    const int expert = slot_expert(slots, ids, map, token, choice);
+    const int expert = pair_expert(routing, ids, map, token, choice);
     if (expert < 0)
         return;
-    const uint row = slot_rows[token * slots.per_token + choice], from = input.by_token ? token : row;
+    const uint row = pair_rows[token * routing.per_token + choice], from = input.by_token ? token : row;
     const uint cols = layout.steps * XPU_STEP_COLS, start = get_local_id(0) * XPU_ITEM_COLS;
     if (columns)
         columns += (ulong)expert * cols;
@@ -49,5 +49,5 @@ void stage(global const int *columns, global const void *values, global const in
             span_sums[xpu_span_sum_index(row, col >> span_shift, layout.spans)] = sum;
     }
     if (get_local_id(0) == 0)
-        row_factors[row] = as_float(exponent << 23) * slot_input_weight(slots, input, weights, token, choice);
+        row_factors[row] = as_float(exponent << 23) * pair_input_weight(routing, input, weights, token, choice);
 }

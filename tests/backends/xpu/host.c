@@ -80,13 +80,13 @@ static void run_on_a_hosts_list(const sample *layer, uint32_t count)
     const moe_device_info *info = moe_device_get_info(layer->device);
     batch tokens = sample_batch(layer, count, ROUTING_UNIFORM, 7);
     const size_t values = (size_t)count * tokens.hidden_size;
-    const size_t slots = (size_t)count * tokens.top_k;
+    const size_t pairs = (size_t)count * tokens.top_k;
     uint16_t *input = allocate(values, sizeof *input);
     uint16_t *output = allocate(values, sizeof *output);
     assert_ok(moe_convert(MOE_BF16, input, MOE_F32, tokens.input, values, &error));
 
     const void *from[] = {input, tokens.ids, tokens.weights};
-    const size_t bytes[] = {2 * values, 4 * slots, 4 * slots, 2 * values,
+    const size_t bytes[] = {2 * values, 4 * pairs, 4 * pairs, 2 * values,
                             moe_layer_workspace_bytes(layer->layer, count)};
     void *arrays[MOE_COUNT_OF(bytes)];
     for (size_t i = 0; i < MOE_COUNT_OF(bytes); i++)
@@ -138,6 +138,45 @@ static void a_host_brings_its_context(void **state)
     sample_close(&theirs);
     moe_device_close(device);
     assert_ze(zeContextDestroy(context)); /* still the host's, and empty */
+}
+
+/* Nothing runs until the host waits, so without a wait for its list the first run would see the new weights. */
+static void an_update_waits_for_the_hosts_list(void **state)
+{
+    (void)state;
+    moe_layer_config config = small_config();
+    const moe_shared_expert apart = MOE_INIT(moe_shared_expert, .intermediate_size = 32, .format = *config.formats);
+    config.flags = MOE_LAYER_MUTABLE | MOE_LAYER_KEEP_SHARED_APART;
+    config.shared = &apart;
+    sample layer;
+    sample_open(&layer, gpus[PVC], config);
+    layer.config.flags = 0; /* for the reference */
+    const moe_device_info *info = moe_device_get_info(layer.device);
+    const host_queue queue = queue_open(info->native_context, info->native_device);
+    moe_weights after = synthetic_open(&layer.config, (synthetic_options){.seed = 2});
+    batch tokens = sample_batch(&layer, 3, ROUTING_UNIFORM, 1);
+    call run;
+    assert_ok(call_open(&run, layer.device, layer.layer, &tokens, &error));
+    run.args.stream = queue.list;
+    assert_ok(call_enqueue(&run, &error));
+    assert_ok(moe_layer_set_weights(layer.layer, &after, queue.list, &error));
+    float output[3 * 64];
+    assert_ok(call_read(&run, 0, 3, output, &error));
+    sample_judge(&layer, &tokens, output);
+
+    /* Two banks read the input, so a run in place starts with a copy of it, on the same list. */
+    run.args.output = (void *)run.args.input;
+    assert_ok(call_enqueue(&run, &error));
+    queue_finish_and_close(queue);
+    uint16_t codes[MOE_COUNT_OF(output)];
+    assert_ok(moe_device_download(layer.device, codes, run.args.output, sizeof codes, &error));
+    assert_ok(moe_convert(MOE_F32, output, MOE_BF16, codes, MOE_COUNT_OF(output), &error));
+    synthetic_close(&layer.weights);
+    layer.weights = after;
+    sample_judge(&layer, &tokens, output);
+    call_close(&run);
+    batch_free(&tokens);
+    sample_close(&layer);
 }
 
 static void a_null_stream_is_refused(void **state)
@@ -262,10 +301,13 @@ static void prepare_survives_every_failure(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(devices_are_described),         cmocka_unit_test(the_validation_layer_is_on),
-        cmocka_unit_test(a_host_brings_its_context),     cmocka_unit_test(a_null_stream_is_refused),
-        cmocka_unit_test(threads_share_a_layer),         cmocka_unit_test(threads_share_the_devices_stream),
-        cmocka_unit_test(prepare_survives_every_failure)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(devices_are_described),
+                                       cmocka_unit_test(the_validation_layer_is_on),
+                                       cmocka_unit_test(a_host_brings_its_context),
+                                       cmocka_unit_test(a_null_stream_is_refused),
+                                       cmocka_unit_test(threads_share_a_layer),
+                                       cmocka_unit_test(threads_share_the_devices_stream),
+                                       cmocka_unit_test(an_update_waits_for_the_hosts_list),
+                                       cmocka_unit_test(prepare_survives_every_failure)};
     return cmocka_run_group_tests(tests, open_devices, close_devices);
 }

@@ -8,6 +8,22 @@
 #define SHORT_TILES "sort stage gemm stage gemm combine "
 #define TALL_TILES "sort stage gemm+ stage gemm+ combine "
 
+/* Runs a batch, and gives its launches with grouped_gemm_int4_f16_m32_xmx16 and the like cut down to "gemm". */
+static const char *families(const sample *layer, uint32_t tokens, routing kind)
+{
+    static char cut[4096];
+    char *to = cut;
+    for (const char *from = sample_check(layer, tokens, kind); *from;) {
+        if (strncmp(from, "grouped_", strlen("grouped_")) == 0) {
+            to = mempcpy(to, from + strlen("grouped_"), strlen("gemm"));
+            from += strcspn(from, "+ ");
+        }
+        *to++ = *from++;
+    }
+    *to = '\0';
+    return cut;
+}
+
 static void layouts_match_hand_worked_places(void **state)
 {
     (void)state;
@@ -32,10 +48,10 @@ static void tokens_choose_the_kernels(void **state)
     for (int gpu = PVC; gpu <= BMG; gpu++) {
         sample layer;
         sample_open(&layer, gpus[gpu], small_config());
-        assert_string_equal(sample_check(&layer, 4, ROUTING_UNIFORM), VECTOR);
-        assert_string_equal(sample_check(&layer, 5, ROUTING_UNIFORM), SHORT_TILES);
-        assert_string_equal(sample_check(&layer, 48, ROUTING_UNIFORM), SHORT_TILES);
-        assert_string_equal(sample_check(&layer, 49, ROUTING_UNIFORM), TALL_TILES);
+        assert_string_equal(families(&layer, 4, ROUTING_UNIFORM), VECTOR);
+        assert_string_equal(families(&layer, 5, ROUTING_UNIFORM), SHORT_TILES);
+        assert_string_equal(families(&layer, 48, ROUTING_UNIFORM), SHORT_TILES);
+        assert_string_equal(families(&layer, 49, ROUTING_UNIFORM), TALL_TILES);
         sample_close(&layer);
     }
 }
@@ -44,11 +60,11 @@ static void expect_kernels(int gpu, moe_layer_config config, uint32_t tokens, ro
 {
     sample layer;
     sample_open(&layer, gpus[gpu], config);
-    assert_string_equal(sample_check(&layer, tokens, kind), kernels);
+    assert_string_equal(families(&layer, tokens, kind), kernels);
     sample_close(&layer);
 }
 
-static void slots_that_seldom_meet_are_not_sorted(void **state)
+static void pairs_that_seldom_meet_are_not_sorted(void **state)
 {
     (void)state;
     moe_layer_config config = small_config();
@@ -109,7 +125,7 @@ static void groups_of_any_size(void **state)
     }
 }
 
-/* An expert of 8 MiB is packed by several tasks, and nine of them need the relaxed limit on an allocation. */
+/* An expert of 8 MiB is uploaded in pieces, and nine of them need the relaxed limit on an allocation. */
 static void large_matrices(void **state)
 {
     (void)state;
@@ -122,7 +138,7 @@ static void large_matrices(void **state)
     expect_kernels(PVC, config, 1, ROUTING_LAST_EXPERTS, VECTOR);
 }
 
-/* With 8 routed slots and a shared one, a pass of the experts is 3648 tokens. */
+/* With 8 routed pairs and a shared one, a pass of the experts is 3648 tokens. */
 static void long_batches_go_in_passes(void **state)
 {
     (void)state;
@@ -136,7 +152,7 @@ static void long_batches_go_in_passes(void **state)
     config.shared = &shared;
     sample layer;
     sample_open(&layer, gpus[PVC], config);
-    assert_string_equal(sample_check(&layer, 3651, ROUTING_LOGITS), "route " TALL_TILES VECTOR);
+    assert_string_equal(families(&layer, 3651, ROUTING_LOGITS), "route " TALL_TILES VECTOR);
     sample_close(&layer);
 }
 
@@ -155,8 +171,8 @@ static void the_router_and_projections_go_in_passes(void **state)
     config.latent = &latent;
     sample layer;
     sample_open(&layer, gpus[MTL], config);
-    assert_contains(sample_check(&layer, 32770, ROUTING_HIDDEN_STATES), "gemv route gemv route ");
-    assert_contains(sample_check(&layer, 32770, ROUTING_LOGITS), "route route gemv combine gemv combine ");
+    assert_contains(families(&layer, 32770, ROUTING_HIDDEN_STATES), "gemv route gemv route ");
+    assert_contains(families(&layer, 32770, ROUTING_LOGITS), "route route gemv combine gemv combine ");
     sample_close(&layer);
 }
 
@@ -164,7 +180,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(layouts_match_hand_worked_places),
                                        cmocka_unit_test(tokens_choose_the_kernels),
-                                       cmocka_unit_test(slots_that_seldom_meet_are_not_sorted),
+                                       cmocka_unit_test(pairs_that_seldom_meet_are_not_sorted),
                                        cmocka_unit_test(f32_and_gpus_without_xmx_keep_to_the_vector_kernel),
                                        cmocka_unit_test(batch_invariance_keeps_to_xmx),
                                        cmocka_unit_test(activation_order_parts_gate_from_up),

@@ -11,12 +11,11 @@
 
 typedef struct module {
     const char *name;
-    const char *entry;
     const char *options;
     const char *path;
 } module;
 
-#define MODULE(name, entry, options, path) {#name, entry, options, path},
+#define MODULE(name, options, path) {#name, options, path},
 static const module modules[] = {
 #include "modules.inc"
 };
@@ -49,7 +48,7 @@ static void modules_are_valid(void **state)
         run((const char *[]){SPIRV_VAL, "--target-env", "opencl2.2", modules[i].path, NULL});
 }
 
-/* The number after `mark` in the module's name, as in gemm_w4_l16_m32. */
+/* The number after `mark` in the module's name, as in grouped_gemm_int4_f16_m32_xmx16. */
 static unsigned parameter(const module *kernel, const char *mark)
 {
     const char *found = strstr(kernel->name, mark);
@@ -58,12 +57,18 @@ static unsigned parameter(const module *kernel, const char *mark)
 
 static bool is_gemm(const module *kernel)
 {
-    return strcmp(kernel->entry, "gemm") == 0;
+    return strstr(kernel->name, "_gemm_");
+}
+
+/* 0 for a kernel that reads no panel. */
+static unsigned lanes_of(const module *kernel)
+{
+    return parameter(kernel, is_gemm(kernel) ? "_xmx" : "_simd");
 }
 
 static bool loads(const gpu *device, const module *kernel)
 {
-    const unsigned lanes = parameter(kernel, "_l");
+    const unsigned lanes = lanes_of(kernel);
     return !lanes || lanes == device->xmx_lanes || (!device->xmx_lanes && !is_gemm(kernel) && lanes == 16);
 }
 
@@ -99,7 +104,7 @@ static void check_assembly(const gpu *device, const module *kernel, const char *
     if (count(assembly, "//.spill size") || count(assembly, "//.private memory size"))
         fail_msg("%s spills, or keeps an array in memory", kernel->name);
     /* A transposed load, or its forerunner. */
-    if (parameter(kernel, "_l") && !count(assembly, "t.a64") && !count(assembly, "a64 aligned oword block read") &&
+    if (lanes_of(kernel) && !count(assembly, "t.a64") && !count(assembly, "a64 aligned oword block read") &&
         !count(assembly, "a64 unaligned oword block read"))
         fail_msg("%s has no block reads", kernel->name);
     /* Two fragments and two sides for each block of 8 rows, in a loop for whole tiles and in one for half tiles. */

@@ -62,7 +62,7 @@ typedef struct argument {
 /* A launch copies this whole. */
 struct _ze_kernel_handle_t {
     ze_module_handle_t module;
-    char name[32];
+    char name[64];
     uint32_t global_pointers; /* a bit for each argument that is one */
     size_t group_size[3];
     argument arguments[MAX_ARGUMENTS];
