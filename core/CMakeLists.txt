@@ -3,7 +3,7 @@
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS base/*.c quant/*.c runtime/*.c)
-add_library(moe SHARED ${sources})
+add_library(moe SHARED open.c ${sources})
 add_library(moe::moe ALIAS moe)
 set_target_properties(moe PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -166,7 +166,7 @@ static moe_status time_layer(bench *self, const moe_layer_config *config, const 
                          .routing = self->routing,
                          .replays = parsed->replays,
                          .quantizing = quantizing_parts(chosen.plan)};
-        load.tolerance = tolerance_for(config, load.quantizing, chosen.device);
+        load.tolerance = tolerance_for(config, load.quantizing);
         status = workload_open(&load, error);
         if (status == MOE_OK)
             status = (parsed->sweep ? sweep_rows : time_rows)(self, &load, &names, error);

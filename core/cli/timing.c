@@ -78,9 +78,9 @@ static uint32_t mark_touched(const graph *self, uint32_t index, bool *touched)
 {
     batch routes = batch_window(&self->routes, index * self->tokens, self->tokens);
     uint32_t count = 0;
-    for (size_t slot = 0; slot < (size_t)routes.tokens * routes.top_k; slot++) {
-        count += !touched[routes.ids[slot]];
-        touched[routes.ids[slot]] = true;
+    for (size_t pair = 0; pair < (size_t)routes.tokens * routes.top_k; pair++) {
+        count += !touched[routes.ids[pair]];
+        touched[routes.ids[pair]] = true;
     }
     return count;
 }
@@ -167,11 +167,11 @@ static void separate_calls(graph *self)
         uint32_t group = (self->num_calls - 1 - i) / self->num_copies % self->num_groups;
         uint32_t taken = group * (routes.num_experts / self->num_groups);
         uint32_t places[MOE_MAX_EXPERTS] = {0}; /* in `order`, from 1 */
-        for (size_t slot = 0; slot < (size_t)routes.tokens * routes.top_k; slot++) {
-            uint32_t *place = &places[routes.ids[slot]];
+        for (size_t pair = 0; pair < (size_t)routes.tokens * routes.top_k; pair++) {
+            uint32_t *place = &places[routes.ids[pair]];
             if (*place == 0)
                 *place = ++taken;
-            routes.ids[slot] = order[*place - 1];
+            routes.ids[pair] = order[*place - 1];
         }
     }
 }
@@ -260,9 +260,9 @@ static moe_status load_graph(graph *self, moe_error *error)
     }
     if (!self->routes.ids)
         return MOE_OK;
-    size_t slots = (size_t)self->routes.tokens * self->routes.top_k;
-    MOE_TRY(upload_new(load->device, self->routes.ids, slots * sizeof(int32_t), &self->ids, error));
-    return upload_new(load->device, self->routes.weights, slots * sizeof(float), &self->weights, error);
+    size_t pairs = (size_t)self->routes.tokens * self->routes.top_k;
+    MOE_TRY(upload_new(load->device, self->routes.ids, pairs * sizeof(int32_t), &self->ids, error));
+    return upload_new(load->device, self->routes.weights, pairs * sizeof(float), &self->weights, error);
 }
 
 static moe_status enqueue_calls(void *context, moe_error *error)
@@ -270,14 +270,14 @@ static moe_status enqueue_calls(void *context, moe_error *error)
     const graph *self = context;
     const moe_layer_config *config = self->load->config;
     size_t row_bytes = (size_t)config->hidden_size * moe_dtype_bits(config->dtype) / 8;
-    size_t slots = (size_t)self->tokens * config->top_k;
+    size_t pairs = (size_t)self->tokens * config->top_k;
     for (size_t i = 0; i < self->num_calls; i++) {
         moe_run_args args = self->memory.args;
         args.num_tokens = self->tokens;
         args.input = self->memory.input + i * self->row_step * row_bytes;
         if (self->ids) {
-            args.expert_ids = (const int32_t *)self->ids + i * slots;
-            args.expert_weights = (const float *)self->weights + i * slots;
+            args.expert_ids = (const int32_t *)self->ids + i * pairs;
+            args.expert_weights = (const float *)self->weights + i * pairs;
         }
         MOE_TRY(moe_layer_run(self->load->copies[i % self->num_copies], &args, error));
     }

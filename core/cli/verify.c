@@ -22,6 +22,7 @@ static void record(tally *total, const char *backend, const char *name, const ca
     put_text(entry, "backend", backend);
     put_text(entry, "case", name);
     if (!skipped) {
+        put_text(entry, "variant", *result->variant ? result->variant : NULL);
         put_real(entry, "error", result->error);
         put_real(entry, "tolerance", result->tolerance);
         put_flag(entry, "passed", result->outcome == OUTCOME_PASSED);
@@ -32,11 +33,13 @@ static void record(tally *total, const char *backend, const char *name, const ca
 
 static void say_result(const char *indent, const char *name, int width, const case_result *result)
 {
+    const char *with = *result->variant ? " with " : "";
     if (result->outcome == OUTCOME_PASSED)
-        say("%s%-*s passed, with error %.2g (at most %g)", indent, width, name, result->error, result->tolerance);
+        say("%s%-*s passed%s%s, with error %.2g (at most %g)", indent, width, name, with, result->variant,
+            result->error, result->tolerance);
     else
-        say("%s%-*s %s: %s", indent, width, name, result->outcome == OUTCOME_FAILED ? "FAILED" : "skipped",
-            result->reason.message);
+        say("%s%-*s %s%s%s: %s", indent, width, name, result->outcome == OUTCOME_FAILED ? "FAILED" : "skipped", with,
+            result->variant, result->reason.message);
 }
 
 /* The next backend to verify, from `*index` on, after recording those that cannot be used. `reference` is the
@@ -200,7 +203,7 @@ static moe_status verify_backend(session *self, const moe_backend_info *backend,
     if (status == MOE_ERROR_UNSUPPORTED)
         result->outcome = OUTCOME_SKIPPED;
     uint32_t quantizing = quantizing_parts(plan);
-    result->tolerance = tolerance_for(&layer->config, quantizing, device);
+    result->tolerance = tolerance_for(&layer->config, quantizing);
     moe_status reference_status = expect(self, layer, tokens, quantizing, expected, error);
     if (status == MOE_OK)
         status = reference_status;

@@ -1,4 +1,5 @@
-/* The table of services that plugins are given. */
+#include "runtime/host.h"
+
 #include "base/error.h"
 #include "base/sized.h"
 #include "base/threads.h"

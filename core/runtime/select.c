@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "base/numeric.h"
 #include "runtime/plan.h"
-#include "verify/self_check/check.h"
 
 #include <stdlib.h>
 
@@ -73,7 +72,7 @@ static moe_status judge(const moe_op *op, moe_device *device, const moe_backend 
     asked.config.flags = (op->config.flags & ~(uint32_t)MOE_OP_FORCED) | (forced ? MOE_OP_FORCED : 0);
     moe_op_link(&asked);
     probe(&asked, backend, reason);
-    return check && !reason->message[0] ? moe_self_check(&asked, device, backend, reason, error) : MOE_OK;
+    return check && !reason->message[0] ? device->runtime->check(&asked, device, backend, reason, error) : MOE_OK;
 }
 
 static int is_on(const moe_backend *backend, const moe_device *device)

@@ -1,7 +1,7 @@
 # The self-check is part of the library. The conformance suite reaches the library through its public headers, and serves
 # both the command and the tests.
 
-target_sources(moe PRIVATE self_check/check.c self_check/sample.c self_check/trial.c)
+target_sources(moe PRIVATE self_check/check.c self_check/runner.c self_check/sample.c self_check/trial.c)
 
 add_library(moe_harness STATIC
   basics.c

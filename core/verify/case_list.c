@@ -118,6 +118,8 @@ void add_case(case_list *list, const char *format, test_case entry, const char *
         entry.layer_flags |= MOE_LAYER_MUTABLE;
     if (!entry.dtype)
         entry.flags |= CASE_ANY_DTYPE;
+    if (!entry.hidden && !entry.intermediate)
+        entry.flags |= CASE_ANY_SIZE;
     if (strncmp(entry.name, "router/", strlen("router/")) == 0)
         entry.flags |= CASE_OWN_ROUTER;
     entry.dtype = or_else(entry.dtype, MOE_BF16);
@@ -132,4 +134,13 @@ void add_case(case_list *list, const char *format, test_case entry, const char *
     if (list->cases)
         list->cases[list->count] = entry;
     list->count++;
+}
+
+void allow_any_format(case_list *list, size_t first, const char *format)
+{
+    const moe_expert_format named = same_formats(format);
+    for (size_t i = first; list->cases && i < list->count; i++) {
+        if (!list->cases[i].odd_format.up.element && memcmp(&list->cases[i].format, &named, sizeof named) == 0)
+            list->cases[i].flags |= CASE_ANY_FORMAT;
+    }
 }

@@ -23,6 +23,9 @@ uint32_t or_else(uint32_t value, uint32_t fallback);
 void add_case(case_list *list, const char *format, test_case entry, const char *what, ...)
     __attribute__((format(printf, 4, 5)));
 
+/* Lets another format stand in for this one, in the cases from `first` on that have it alone. */
+void allow_any_format(case_list *list, size_t first, const char *format);
+
 /* For a function that has a `list` and a `format`. */
 #define ADD(what, ...) add_case(list, format, (test_case){__VA_ARGS__}, "%s", what)
 

@@ -249,6 +249,8 @@ static void add_hazards(case_list *list)
         ADD("range/activation-past-f16", .dtype = MOE_F16, .weights = {.inner_gain = 300, .down_gain = 0.01F},
             .tokens = {2, 43, 150});
         ADD("range/activation-past-f16-in-bf16", .weights.inner_gain = 300);
+        ADD("int8-inputs/gpt-oss", .activation = gpt_oss, .layer_flags = MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_BIAS,
+            .hidden = 256, .intermediate = 160, .weights.inner_gain = 3);
         ADD("int8-inputs/allowed", .hidden = 256, .intermediate = 160, .layer_flags = MOE_LAYER_ALLOW_INT8_INPUTS);
     }
     const char *const tiny[] = {"fp8-block", "mxfp4", "int4-g32"};
@@ -433,6 +435,7 @@ static void add_all(case_list *list)
 {
     add_formats(list);
     add_mixtures(list);
+    size_t first = list->count;
     for (size_t i = 0; i < MOE_COUNT_OF(kernel_formats); i++) {
         add_rows(list, kernel_formats[i]);
         add_widths(list, kernel_formats[i]);
@@ -445,6 +448,7 @@ static void add_all(case_list *list)
         add_routers(list, feature_formats[i]);
         add_shards(list, feature_formats[i]);
     }
+    allow_any_format(list, first, "mxfp4");
     for (size_t i = 0; i < num_case_formats; i++) {
         if (case_formats[i].format.element == MOE_FP8_E4M3 && case_formats[i].format.input_element)
             add_fp8_inputs(list, case_formats[i].name);
@@ -454,7 +458,9 @@ static void add_all(case_list *list)
     add_hazards(list);
     add_linear(list);
     add_silu_quantize(list);
+    first = list->count;
     add_engine_cases(list);
+    allow_any_format(list, first, "mxfp4");
 }
 
 case_list conformance_cases(const char *const *globs, size_t num_globs, bool only_small)

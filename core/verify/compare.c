@@ -5,9 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* One row has fewer terms to average over than the whole, so its error scatters more. */
-static const double row_allowance = 3;
-
 /* The experts that a batch uses, renumbered from 0. */
 typedef struct excerpt {
     const moe_weights *whole;
@@ -173,82 +170,23 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
     return status;
 }
 
-static bool is_quantized(const moe_expert_format *format)
+double tolerance_for(const moe_layer_config *config, uint32_t quantizing)
 {
-    return format->gate.scale_type || format->up.scale_type || format->down.scale_type;
-}
-
-/* Rounding to bf16 costs 0.0017 each time, and a layer may round its weights, its activation, each expert's output
- * and the sum. An int8 block costs 0.005, at the input of each product. f32 sums of 14336 terms stay under 1e-5.
- * Against quantized weights, f32 activations need only keep 16 bits, which costs a layer 5e-5.
- * With FP8 inputs, an activation that is 0.1% off takes the next code, 9% away, once in 90 times: 0.009. Leaving them
- * unquantized would be 0.04 away. FP4 inputs would be 0.2 away; their codes agree, as the sums before them do. */
-double tolerance_for(const moe_layer_config *config, uint32_t quantizing, const moe_device *device)
-{
-    if (quantizing)
-        return 2e-2;
-    /* A checkpoint that declares FP4 inputs has accepted their error. Only this device is given them. */
-    if (config->formats[0].up.input_element == MOE_FP4_E2M1 && strcmp(moe_device_get_info(device)->arch, "gfx950") == 0)
-        return 0.35;
-    if (config->flags & MOE_LAYER_ALLOW_INT8_INPUTS)
-        return 2e-2;
-    if (config->dtype != MOE_F32)
-        return 1e-2;
-    bool quantized = config->shared && is_quantized(&config->shared->format);
+    bool quantized = config->shared && moe_has_quantized_weights(&config->shared->format);
     for (uint32_t i = 0; i < config->num_formats; i++)
-        quantized |= is_quantized(&config->formats[i]);
-    return quantized ? 1e-4 : 2e-5;
-}
-
-typedef struct distance {
-    double error;
-    double row_error; /* of the worst token */
-    uint32_t row;
-} distance;
-
-static double relative(double squared_difference, double squared_size)
-{
-    return squared_difference == 0 ? 0 : sqrt(squared_difference / squared_size);
-}
-
-static distance measure_distance(const float *actual, const float *expected, uint32_t rows, uint32_t cols)
-{
-    double total_size = 0;
-    for (size_t i = 0; i < (size_t)rows * cols; i++)
-        total_size += (double)expected[i] * expected[i];
-
-    distance result = {0};
-    double total_difference = 0;
-    for (uint32_t row = 0; row < rows; row++) {
-        double difference = 0;
-        double size = 0;
-        for (size_t i = (size_t)row * cols; i < (size_t)(row + 1) * cols; i++) {
-            double gap = (double)actual[i] - expected[i];
-            difference += gap * gap;
-            size += (double)expected[i] * expected[i];
-        }
-        total_difference += difference;
-        /* A row whose terms cancel keeps their rounding errors, so it counts as a quarter of a typical row at least. */
-        double row_error = relative(difference, fmax(size, total_size / rows / 16));
-        if (!(row_error <= result.row_error) && !isnan(result.row_error)) {
-            result.row_error = row_error;
-            result.row = row;
-        }
-    }
-    result.error = relative(total_difference, total_size);
-    return result;
+        quantized |= moe_has_quantized_weights(&config->formats[i]);
+    if (config->latent)
+        quantized |= config->latent->in.scale_type || config->latent->out.scale_type;
+    return moe_tolerance(config->dtype, quantized, quantizing || config->flags & MOE_LAYER_ALLOW_INT8_INPUTS);
 }
 
 moe_status judge_output(const float *actual, const float *expected, const batch *tokens, double tolerance,
                         double *largest, moe_error *error)
 {
-    distance found = measure_distance(actual, expected, tokens->tokens, batch_output_size(tokens));
+    moe_distance found = moe_measure_distance(actual, expected, tokens->tokens, batch_output_size(tokens));
     if (!(found.error <= *largest))
         *largest = found.error;
-    if (found.error <= tolerance && found.row_error <= row_allowance * tolerance)
-        return MOE_OK;
-    return report(error, MOE_ERROR_DEVICE, "error %.3g (at most %g); worst row %u with %.3g (at most %g)", found.error,
-                  tolerance, found.row, found.row_error, row_allowance * tolerance);
+    return moe_judge_distance(found, tolerance, error);
 }
 
 moe_status judge_bits(const float *one, const float *other, const batch *tokens, const char *when, moe_error *error)

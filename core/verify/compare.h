@@ -3,6 +3,7 @@
 #define MOE_VERIFY_COMPARE_H
 
 #include "batch.h"
+#include "tolerance.h"
 
 /* The kinds of part whose backends quantize their inputs, as bits: 1 << MOE_PART_EXPERTS and so on. A fused shared
  * expert counts as MOE_PART_SHARED too. */
@@ -16,10 +17,9 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
                             float *output, moe_error *error);
 
 /* The largest relative L2 error that a layer may have, against a reference with the same `quantizing`. */
-double tolerance_for(const moe_layer_config *config, uint32_t quantizing, const moe_device *device);
+double tolerance_for(const moe_layer_config *config, uint32_t quantizing);
 
-/* Fails unless the relative L2 error of a batch's output is within the tolerance, and that of each token within three
- * times as much. A NaN fails. Raises `*largest` to the error. */
+/* Holds a batch's output to the comparison of tolerance.h. Raises `*largest` to the error. */
 moe_status judge_output(const float *actual, const float *expected, const batch *tokens, double tolerance,
                         double *largest, moe_error *error);
 

@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* 10,000 times the median magnitude of the other channels. */
+static const float outlier_size = 6900;
+
 moe_layer_config config_of(const test_case *entry, moe_expert_format *formats)
 {
     for (uint32_t expert = 0; expert < entry->experts; expert++)
@@ -72,8 +75,7 @@ moe_status planned_open(planned_case *self, const char *backend, moe_error *erro
         self->quantizing |= quantizing_parts(self->plans[rank]);
     }
     /* Every rounding of the fused op is specified. */
-    self->result->tolerance =
-        entry->fused.struct_size ? 0 : tolerance_for(&self->config, self->quantizing, self->device);
+    self->result->tolerance = entry->fused.struct_size ? 0 : tolerance_for(&self->config, self->quantizing);
     return MOE_OK;
 }
 
@@ -114,6 +116,10 @@ batch planned_draw(const planned_case *self, uint32_t count)
     size_t values = (size_t)count * tokens.hidden_size;
     for (size_t i = 0; entry->input_gain != 0 && i < values; i++)
         tokens.input[i] *= entry->input_gain;
+    for (size_t i = 0; entry->weights.flags & SYNTHETIC_OUTLIERS && i < values; i++) {
+        if (is_outlier_channel((uint32_t)(i % tokens.hidden_size)))
+            tokens.input[i] = copysignf(outlier_size, tokens.input[i]) + 100 * tokens.input[i];
+    }
     round_to(tokens.dtype, tokens.input, values);
     return tokens;
 }

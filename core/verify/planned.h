@@ -15,6 +15,7 @@ typedef struct case_result {
     double error; /* the largest relative L2 error of its runs */
     double tolerance;
     moe_error reason; /* unless it passed */
+    char variant[80]; /* such as "f32, bf16 weights", if it ran otherwise than its name says */
 } case_result;
 
 /* The whole layer of a case. It points into the case and into `formats`, which has room for one for each expert. */

@@ -14,7 +14,8 @@ typedef struct pool {
     void *items;
     size_t count;
     size_t item_bytes;
-    size_t row_step; /* in items */
+    size_t row_step; /* in items, as is the next */
+    size_t expert_step;
 } pool;
 
 /* What a matrix is, apart from its numbers. */
@@ -108,7 +109,8 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
 
 static pool pool_new(uint32_t experts, size_t rows, size_t row_items, size_t item_bytes)
 {
-    pool result = {.item_bytes = item_bytes, .row_step = MOE_MIN(row_items, POOL_ITEMS / rows)};
+    pool result = {
+        .item_bytes = item_bytes, .row_step = MOE_MIN(row_items, POOL_ITEMS / rows), .expert_step = EXPERT_STEP};
     result.count = (size_t)experts * EXPERT_STEP + (rows - 1) * result.row_step + row_items;
     result.items = allocate(result.count, item_bytes);
     return result;
@@ -118,7 +120,7 @@ static moe_array pool_window(const pool *source, uint32_t expert, moe_dtype type
 {
     if (!source->items)
         return (moe_array){0};
-    return (moe_array){.data = (const char *)source->items + (size_t)expert * EXPERT_STEP * source->item_bytes,
+    return (moe_array){.data = (const char *)source->items + expert * source->expert_step * source->item_bytes,
                        .row_stride_bytes = (int64_t)(source->row_step * source->item_bytes),
                        .col_stride_bytes = (int64_t)source->item_bytes,
                        .type = type};
@@ -140,12 +142,32 @@ static void fill_bytes(pool *target, uint64_t *state)
         bytes[i] = (uint8_t)random_bits(state);
 }
 
+/* Each expert's window starts a whole row after the last one's, so that columns stay columns. */
+static void fill_around_outliers(stock *target, uint64_t *state)
+{
+    const outline *shape = &target->outline;
+    pool *codes = &target->codes;
+    *codes = (pool){.count = (size_t)(shape->rows + shape->experts) * shape->cols,
+                    .item_bytes = sizeof(uint16_t),
+                    .row_step = shape->cols,
+                    .expert_step = shape->cols};
+    codes->items = allocate(codes->count, codes->item_bytes);
+    for (size_t i = 0; i < codes->count; i++) {
+        float size = is_outlier_channel((uint32_t)(i % shape->cols)) ? 0.01F : 1;
+        moe_store_float(MOE_BF16, codes->items, i, size * shape->deviation * random_bell(state));
+    }
+}
+
 /* Fills in the codes, and returns the deviation of their values. */
 static float fill_codes(stock *target, uint32_t flags, uint64_t *state)
 {
     const outline *shape = &target->outline;
     moe_dtype element = shape->format.element;
     uint32_t bits = moe_dtype_bits(element);
+    if (flags & SYNTHETIC_OUTLIERS && shape->role <= MOE_ROLE_UP) {
+        fill_around_outliers(target, state);
+        return shape->deviation;
+    }
     pool *codes = &target->codes;
     *codes = pool_new(shape->experts, shape->rows, bits == 4 ? (shape->cols + 1) / 2 : shape->cols, (bits + 7) / 8);
     if (bits > 8) {

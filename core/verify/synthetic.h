@@ -8,13 +8,21 @@
 #include "basics.h"
 
 enum {
-    SYNTHETIC_SAME_MAPS = 1 << 0,       /* gate and up have the same activation order */
-    SYNTHETIC_NEGATIVE_SCALES = 1 << 1, /* half of the scales, as AutoRound writes them */
-    SYNTHETIC_TINY_SCALES = 1 << 2,     /* near 1e-23, in every third expert */
-    SYNTHETIC_SUBNORMAL = 1 << 3,       /* FP8 codes and FP8 scales lie around the smallest normal number */
-    SYNTHETIC_UNQUANTIZED = 1 << 4,     /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
-    SYNTHETIC_OWN_INPUT_SCALES = 1 << 5 /* static ones differ from matrix to matrix */
+    SYNTHETIC_SAME_MAPS = 1 << 0,        /* gate and up have the same activation order */
+    SYNTHETIC_NEGATIVE_SCALES = 1 << 1,  /* half of the scales, as AutoRound writes them */
+    SYNTHETIC_TINY_SCALES = 1 << 2,      /* near 1e-23, in every third expert */
+    SYNTHETIC_SUBNORMAL = 1 << 3,        /* FP8 codes and FP8 scales lie around the smallest normal number */
+    SYNTHETIC_UNQUANTIZED = 1 << 4,      /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
+    SYNTHETIC_OWN_INPUT_SCALES = 1 << 5, /* static ones differ from matrix to matrix */
+    SYNTHETIC_OUTLIERS = 1 << 6 /* with SYNTHETIC_UNQUANTIZED: gate and up are 100 times smaller in outlier channels */
 };
+
+/* Trained models have a few channels whose activations dwarf the rest. These four lie at different places in a group.
+ */
+static inline bool is_outlier_channel(uint32_t channel)
+{
+    return channel == 5 || channel == 638 || channel == 1184 || channel == 2047;
+}
 
 typedef struct synthetic_options {
     uint64_t seed;

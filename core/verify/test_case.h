@@ -18,7 +18,10 @@ enum {
     CASE_IN_PLACE = 1 << 8,    /* the output is the input */
     CASE_WORKSPACES = 1 << 9,  /* run again from workspaces whose contents a kernel could take for its own */
     CASE_OWN_ROUTER = 1 << 10, /* it is about the router, so another backend's will not do */
-    CASE_ANY_DTYPE = 1 << 11,  /* it named no dtype, so a backend that refuses bf16 gets f16 or f32 */
+    /* What the case is not about. A backend that refuses the case is offered others in their place. */
+    CASE_ANY_DTYPE = 1 << 11,
+    CASE_ANY_SIZE = 1 << 12,
+    CASE_ANY_FORMAT = 1 << 13,
     CASE_MAX_RUNS = 48,
     CASE_MAX_RANKS = 8
 };

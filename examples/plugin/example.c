@@ -83,11 +83,11 @@ static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
     const bank *b = op;
     const size_t hidden = b->config->hidden_size, top_k = b->config->top_k;
     memset(args->output, 0, sizeof(float) * hidden * args->num_tokens);
-    for (size_t slot = 0; slot < args->num_tokens * top_k; slot++) {
-        const uint32_t id = (uint32_t)args->expert_ids[slot]; /* a negative id becomes too large, and is skipped */
-        const size_t row = slot / top_k * hidden;
+    for (size_t pair = 0; pair < args->num_tokens * top_k; pair++) {
+        const uint32_t id = (uint32_t)args->expert_ids[pair]; /* a negative id becomes too large, and is skipped */
+        const size_t row = pair / top_k * hidden;
         if (id < b->config->num_ids)
-            add_expert(b, id, args->expert_weights[slot], (const float *)args->input + row, (float *)args->output + row,
+            add_expert(b, id, args->expert_weights[pair], (const float *)args->input + row, (float *)args->output + row,
                        args->workspace);
     }
     return MOE_OK;

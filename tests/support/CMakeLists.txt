@@ -20,8 +20,11 @@ function(moe_backend_program name)
 endfunction()
 
 # Registers test_NAME as NAME_PLUGIN for each plugin that is built, and as NAME_ARCH for each emulated GPU.
+# Plugins that follow EXCEPT are left out.
 function(moe_backend_tests name)
   get_property(plugins GLOBAL PROPERTY MOE_BUILT_PLUGINS)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" EXCEPT)
+  list(REMOVE_ITEM plugins ${ARG_EXCEPT})
   foreach(plugin IN LISTS plugins)
     set(size "")
     if(plugin STREQUAL "reference" OR CMAKE_C_FLAGS MATCHES "-fsanitize")

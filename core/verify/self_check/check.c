@@ -3,19 +3,25 @@
 
 #include "base/error.h"
 #include "base/numeric.h"
+#include "verify/self_check/sample.h"
+#include "verify/self_check/trial.h"
 
 #include <stdlib.h>
 
 #define SMALL_HIDDEN 256
 #define SMALL_WIDTH 128
-#define SMALL_EXPERTS 3
-#define SMALL_TOP_K 2
 #define SMALL_SHARED 2
+
+/* Kernels take up to this many columns a step, and have other code for what is left. A small op leaves as much. */
+#define WIDEST_STEP 128
+
+/* Three experts for every two of top-k keep the rows that a backend expects for an expert the same at any top-k. */
+#define SMALL_EXPERTS(top_k) (((top_k) + 1) / 2 * MOE_DISTINCT_EXPERTS)
 
 /* An op with room for what it would own. */
 typedef struct small_op {
     moe_op op;
-    int32_t expert_map[SMALL_EXPERTS + 1];
+    int32_t expert_map[SMALL_EXPERTS(MOE_MAX_TOP_K) + 1];
     moe_slice pieces[SMALL_SHARED];
 } small_op;
 
@@ -42,10 +48,18 @@ typedef struct outcome {
 static uint32_t small_cols(uint32_t least, uint32_t cols, const moe_format *a, const moe_format *b)
 {
     const uint32_t group = MOE_MAX(a->block_cols % MOE_WHOLE, b->block_cols % MOE_WHOLE);
-    if (!group)
-        return least;
-    const uint64_t two_groups = moe_round_up(MOE_MAX(least, 2 * group), group);
-    return (uint32_t)MOE_MIN(two_groups, MOE_MAX(cols, least));
+    const uint64_t whole = group ? moe_round_up(MOE_MAX(least, 2 * group), group) : least;
+    return (uint32_t)MOE_MIN(whole + cols % WIDEST_STEP, MOE_MAX(cols, least));
+}
+
+/* Id 1 is skipped, as are those past the experts. The others pick the slots from the last to the first. */
+static void shrink_map(small_op *small)
+{
+    moe_experts_config *bank = &small->op.experts;
+    bank->num_ids = MOE_MAX(bank->num_experts + 1, bank->top_k);
+    for (uint32_t id = 0; id < bank->num_ids; id++)
+        small->expert_map[id] = id == 1 || id > bank->num_experts ? -1 : (int32_t)(bank->num_experts - MOE_MAX(id, 1));
+    small->op.expert_map = small->expert_map;
 }
 
 static void shrink_bank(small_op *small, int shrink_matrices)
@@ -57,9 +71,8 @@ static void shrink_bank(small_op *small, int shrink_matrices)
         bank->intermediate_size =
             small_cols(SMALL_WIDTH, bank->intermediate_size, &bank->format.down, &bank->format.down);
     }
-    bank->num_experts = bank->num_experts ? SMALL_EXPERTS : 0;
-    bank->num_ids = bank->num_experts + (op->expert_map != NULL);
-    bank->top_k = MOE_MIN(bank->top_k, SMALL_TOP_K);
+    bank->num_experts = MOE_MIN(SMALL_EXPERTS(bank->top_k), MOE_MAX(bank->num_experts, MOE_DISTINCT_EXPERTS));
+    bank->num_ids = bank->num_experts;
     bank->num_shared = MOE_MIN(bank->num_shared, SMALL_SHARED);
 
     const uint32_t width = bank->intermediate_size;
@@ -73,13 +86,13 @@ static void shrink_bank(small_op *small, int shrink_matrices)
     for (uint32_t i = 0; i < SMALL_SHARED; i++)
         small->pieces[i] = (moe_slice){i * piece_stride, width};
     if (op->expert_map)
-        op->expert_map = small->expert_map;
+        shrink_map(small);
 }
 
-/* The same formats, activation, needs and types, but few experts and, if asked, small matrices. */
+/* The same formats, activation, top-k, needs and types, but few experts and, if asked, small matrices. */
 static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
 {
-    *small = (small_op){.op = *real, .expert_map = {2, -1, 0, 1}};
+    *small = (small_op){.op = *real};
     moe_op *op = &small->op;
     op->config.flags |= MOE_OP_FORCED; /* or it may decline so small an op on grounds of speed */
     op->config.max_tokens = MOE_MIN(op->config.max_tokens, MOE_TRIAL_TOKENS);
@@ -99,7 +112,7 @@ static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
         op->stored.up = op->linear.format;
         if (shrink_matrices) {
             op->linear.input_size = small_cols(SMALL_HIDDEN, op->linear.input_size, &op->stored.up, &op->stored.up);
-            op->linear.output_size = SMALL_WIDTH;
+            op->linear.output_size = SMALL_WIDTH + op->linear.output_size % WIDEST_STEP;
         }
     }
     moe_op_link(op);

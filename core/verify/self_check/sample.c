@@ -1,22 +1,27 @@
-/* Random weights in any format, for the self-check. */
+#include "verify/self_check/sample.h"
+
 #include "base/error.h"
 #include "base/numeric.h"
 #include "quant/dtype.h"
-#include "verify/self_check/check.h"
 
 /* With a global scale, the block scales sit at this power of two, well inside FP8's normal range. */
 #define BLOCK_SCALE_EXPONENT 2
 
-uint32_t moe_sample_bits(moe_sampler *sampler)
+static uint32_t next_bits(moe_sampler *sampler)
 {
     /* Knuth's linear congruential generator, whose high bits are the good ones. */
     sampler->state = sampler->state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     return (uint32_t)(sampler->state >> 32);
 }
 
+uint32_t moe_sample_below(moe_sampler *sampler, uint32_t bound)
+{
+    return (uint32_t)((uint64_t)next_bits(sampler) * bound >> 32);
+}
+
 float moe_sample_value(moe_sampler *sampler)
 {
-    return (float)((int32_t)(moe_sample_bits(sampler) >> 24) - 128) / 128;
+    return (float)((int32_t)(next_bits(sampler) >> 24) - 128) / 128;
 }
 
 static moe_status make_array(moe_sampler *sampler, moe_array *array, moe_dtype type, uint64_t rows, uint32_t cols,
@@ -44,7 +49,7 @@ static moe_status sample_array(moe_sampler *sampler, moe_array *array, moe_dtype
     }
     for (uint64_t i = 0; i < rows * (uint64_t)array->row_stride_bytes; i++)
         data[i] = type == MOE_FP8_E4M3 ? moe_fp8_e4m3_encode(moe_sample_value(sampler) * 8)
-                                       : (uint8_t)(moe_sample_bits(sampler) >> 24);
+                                       : (uint8_t)(next_bits(sampler) >> 24);
     return MOE_OK;
 }
 
@@ -61,7 +66,7 @@ static moe_status sample_scales(moe_sampler *sampler, moe_matrix *matrix, int ex
     uint8_t *data = NULL;
     MOE_TRY(make_array(sampler, &matrix->scales, MOE_F32, rows, groups, &data, error));
     for (uint64_t i = 0; i < rows * groups; i++) {
-        const uint32_t bits = moe_sample_bits(sampler) >> 28;
+        const uint32_t bits = next_bits(sampler) >> 28;
         const float scale = ldexpf(1 + (float)(bits & 7) / 8, exponent - (int)(bits >> 3));
         moe_store_float(MOE_F32, data, i, moe_round_to(format->scale_type, scale));
     }
@@ -76,7 +81,7 @@ static moe_status sample_group_map(moe_sampler *sampler, moe_matrix *matrix, moe
     MOE_TRY(moe_arena_allocate(sampler->arena, MOE_MEMORY_HOST, matrix->cols * sizeof(int32_t), &memory, error));
     int32_t *map = memory;
     for (uint32_t col = 0; col < matrix->cols; col++) {
-        const uint32_t other = moe_sample_bits(sampler) % (col + 1);
+        const uint32_t other = moe_sample_below(sampler, col + 1);
         map[col] = map[other];
         map[other] = (int32_t)(col / matrix->format.block_cols);
     }
@@ -84,10 +89,8 @@ static moe_status sample_group_map(moe_sampler *sampler, moe_matrix *matrix, moe
     return MOE_OK;
 }
 
-moe_status moe_sample_matrix(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
+static moe_status draw_matrix(moe_sampler *sampler, moe_role role, moe_matrix *matrix, moe_error *error)
 {
-    (void)expert;
-    moe_sampler *sampler = context;
     const moe_expected expected = moe_op_need(sampler->op, role).expected;
     matrix->rows = expected.rows;
     matrix->cols = expected.cols;
@@ -104,4 +107,15 @@ moe_status moe_sample_matrix(void *context, moe_role role, uint32_t expert, moe_
         return MOE_OK;
     MOE_TRY(sample_scales(sampler, matrix, exponent - (element == MOE_INT8 ? 7 : 3), error));
     return matrix->format.flags & MOE_FORMAT_GROUP_MAP ? sample_group_map(sampler, matrix, error) : MOE_OK;
+}
+
+moe_status moe_sample_matrix(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
+{
+    moe_sampler *sampler = context;
+    const uint32_t slot = role <= MOE_ROLE_DOWN ? (uint32_t)moe_op_slot_of(sampler->op, expert) : 0;
+    moe_matrix *drawn = &sampler->drawn[role][slot % MOE_DISTINCT_EXPERTS];
+    if (!drawn->rows)
+        MOE_TRY(draw_matrix(sampler, role, drawn, error));
+    *matrix = *drawn;
+    return MOE_OK;
 }

@@ -85,7 +85,7 @@ void assert_right(const moe_layer_config *config, const moe_weights *weights, co
     double largest = 0;
     const uint32_t quantizing = reported_quantizing(config);
     assert_ok(reference_output(cpu, config, quantizing, weights, tokens, NULL, expected, &error));
-    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, quantizing, cpu), &largest, &error));
+    assert_ok(judge_output(output, expected, tokens, tolerance_for(config, quantizing), &largest, &error));
     free(expected);
 }
 

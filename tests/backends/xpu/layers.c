@@ -66,7 +66,7 @@ void sample_judge(const sample *self, const batch *tokens, const float *output)
     float *expected = allocate((size_t)tokens->tokens * tokens->hidden_size, sizeof *expected);
     double largest = 0;
     assert_ok(reference_output(cpu, &self->config, 0, &self->weights, tokens, NULL, expected, &error));
-    assert_ok(judge_output(output, expected, tokens, tolerance_for(&self->config, 0, self->device), &largest, &error));
+    assert_ok(judge_output(output, expected, tokens, tolerance_for(&self->config, 0), &largest, &error));
     free(expected);
 }
 

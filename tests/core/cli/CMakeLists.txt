@@ -6,25 +6,41 @@ if(NOT reference IN_LIST plugins)
   return()
 endif()
 
-# Builds faulty.c as the only plugin in the folder NAME.
-function(faulty_plugin name)
-  add_library(cli_${name} MODULE faulty.c)
+# Builds FOLDER/NAME.so here, with the definitions that follow.
+function(cli_plugin folder name source)
+  add_library(cli_${name} MODULE ${source})
   set_target_properties(cli_${name} PROPERTIES
-    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name})
+    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
   target_compile_definitions(cli_${name} PRIVATE REFERENCE_PATH="$<TARGET_FILE:moe_reference>" ${ARGN})
-  target_include_directories(cli_${name} PRIVATE ${PROJECT_SOURCE_DIR}/core)
+  target_include_directories(cli_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/core)
   target_link_libraries(cli_${name} PRIVATE moe_headers ${CMAKE_DL_LIBS} m)
 endfunction()
 
-faulty_plugin(faulty)
-faulty_plugin(future moe_plugin_v1=moe_plugin_v2)
-faulty_plugin(stranger moe_plugin_v1=something_else)
+cli_plugin(faulty faulty faulty.c)
+cli_plugin(future future faulty.c moe_plugin_v1=moe_plugin_v2)
+cli_plugin(stranger stranger faulty.c moe_plugin_v1=something_else)
+cli_plugin(mutant mutant mutant.c)
 
-foreach(name IN ITEMS bad_input bench inspect run selection usage verify)
+# Two versions of a plugin that finds a library through $ORIGIN.
+add_library(cli_neighbour SHARED versioned.c)
+set_target_properties(cli_neighbour PROPERTIES
+  OUTPUT_NAME neighbour SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/versions)
+target_compile_definitions(cli_neighbour PRIVATE NEIGHBOUR)
+target_link_libraries(cli_neighbour PRIVATE moe_headers)
+foreach(version IN ITEMS 1 2)
+  cli_plugin(versions ${version} versioned.c VERSION=${version})
+  target_link_libraries(cli_${version} PRIVATE cli_neighbour)
+endforeach()
+
+foreach(name IN ITEMS bad_input bench inspect installing mutants run selection usage verify)
   moe_test(cli_${name} ${name}.c command.c)
   target_link_libraries(test_cli_${name} PRIVATE moe_test_support PkgConfig::COMMAND_JSON)
   add_dependencies(test_cli_${name} moe_command moe_reference cli_faulty cli_future cli_stranger)
 endforeach()
+
+add_dependencies(test_cli_mutants cli_mutant)
+add_dependencies(test_cli_installing cli_1 cli_2)
+target_link_libraries(test_cli_installing PRIVATE moe_harness)
 
 moe_test(cli_rotation rotation.c)
 target_link_libraries(test_cli_rotation PRIVATE moe_harness)

@@ -116,8 +116,8 @@ static int finds_warm_expert(uint64_t op, const moe_op_args *args, uint32_t top_
     } recent[15];
     static size_t calls;
     uint64_t experts = 0;
-    for (uint32_t slot = 0; slot < top_k; slot++)
-        experts |= UINT64_C(1) << args->expert_ids[slot];
+    for (uint32_t pair = 0; pair < top_k; pair++)
+        experts |= UINT64_C(1) << args->expert_ids[pair];
     for (size_t i = 0; i < MOE_COUNT_OF(recent); i++) {
         if (recent[i].op == op && recent[i].experts & experts)
             return 1;

@@ -30,7 +30,7 @@ static void each_fault_is_caught(void **state)
         {"reads-workspace", "rows/1-to-9", "row 0 has other bits when the call is repeated"},
         {"prepare", "rows/1-to-9", "it has changed its mind"},
         {"sees-batch", "invariance/batch", "9 tokens: row 0 has other bits in a smaller batch"},
-        {"stale", "graph/given-ids", "replay 2: error"},
+        {"stale", "graph/given-ids", "replay 2: relative error"},
     };
     for (size_t i = 0; i < MOE_COUNT_OF(faults); i++) {
         use_fault(faults[i][0]);

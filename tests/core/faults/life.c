@@ -75,7 +75,7 @@ model *model_new(model_kind kind)
     batch_draw_input(&self->tokens, 1);
     batch_draw_routing(&self->tokens, self->config.router ? ROUTING_HIDDEN_STATES : ROUTING_UNIFORM, 1);
     self->expected = allocate((size_t)TOKENS * HIDDEN, sizeof *self->expected);
-    self->tolerance = tolerance_for(&self->config, quantizing, subject.device);
+    self->tolerance = tolerance_for(&self->config, quantizing);
     assert_ok(reference_output(subject.cpu, &self->config, quantizing, &self->weights, &self->tokens, NULL,
                                self->expected, &error));
     return self;

@@ -110,7 +110,7 @@ TEST(a_backend_that_says_it_quantizes_is_held_to_that)
     const moe_part *part = moe_plan_part(plan_with_quantizer(format, 0, 1), 0);
     assert_string_equal(part->backend, "first");
     assert_true(part->quantizes_inputs);
-    assert_contains(first_refusal(plan_with_quantizer(format, 0, 0)), "the tolerance is 0.02");
+    assert_contains(first_refusal(plan_with_quantizer(format, 0, 0)), "(at most 0.02)");
 }
 
 TEST(it_is_refused_unless_the_format_and_the_host_allow_it)

@@ -43,8 +43,9 @@ TEST(the_first_plugin_found_under_a_name_wins)
     puppets[0].name = puppets[1].name = "reference";
     setenv("MOE_PLUGIN_PATH", ":/nowhere::" UNIT_DIR "/puppets:" UNIT_DIR "/puppets", 1);
     open_runtime(NULL, 0);
-    assert_string_equal(names_on(MOE_PLATFORM_CPU), "cpu reference ");
+    assert_string_equal(names_on(MOE_PLATFORM_CPU), "cpu reference reference ");
     assert_string_equal(backend_named("reference")->path, UNIT_DIR "/puppets/first.so");
+    assert_contains(backend_named("second")->refusal, "second.so is shadowed by " UNIT_DIR "/puppets/first.so");
     open_runtime(NULL, MOE_RUNTIME_NO_ENVIRONMENT);
     assert_contains(backend_named("reference")->path, "/moe/reference.so");
 }
@@ -60,7 +61,7 @@ TEST(the_working_directory_is_never_searched)
 TEST(libraries_that_are_not_our_plugins)
 {
     open_runtime(UNIT_DIR "/strangers", 0);
-    assert_contains(backend_named("newer")->refusal, "newer.so speaks another ABI: it exports moe_plugin_v2");
+    assert_contains(backend_named("newer")->refusal, "newer.so is not a plugin: it does not export moe_plugin_v1");
     assert_contains(backend_named("unrelated")->refusal,
                     "unrelated.so is not a plugin: it does not export moe_plugin_v1");
     assert_int_equal(backend_named("newer")->platform, -1);

@@ -125,6 +125,19 @@ static enum {
     WRONG_GATE
 } fault;
 static int prepared;
+static const moe_experts_config *last_bank;
+
+/* Ids that the map takes to the slots which the given ids would pick without it. */
+static int32_t *undo_map(const moe_op_args *args)
+{
+    const size_t pairs = (size_t)args->num_tokens * last_bank->top_k;
+    int32_t *ids = memset(scratch(pairs * sizeof *ids), 0xff, pairs * sizeof *ids);
+    for (size_t pair = 0; pair < pairs; pair++) {
+        for (uint32_t id = 0; id < last_bank->num_ids; id++)
+            ids[pair] = last_bank->expert_map[id] == args->expert_ids[pair] ? (int32_t)id : ids[pair];
+    }
+    return ids;
+}
 
 static moe_status faulty_prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *cause)
 {
@@ -134,7 +147,7 @@ static moe_status faulty_prepare(const moe_op_config *config, moe_source *source
         moe_experts_config *bank = memcpy(scratch(sizeof *bank), config->experts, sizeof *bank);
         altered->experts = bank;
         bank->activation.limit *= fault != IGNORES_CLAMPS;
-        bank->expert_map = fault == IGNORES_EXPERT_MAP ? NULL : bank->expert_map;
+        last_bank = bank;
         altered->needs &= ~(uint64_t)(fault == IGNORES_ACCUMULATE ? MOE_NEEDS_ACCUMULATE : 0);
         altered->needs &= ~(uint64_t)(fault == IGNORES_WEIGHT_ON_INPUT ? MOE_NEEDS_WEIGHT_ON_INPUT : 0);
     }
@@ -147,6 +160,8 @@ static moe_status faulty_run(const void *op, const moe_op_args *args, moe_error 
     float *output = args->output;
     if (fault == FAILS)
         return host->fail(cause, MOE_ERROR_DEVICE, "no kernel image");
+    if (fault == IGNORES_EXPERT_MAP && output)
+        altered.expert_ids = undo_map(args);
     if (fault == IGNORES_SHARED_WEIGHTS && output)
         altered.shared_weights = NULL;
     const moe_status status = fault == WRITES_NOTHING ? MOE_OK : reference->run(op, &altered, cause);
@@ -159,7 +174,7 @@ static moe_status faulty_run(const void *op, const moe_op_args *args, moe_error 
     const int off = fault == SLIGHTLY_OFF || (fault == WRONG_IN_LARGE_BATCHES && args->num_tokens > 256) ||
                     (fault == WRONG_IN_MIDDLING_BATCHES && args->num_tokens > 16 && args->num_tokens <= 20);
     for (size_t i = 0; off && i < (size_t)args->num_tokens * 256; i++)
-        output[i] *= 1.025F;
+        output[i] *= 1.015F;
     if (fault == ONE_NAN)
         output[1] = NAN;
     return status;
@@ -217,7 +232,7 @@ TEST(the_host_hears_of_plugins_choices_and_failed_checks)
     fclose(log);
 
     assert_contains(text, "info: loaded first from " UNIT_DIR "/puppets/first.so\n");
-    assert_contains(text, "warning: " UNIT_DIR "/strangers/newer.so speaks another ABI");
+    assert_contains(text, "warning: " UNIT_DIR "/strangers/newer.so is not a plugin");
     assert_contains(text, "warning: first failed its self-check on ");
     assert_contains(text, "info: first does not run the routed experts: failed its self-check");
     assert_contains(text, "info: second runs the routed experts\n");
@@ -260,16 +275,16 @@ TEST(each_format_is_checked_once_whatever_the_shape)
     }
 }
 
-/* As a backend may that multiplies FP4 by FP4 only where that is faster. */
+/* As a backend would be that multiplied FP4 by FP4 where that is faster, and did not say so. */
 static moe_status coarse_for_many_rows(const void *op, const moe_op_args *args, moe_error *cause)
 {
     const moe_status status = reference->run(op, args, cause);
     for (size_t i = 0; args->num_tokens > 32 && i < (size_t)args->num_tokens * 256; i++)
-        ((float *)args->output)[i] *= fault == NO_FAULT ? 1.2F : 0;
+        ((float *)args->output)[i] *= 1.2F;
     return status;
 }
 
-TEST(only_declared_fp4_inputs_excuse_a_coarse_result_for_many_rows)
+TEST(declared_fp4_inputs_excuse_no_coarse_result)
 {
     moe_format declared = named("mxfp4");
     declared.input_element = MOE_FP4_E2M1;
@@ -277,18 +292,9 @@ TEST(only_declared_fp4_inputs_excuse_a_coarse_result_for_many_rows)
     declared.input_block_rows = 1;
     declared.input_block_cols = 32;
     model *m = new_model(declared, 64, 64);
-    fault = NO_FAULT;
     puppets[0].run = coarse_for_many_rows;
     open_puppets(0);
-    assert_string_equal(chosen(make_plan(&m->config, NULL), 0), "first");
-    assert_string_equal(chosen(make_plan(&new_model(named("mxfp4"), 64, 64)->config, NULL), 0), "second");
-    m->config.flags = MOE_LAYER_KEEP_INPUTS;
-    assert_string_equal(chosen(make_plan(&m->config, NULL), 0), "second");
-
-    fault = WRITES_NOTHING;
-    m->config.flags = 0;
-    open_puppets(0);
-    assert_string_equal(chosen(make_plan(&m->config, NULL), 0), "second");
+    assert_contains(moe_plan_verdict(make_plan(&m->config, NULL), 0, 0)->refusal, "for 48 tokens, its output differs");
 }
 
 static const char *only_hidden_48(const moe_op_config *config, moe_error *reason)
@@ -325,7 +331,7 @@ int main(void)
         UNIT_TEST(routers_are_checked_too),
         UNIT_TEST(the_host_can_loosen_the_check_or_turn_it_off),
         UNIT_TEST(each_format_is_checked_once_whatever_the_shape),
-        UNIT_TEST(only_declared_fp4_inputs_excuse_a_coarse_result_for_many_rows),
+        UNIT_TEST(declared_fp4_inputs_excuse_no_coarse_result),
         UNIT_TEST(a_backend_for_one_shape_is_checked_at_that_shape),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -72,7 +72,7 @@ static void prepare_all(team *t, const sample *s, split cut, moe_nccl_exchange e
 static void judge(const member *m, const sample *s)
 {
     const float *expected = s->expected + (m->tokens.input - s->tokens.input);
-    const double tolerance = tolerance_for(&s->config, 0, m->device);
+    const double tolerance = tolerance_for(&s->config, 0);
     if (m->status != MOE_OK)
         fail_msg("%s: %s", s->entry.name, m->error.message);
     if (judge_output(m->output, expected, &m->tokens, tolerance, &largest_error, &error) != MOE_OK)

@@ -9,18 +9,18 @@ static void assert_same_rows(const specimen *layer, const float *one, const floa
     assert_memory_equal(one, other, count * layer->config.hidden_size * sizeof *one);
 }
 
-/* A host that gathers tokens by expert has 64 slots for each, of which one is used here. */
-static void nan_in_unused_slots(void)
+/* A host that gathers tokens by expert has 64 places for each, of which one is used here. */
+static void nan_in_unused_rows(void)
 {
-    const size_t experts = 8, slots = 64, hidden = 128;
+    const size_t experts = 8, places = 64, hidden = 128;
     specimen *layer = specimen_new(hidden, 128, experts, 1);
     specimen_prepare(layer);
-    batch *tokens = draw_batch(layer, experts * slots, ROUTING_UNIFORM);
+    batch *tokens = draw_batch(layer, experts * places, ROUTING_UNIFORM);
     const float *outputs[2];
     for (int dirty = 0; dirty < 2; dirty++) {
         for (size_t row = 0; row < tokens->tokens; row++) {
-            tokens->ids[row] = row % slots ? -1 : (int32_t)(row / slots);
-            for (size_t i = 0; row % slots && i < hidden; i++)
+            tokens->ids[row] = row % places ? -1 : (int32_t)(row / places);
+            for (size_t i = 0; row % places && i < hidden; i++)
                 tokens->input[row * hidden + i] = tokens->weights[row] = dirty ? NAN : 0;
         }
         outputs[dirty] = run_batch(layer, tokens);
@@ -50,8 +50,8 @@ static void scales_move_with_their_expert(void)
     specimen_prepare(after);
     const batch *tokens = draw_batch(before, 40, ROUTING_UNIFORM);
     batch *remapped = draw_batch(before, 40, ROUTING_UNIFORM);
-    for (size_t slot = 0; slot < (size_t)tokens->tokens * tokens->top_k; slot++)
-        remapped->ids[slot] = (int32_t)swapped((uint32_t)tokens->ids[slot]);
+    for (size_t pair = 0; pair < (size_t)tokens->tokens * tokens->top_k; pair++)
+        remapped->ids[pair] = (int32_t)swapped((uint32_t)tokens->ids[pair]);
     assert_right(before, tokens, run_batch(after, remapped));
 }
 
@@ -148,7 +148,7 @@ static void routed_and_shared_on_two_streams(void)
     }
 }
 
-const hazard batch_hazards[] = {HAZARD(nan_in_unused_slots, MANY_FORMATS),
+const hazard batch_hazards[] = {HAZARD(nan_in_unused_rows, MANY_FORMATS),
                                 HAZARD(scales_move_with_their_expert, "nvfp4 w4a4-nv w8a8-tensor"),
                                 HAZARD(a_far_larger_neighbour, "w8a8-tensor " SOME_FORMATS),
                                 HAZARD(a_far_larger_neighbour_with_fp8_required, "w8a8-tensor w8a8-block"),

@@ -49,8 +49,8 @@ static void assert_picks(const specimen *layer, const float *logits, const int32
         const picks *found = route(layer, tokens);
         for (size_t token = 0; token < count; token++) {
             assert_memory_equal(found->ids[token], ids, sizeof found->ids[token]);
-            for (size_t slot = 0; weights && slot < TOP_K; slot++)
-                assert_true(fabs(found->weights[token][slot] - weights[slot]) <= 1e-5 * weights[slot]);
+            for (size_t pair = 0; weights && pair < TOP_K; pair++)
+                assert_true(fabs(found->weights[token][pair] - weights[pair]) <= 1e-5 * weights[pair]);
         }
     }
 }
@@ -81,9 +81,9 @@ static void every_logit_is_negative(void)
     double weights[TOP_K];
     for (int i = 0; i < EXPERTS; i++)
         logits[i] = -200 + 0.5F * (float)i;
-    for (int slot = 0; slot < TOP_K; slot++) {
-        ids[slot] = EXPERTS - 1 - slot;
-        weights[slot] = exp(-0.5 * slot) * (1 - exp(-0.5)) / (1 - exp(-0.5 * TOP_K));
+    for (int pair = 0; pair < TOP_K; pair++) {
+        ids[pair] = EXPERTS - 1 - pair;
+        weights[pair] = exp(-0.5 * pair) * (1 - exp(-0.5)) / (1 - exp(-0.5 * TOP_K));
     }
     assert_picks(routed_layer((moe_router){.flags = MOE_ROUTER_NORMALIZE}), logits, ids, weights);
 }

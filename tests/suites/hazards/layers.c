@@ -64,8 +64,7 @@ void assert_right(const specimen *self, const batch *tokens, const float *output
     const uint32_t quantizing = quantizing_parts(self->plan);
     float *expected = test_memory((size_t)tokens->tokens * tokens->hidden_size, sizeof *expected);
     assert_ok(reference_output(subject.cpu, &self->config, quantizing, &self->weights, tokens, NULL, expected, &error));
-    assert_ok(judge_output(output, expected, tokens, tolerance_for(&self->config, quantizing, subject.device),
-                           &(double){0}, &error));
+    assert_ok(judge_output(output, expected, tokens, tolerance_for(&self->config, quantizing), &(double){0}, &error));
 }
 
 int free_specimens(void **state)

@@ -41,7 +41,7 @@ static void assert_last_rows(uint32_t count)
     assert_ok(call_read(&run, count - checked, checked, output, &error));
     call_close(&run);
     assert_right(layer, &last, output);
-    const double tolerance = tolerance_for(&layer->config, quantizing_parts(layer->plan), subject.device);
+    const double tolerance = tolerance_for(&layer->config, quantizing_parts(layer->plan));
     assert_ok(judge_output(output, run_batch(layer, &last), &last, tolerance, &(double){0}, &error));
     batch_free(&whole);
 }

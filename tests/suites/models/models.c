@@ -24,11 +24,13 @@ enum {
 /* `reference` sums in double, so what remains is the rounding of transformers' own f32 arithmetic. */
 static const double reference_tolerance = 2e-6;
 
-/* The expected values come from unquantized activations. An FP8 code is 2.7% off on average. That reaches the output
- * through gate (enlarged up to twice by its function), up and down: 2.7% * sqrt(4 + 1 + 1) is 6.6%. */
-static const double fp8_input_tolerance = 8e-2;
+/* transformers leaves activations unquantized. So a backend that quantizes them is held to a reference that does too,
+ * and only that reference to transformers, by what quantizing costs. This shows that the checkpoint's input scales were
+ * read rightly. An FP8 code is 2.7% off on average. That reaches the output through gate (enlarged up to twice by its
+ * function), up and down: 2.7% * sqrt(4 + 1 + 1) is 6.6%. */
+static const double cost_of_fp8_inputs = 8e-2;
 /* An FP4 code is 12% off, and the same sum gives 29%. */
-static const double fp4_input_tolerance = 0.35;
+static const double cost_of_fp4_inputs = 0.35;
 
 static const moe_dtype dtypes[] = {MOE_F32, MOE_BF16, MOE_F16};
 
@@ -39,7 +41,7 @@ static const struct {
 
 static json_object *manifest;
 static const moe_backend_info *backend;
-static moe_device *device;
+static moe_device *device, *cpu;
 static size_t passed;
 static double largest_errors[COUNT(dtypes)];
 static double largest_quantized_error;
@@ -143,12 +145,28 @@ static moe_status add_rank(fixture *self, const moe_layer_config *config, float 
     return MOE_OK;
 }
 
+static moe_status judge_quantized(const fixture *self, uint32_t tp, const float *output)
+{
+    const moe_layer_config config = rank_config(&self->config, tp, 1, 0);
+    const double cost = config.formats[0].up.input_element == MOE_FP4_E2M1 ? cost_of_fp4_inputs : cost_of_fp8_inputs;
+    float *quantized = allocate((size_t)self->tokens.tokens * self->tokens.hidden_size, sizeof *quantized);
+    moe_status status =
+        reference_output(cpu, &config, self->quantizing, &self->weights, &self->tokens, NULL, quantized, &error);
+    if (status == MOE_OK)
+        status = judge_output(quantized, self->expected, &self->tokens, cost, &(double){0}, &error);
+    if (status == MOE_OK)
+        status = judge_output(output, quantized, &self->tokens, MOE_TOLERANCE_QUANTIZED_INPUTS,
+                              &largest_quantized_error, &error);
+    free(quantized);
+    return status;
+}
+
 /* Fails the test on a wrong result, and returns a refusal. */
 static moe_status compare(fixture *self, size_t dtype_index, uint32_t tp, uint32_t ep)
 {
     moe_dtype dtype = self->config.dtype = self->tokens.dtype = dtypes[dtype_index];
     bool tight = dtype == MOE_F32 && strcmp(backend->name, "reference") == 0;
-    double tolerance = tight ? reference_tolerance : tolerance_for(&self->config, 0, device);
+    double tolerance = tight ? reference_tolerance : tolerance_for(&self->config, 0);
     float *sum = allocate((size_t)self->tokens.tokens * self->tokens.hidden_size, sizeof *sum);
     moe_status status = MOE_OK;
     self->quantizing = 0;
@@ -156,12 +174,9 @@ static moe_status compare(fixture *self, size_t dtype_index, uint32_t tp, uint32
         moe_layer_config config = rank_config(&self->config, tp, ep, rank);
         status = add_rank(self, &config, sum);
     }
-    if (self->quantizing)
-        tolerance =
-            self->config.formats[0].up.input_element == MOE_FP4_E2M1 ? fp4_input_tolerance : fp8_input_tolerance;
-    if (status == MOE_OK &&
-        judge_output(sum, self->expected, &self->tokens, tolerance,
-                     self->quantizing ? &largest_quantized_error : &largest_errors[dtype_index], &error) != MOE_OK)
+    if (status == MOE_OK && (self->quantizing ? judge_quantized(self, tp, sum)
+                                              : judge_output(sum, self->expected, &self->tokens, tolerance,
+                                                             &largest_errors[dtype_index], &error)) != MOE_OK)
         fail_msg("%s with TP %u and EP %u: %s", moe_dtype_name(dtype), tp, ep, error.message);
     free(sum);
     return status;
@@ -272,10 +287,12 @@ int main(int argc, char **argv)
     const moe_backend_info *only = NULL;
     int status = EXIT_FAILURE;
     if (moe_runtime_open(&options, &runtime, &error) == MOE_OK &&
+        moe_device_open(runtime, MOE_PLATFORM_CPU, 0, &cpu, &error) == MOE_OK &&
         (argc < 2 || moe_runtime_find_backend(runtime, argv[1], &only, &error) == MOE_OK))
         status = run_backends(runtime, only, argc > 2 ? argv[2] : "*");
     else
         fprintf(stderr, "%s\n", error.message);
+    moe_device_close(cpu);
     moe_runtime_close(runtime);
     json_object_put(manifest);
     return status;

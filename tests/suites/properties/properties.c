@@ -80,9 +80,8 @@ static void check_neighbours(const test_case *entry, const first_rank *rank, con
     float *among = allocate(few.tokens * hidden, sizeof *among);
     for (size_t token = 0; token < few.tokens; token++)
         memcpy(among + token * hidden, whole + place_in_crowd(&few, &crowd, token) * hidden, hidden * sizeof *among);
-    const double tolerance = entry->layer_flags & MOE_LAYER_BATCH_INVARIANT
-                                 ? 0
-                                 : tolerance_for(&rank->config, quantizing_parts(rank->plan), subject.device);
+    const double tolerance =
+        entry->layer_flags & MOE_LAYER_BATCH_INVARIANT ? 0 : tolerance_for(&rank->config, quantizing_parts(rank->plan));
     if (judge_output(among, alone, &few, tolerance, &(double){0}, &error) != MOE_OK)
         fail_msg("%u tokens change among %u: %s", few.tokens, crowd.tokens, error.message);
     free(among);

@@ -14,7 +14,7 @@ endforeach()
 
 file(GLOB core CONFIGURE_DEPENDS ${root}/core/base/*.c ${root}/core/quant/*.c ${root}/core/runtime/*.c
   ${root}/core/verify/self_check/*.c)
-add_library(moe SHARED ${core})
+add_library(moe SHARED ${root}/core/open.c ${core})
 target_include_directories(moe PUBLIC ${root}/core)
 target_compile_definitions(moe PRIVATE MOE_VERSION_TEXT="cross")
 target_link_libraries(moe PUBLIC moe_headers m PRIVATE pthread dl)

@@ -1,0 +1,248 @@
+#include "runtime/library.h"
+
+#include "base/error.h"
+#include "base/numeric.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define OPEN_MODE (RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)
+
+/* ---- Half a copy ----
+ *
+ * dlopen checks neither a library's length nor its contents. A copy that is cut short raises SIGBUS. One that was given
+ * its full length first, and so ends in zeros, makes the dynamic linker follow null pointers. */
+
+static int read_at(int file, void *to, size_t bytes, uint64_t offset)
+{
+    return offset <= INT64_MAX && pread(file, to, bytes, (off_t)offset) == (ssize_t)bytes;
+}
+
+/* Where the zeros at the end of a file start. */
+static uint64_t end_of_contents(int file, uint64_t size)
+{
+    unsigned char piece[4096];
+    while (size) {
+        size_t count = MOE_MIN(size, sizeof piece);
+        if (!read_at(file, piece, count, size - count))
+            return 0;
+        for (; count; count--, size--) {
+            if (piece[count - 1])
+                return size;
+        }
+    }
+    return 0;
+}
+
+/* Linkers write the table of sections last. Where patchelf has moved tables behind it, its sections tell. */
+static int sections_end_in_zeros(int file, const ElfW(Ehdr) * header, uint64_t end)
+{
+    for (uint64_t i = 1; header->e_shentsize == sizeof(ElfW(Shdr)) && i < header->e_shnum; i++) {
+        ElfW(Shdr) section;
+        const uint64_t offset = header->e_shoff + i * sizeof section;
+        if (offset >= end)
+            return 1;
+        if (!read_at(file, &section, sizeof section, offset) || !(section.sh_flags & SHF_ALLOC) || section.sh_size < 2)
+            continue;
+        if (section.sh_type == SHT_STRTAB && section.sh_offset + section.sh_size - 1 > end)
+            return 1;
+        if (section.sh_type != SHT_NOBITS && section.sh_type != SHT_PROGBITS && section.sh_offset >= end)
+            return 1;
+    }
+    return 0;
+}
+
+/* NULL if the file is whole, or if dlopen has its own words for what is wrong. */
+static const char *find_flaw(int file, uint64_t size)
+{
+    static const char truncated[] = "the file is truncated";
+    static const char unfinished[] = "the file ends in zeros, as an unfinished copy does";
+    ElfW(Ehdr) header;
+    if (!read_at(file, &header, sizeof header, 0) || memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
+        header.e_phentsize != sizeof(ElfW(Phdr)) || header.e_phoff > size)
+        return NULL;
+    const uint64_t end = end_of_contents(file, size);
+    for (uint64_t i = 0; i < header.e_phnum; i++) {
+        ElfW(Phdr) segment;
+        if (!read_at(file, &segment, sizeof segment, header.e_phoff + i * sizeof segment) ||
+            (segment.p_type == PT_LOAD && (segment.p_offset > size || segment.p_filesz > size - segment.p_offset)))
+            return truncated;
+        if (segment.p_type == PT_DYNAMIC && segment.p_offset >= end)
+            return unfinished;
+    }
+    if (header.e_shnum && header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize > size)
+        return truncated;
+    return sections_end_in_zeros(file, &header, end) ? unfinished : NULL;
+}
+
+/* ---- A later copy ----
+ *
+ * `cp` truncates its target, which takes away every page that is mapped from it, even those that the process has
+ * written to. So a library's pages are exchanged for anonymous ones with the same contents. It keeps its path that way,
+ * which $ORIGIN, dladdr, debuggers and profilers go by, and which one that was loaded from a copy would lose. */
+
+/* Not memcpy, in which a sanitizer would see the gaps that it keeps between a library's globals. */
+__attribute__((no_sanitize("address", "thread"))) static void copy_words(uint64_t *to, const volatile uint64_t *from,
+                                                                         size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        to[i] = from[i];
+}
+
+/* The pages stay as they are where a security policy forbids executable memory that no file backs. */
+static void detach_pages(char *start, size_t bytes, int protection)
+{
+    void *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (copy == MAP_FAILED)
+        return;
+    copy_words(copy, (const uint64_t *)start, bytes / sizeof(uint64_t));
+    if (mprotect(copy, bytes, protection) != 0 ||
+        mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
+        munmap(copy, bytes);
+}
+
+static int detach_segments(struct dl_phdr_info *library, size_t size, void *wanted)
+{
+    (void)size;
+    const struct link_map *map = wanted;
+    if (library->dlpi_name != map->l_name)
+        return 0;
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    /* The segments to load come before the part that is made read-only after relocation. */
+    for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum;
+         segment++) {
+        const uintptr_t address = library->dlpi_addr + segment->p_vaddr, first = address / page * page;
+        char *start = (char *)first; /* NOLINT(performance-no-int-to-ptr) */
+        if (segment->p_type == PT_LOAD && segment->p_filesz && segment->p_flags & PF_R)
+            detach_pages(start, moe_round_up(address + segment->p_filesz, page) - first,
+                         PROT_READ | (segment->p_flags & PF_W ? PROT_WRITE : 0) |
+                             (segment->p_flags & PF_X ? PROT_EXEC : 0));
+        else if (segment->p_type == PT_GNU_RELRO)
+            (void)mprotect(start, (address + segment->p_memsz) / page * page - first, PROT_READ);
+    }
+    return 1;
+}
+
+static void detach(void *handle, int file)
+{
+    /* The dynamic linker knows a library by its inode too. This mapping, which is never read, keeps that number from
+     * going to another file, which would then be taken for this one. */
+    struct link_map *map = NULL;
+    if (dlinfo(handle, RTLD_DI_LINKMAP, (void *)&map) == 0 &&
+        mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, 0) != MAP_FAILED)
+        dl_iterate_phdr(detach_segments, map);
+}
+
+/* ---- Opening ---- */
+
+static void *fail_with_errno(const char *path, moe_error *reason)
+{
+    char text[128];
+    moe_set_message(reason, "%s: %s", path, strerror_r(errno, text, sizeof text));
+    return NULL;
+}
+
+/* `name` is what dlopen is given, and `path` what people know the file by. */
+static void *open_named(const char *name, const char *path, moe_error *reason)
+{
+    void *handle = dlopen(name, OPEN_MODE);
+    if (handle)
+        return handle;
+    const char *cause = dlerror(); /* NOLINT(concurrency-mt-unsafe): its state is per thread */
+    const int names_file = cause && strncmp(cause, name, strlen(name)) == 0;
+    moe_set_message(reason, "%s does not load%s%s", path, names_file ? "" : ": ",
+                    names_file ? cause + strlen(name) : cause);
+    return NULL;
+}
+
+/* For a file that has changed since it was loaded, of which dlopen would give the old contents. The copy stays open, so
+ * that no other gets its name. That has the process's number, since "self" would be another process to a debugger. */
+static void *open_copy(int file, off_t size, const char *path, moe_error *reason)
+{
+    char folder[PATH_MAX], name[PATH_MAX + 16];
+    const int copy = memfd_create("moe-plugin", MFD_CLOEXEC);
+    if (copy < 0)
+        return fail_with_errno(path, reason);
+    void *handle = NULL;
+    if (sendfile(copy, file, &(off_t){0}, (size_t)size) < 0 || !realpath("/proc/self/fd", folder)) {
+        fail_with_errno(path, reason);
+    } else {
+        (void)snprintf(name, sizeof name, "%s/%d", folder, copy);
+        handle = open_named(name, path, reason);
+    }
+    if (!handle)
+        close(copy);
+    return handle;
+}
+
+/* A file as it was when it was loaded. */
+typedef struct loaded {
+    struct loaded *next;
+    struct stat file;
+    void *handle;
+} loaded;
+
+static loaded *all_loaded;
+static pthread_mutex_t loaded_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int is_unchanged(const struct stat *then, const struct stat *now)
+{
+    return then->st_dev == now->st_dev && then->st_ino == now->st_ino && then->st_size == now->st_size &&
+           then->st_ctim.tv_sec == now->st_ctim.tv_sec && then->st_ctim.tv_nsec == now->st_ctim.tv_nsec;
+}
+
+static void *open_file(int file, const struct stat *status, const char *path, moe_error *reason)
+{
+    for (const loaded *each = all_loaded; each; each = each->next) {
+        if (is_unchanged(&each->file, status))
+            return each->handle;
+    }
+    const char *flaw =
+        S_ISREG(status->st_mode) ? find_flaw(file, (uint64_t)status->st_size) : "it is not a regular file";
+    if (flaw) {
+        moe_set_message(reason, "%s is not a plugin: %s", path, flaw);
+        return NULL;
+    }
+
+    void *handle = dlopen(path, OPEN_MODE | RTLD_NOLOAD);
+    const loaded *earlier = all_loaded;
+    while (earlier && earlier->handle != handle)
+        earlier = earlier->next;
+    loaded *added = malloc(sizeof *added);
+    if (!added)
+        return fail_with_errno(path, reason);
+    /* A library that the host has loaded itself may be running, so its pages are left alone. */
+    if (earlier)
+        handle = open_copy(file, status->st_size, path, reason);
+    else if (!handle && (handle = open_named(path, path, reason)))
+        detach(handle, file);
+    *added = (loaded){all_loaded, *status, handle};
+    if (handle)
+        all_loaded = added;
+    else
+        free(added);
+    return handle;
+}
+
+void *moe_library_open(const char *path, moe_error *reason)
+{
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
+        return fail_with_errno(path, reason);
+    struct stat status;
+    pthread_mutex_lock(&loaded_lock);
+    void *handle = fstat(file, &status) == 0 ? open_file(file, &status, path, reason) : fail_with_errno(path, reason);
+    pthread_mutex_unlock(&loaded_lock);
+    close(file);
+    return handle;
+}

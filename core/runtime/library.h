@@ -1,0 +1,12 @@
+/* Opens a shared library whose file people copy over, so that neither half a copy nor a later one can crash the host.
+ */
+#ifndef MOE_RUNTIME_LIBRARY_H
+#define MOE_RUNTIME_LIBRARY_H
+
+#include "moe/base.h"
+
+/* Gives a handle for dlsym, or NULL and a reason that starts with the path. The same handle comes back until the file
+ * changes. It is never closed, since GPU runtimes leave threads and exit handlers behind that point into the code. */
+void *moe_library_open(const char *path, moe_error *reason);
+
+#endif
