@@ -13,6 +13,9 @@ install(TARGETS moe moe_static moe_headers EXPORT moe INCLUDES DESTINATION ${CMA
 install(TARGETS moe_command)
 install(DIRECTORY core/include/moe TYPE INCLUDE)
 
+include(${CMAKE_CURRENT_LIST_DIR}/licenses.cmake)
+install(DIRECTORY ${MOE_LICENSE_FOLDER} DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/moe-runtime)
+
 install(EXPORT moe NAMESPACE moe:: FILE moe-config.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/moe-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/moe-config-version.cmake DESTINATION ${package_folder})

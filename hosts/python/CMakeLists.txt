@@ -29,6 +29,10 @@ if(SKBUILD)
   install(TARGETS ${plugins} DESTINATION moe_runtime/lib/moe COMPONENT python)
   # A wheel holds no links, so the library goes in once, under the name that the loader asks for.
   install(PROGRAMS $<TARGET_FILE:moe> RENAME $<TARGET_SONAME_FILE_NAME:moe> DESTINATION moe_runtime/lib COMPONENT python)
+
+  moe_copy_notice(dlpack ${MOE_DLPACK_INCLUDE}/dlpack/dlpack.h)
+  moe_copy_license(dlpack ${MOE_DLPACK_INCLUDE} apache_tvm_ffi-*.dist-info/licenses/LICENSE dlpack/LICENSE)
+  install(DIRECTORY ${MOE_LICENSE_FOLDER} DESTINATION ${SKBUILD_METADATA_DIR} COMPONENT python)
 else()
   file(GLOB_RECURSE modules RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS moe_runtime/*.py)
   foreach(module IN LISTS modules)

@@ -50,7 +50,7 @@ build_example() {
 # What a build needs of the source folder, as a git repository.
 make_repository() {
     git init -q -b main repository
-    cp -r "$source"/{CMakeLists.txt,cmake,core,nccl,plugins} repository
+    cp -r "$source"/{CMakeLists.txt,cmake,core,hosts,plugins} repository
     git -C repository add .
     git -C repository -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -qm Test
 }

@@ -16,6 +16,8 @@ tar -xf moe-runtime-*.tar.gz -C tarball --strip-components=1
 
 for tree in "$work/deb/usr" "$work/tarball"; do
     check_command "$tree"
+    cmp "$tree/share/doc/moe-runtime/licenses/json-c.txt" /usr/share/doc/libjson-c-dev/copyright
+    cmp "$tree/share/doc/moe-runtime/licenses/pcre2.txt" /usr/share/doc/libpcre2-dev/copyright
     rm -rf host
     build_example host "-DCMAKE_PREFIX_PATH=$tree"
     check_host reference host/host

@@ -20,6 +20,12 @@ endif()
 add_subdirectory(${PROJECT_SOURCE_DIR}/hosts/python package)
 add_test(NAME python_install
   COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${PROJECT_SOURCE_DIR} ${Python_EXECUTABLE})
+if(TARGET moe_cuda)
+  add_test(NAME python_install_cuda
+    COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install_cuda.sh ${PROJECT_SOURCE_DIR} ${Python_EXECUTABLE})
+else()
+  moe_skip_test(python_install_cuda "no CUDA plugin is built")
+endif()
 
 if(NOT MOE_TEST_PYTHON)
   moe_skip_test(python "there is no Python with PyTorch: run ./dev setup, or set MOE_TEST_PYTHON")

@@ -9,7 +9,7 @@ unset MOE_BACKEND MOE_PLUGIN_PATH LD_LIBRARY_PATH PYTHONPATH
 
 # A repository of its own, so that uncommitted work is tested too.
 mkdir repository
-cp -r "$source"/{.gitignore,CMakeLists.txt,README.md,cmake,core,plugins,pyproject.toml,python} repository
+cp -r "$source"/{.gitignore,CMakeLists.txt,README.md,cmake,core,hosts,plugins,pyproject.toml} repository
 git -C repository init -q
 git -C repository add .
 git -C repository -c user.name=test -c user.email=test@example.invalid commit -qm Test
@@ -52,6 +52,18 @@ for pair in wheel:cpu git:reference; do
     [[ $("$environment/bin/moe" run model --layer 0 --input model/io.safetensors --output out 2>&1) == *" $backend"* ]]
     rm out
 done
+
+for environment in wheel git; do
+    licenses=$(echo "$environment"/lib/python3*/site-packages/moe_runtime-*.dist-info/licenses)
+    [[ $(cd "$licenses" && echo *) == "dlpack.txt json-c.txt pcre2.txt" ]]
+    grep -q 'Permission is hereby granted' "$licenses/json-c.txt"
+    grep -q 'University of Cambridge' "$licenses/pcre2.txt"
+    grep -q 'Apache License' "$licenses/dlpack.txt"
+done
+
+# vLLM finds the plugin, which is inside the wheel.
+grep -A1 -F '[vllm.general_plugins]' wheel/lib/python3*/site-packages/moe_runtime-*.dist-info/entry_points.txt |
+    grep -qx 'moe_runtime = moe_runtime.vllm:register'
 
 # Nothing is asked of the machine but the C library and OpenMP.
 package=$(echo wheel/lib/python3*/site-packages/moe_runtime)
