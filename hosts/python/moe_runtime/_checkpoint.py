@@ -40,8 +40,8 @@ def _stamp(folder: Path) -> frozenset[tuple[str, int, int]]:
             each for each in os.scandir(folder) if each.name.endswith((".json", ".safetensors")) and each.is_file()
         ]
         return frozenset((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files)
-    except OSError as error:
-        raise FileError(f"{folder}: {error.strerror}") from error
+    except OSError:  # a folder's files may be readable though its list is not
+        return frozenset()
 
 
 def _reload(

@@ -62,7 +62,8 @@ class Prepared:
         by_handle[self.handle] = self
         if self.backend == "reference" and not options.get("backend") and not os.environ.get("MOE_BACKEND"):
             refusal = next(iter(self.plan.parts[0].verdicts.values()))
-            warnings.warn(f"moe-runtime falls back on its slow reference backend: {refusal}", stacklevel=4)
+            caller = 4 if matrices else 5  # a checkpoint's layer is made one call deeper
+            warnings.warn(f"moe-runtime falls back on its slow reference backend: {refusal}", stacklevel=caller)
 
     @property
     def memory(self) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """A layer split over the ranks of a `torch.distributed` group. Each rank reads and holds only its own share."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,24 @@ def _place(group: dist.ProcessGroup | None, options: Options) -> tuple[int, int,
         raise ArgumentError("this process is not a member of the group")
     defaults: Options = {"threads": torch.get_num_threads()} if str(options.get("device", "cpu")) == "cpu" else {}
     return rank, dist.get_world_size(group), defaults | options
+
+
+class _Refusing(torch.autograd.Function):
+    """Ties an output to its input, so that a backward pass fails rather than leaving the layer out."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, input: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return None, torch.ops.moe_runtime._no_gradient(gradient)
+
+
+def _tied(output: Tensor, input: Tensor) -> Tensor:
+    if input.requires_grad and torch.is_grad_enabled():
+        output = _Refusing.apply(output, input)  # type: ignore[no-untyped-call, unused-ignore]
+    return output
 
 
 class AllReduceMoE(torch.nn.Module):
@@ -50,7 +68,7 @@ class AllReduceMoE(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = self.shard(input.detach())
         dist.all_reduce(output, group=self._group)
-        return output
+        return _tied(output, input)
 
 
 class AllToAllMoE(torch.nn.Module):
@@ -106,4 +124,4 @@ class AllToAllMoE(torch.nn.Module):
         parts = tokens.new_zeros(1 + min(top_k, self._size), *tokens.shape)
         parts[0] = local
         parts[goes.cumsum(0)[ranks, rows], rows] = self._exchange(computed, received, sent)
-        return parts.sum(0).view(input.shape)
+        return _tied(parts.sum(0).view(input.shape), input)

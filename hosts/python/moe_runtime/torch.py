@@ -1,6 +1,6 @@
 """Layers as PyTorch modules, and as the custom ops `torch.ops.moe_runtime.run` and `linear`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
@@ -69,7 +69,7 @@ def _multiply_by_handle(input: Tensor, handle: int, output_size: int) -> Tensor:
     return _multiply(_find(handle, _linear.Linear), input, output_size)
 
 
-def _no_gradient(gradient: Tensor, width: int | None = None) -> Tensor:
+def _no_gradient(gradient: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     raise UnsupportedError("moe-runtime is for inference: its layers have no backward pass")
 
 
@@ -77,8 +77,8 @@ def _like_first(first: Tensor, *others: object, **keywords: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-def _like_gradient(gradient: Tensor, width: int | None = None) -> Tensor:
-    return gradient.new_empty(gradient.shape if width is None else (*gradient.shape[:-1], width))
+def _like_gradient(gradient: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    return gradient.new_empty(gradient.shape if shape is None else shape)
 
 
 def _define(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
@@ -102,22 +102,26 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, input: Tensor, handle: int, ids: Any, weights: Any, logits: Any) -> Any:
+        context.shapes = [None if each is None else each.shape for each in (input, None, None, weights, logits)]
         return torch.ops.moe_runtime.run(input, handle, ids, weights, logits)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return torch.ops.moe_runtime._no_gradient(gradient), None, None, None, None
+        return tuple(
+            torch.ops.moe_runtime._no_gradient(gradient, shape) if wanted else None
+            for wanted, shape in zip(context.needs_input_grad, context.shapes, strict=True)
+        )
 
 
 class _TracedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, handle: int, output_size: int) -> Any:
-        context.input_size = input.shape[-1]
+        context.shape = input.shape
         return torch.ops.moe_runtime.linear(input, handle, output_size)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return torch.ops.moe_runtime._no_gradient(gradient, context.input_size), None, None
+        return torch.ops.moe_runtime._no_gradient(gradient, context.shape), None, None
 
 
 def _destination(layer: Prepared, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -168,7 +172,9 @@ class MoE(torch.nn.Module):
     ) -> Tensor:
         """As `Layer.run`, into a new tensor. It also takes any strides, int64 ids, and 16-bit weights or logits."""
         # The dispatcher would double the cost of a call, so only tracing and autograd go through it.
-        if is_compiling() or type(input) is not Tensor or input.requires_grad:
+        routing = logits if expert_weights is None else expert_weights
+        wants_gradient = input.requires_grad or (routing is not None and routing.requires_grad)
+        if wants_gradient or is_compiling() or type(input) is not Tensor:
             output: Tensor = _Traced.apply(  # type: ignore[no-untyped-call, unused-ignore]
                 input, self._handle, expert_ids, expert_weights, logits
             )

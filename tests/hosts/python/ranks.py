@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import moe_runtime as moe
+import pytest
 import torch
 import torch.distributed as dist
 from moe_runtime.distributed import AllReduceMoE, AllToAllMoE
@@ -54,12 +55,15 @@ def check(path, input, options):
 
 
 def check_shares(options):
-    """Each rank holds its part and little more."""
+    """Each rank holds its part and little more, and refuses a backward pass."""
     checkpoint = moe.Checkpoint(folder("ct-int4-group"))
     share = checkpoint.load(0, **options).resident_bytes / dist.get_world_size()
     for split in AllReduceMoE(checkpoint, 0, **options), AllToAllMoE(checkpoint, 0, **options):
         assert split.shard.layer.backend == ("cpu" if options["device"] == "cpu" else "cuda_marlin")
         assert split.shard.layer.resident_bytes < 1.25 * share
+        input = example("ct-int4-group", torch.bfloat16, options["device"])[0].requires_grad_()
+        with pytest.raises(moe.UnsupportedError, match="no backward pass"):
+            (input + split(input)).sum().backward()
 
 
 def check_traced(device):

@@ -1,4 +1,4 @@
-"""The names of the first release, which every later one keeps."""
+"""The names that a release has published, which every later one keeps."""
 
 import inspect
 import pkgutil
@@ -7,15 +7,19 @@ import moe_runtime as moe
 import pytest
 
 OPTIONS = "device dtype quantize backend threads batch_invariant keep_inputs int8_inputs"
+OPTIONS += " quantize_inputs input_codes keep_shared_apart max_tokens mutable num_ids allocator progress"
 OTHERS = "Error ArgumentError UnsupportedError OutOfMemoryError FileError FormatError DeviceError __version__"
+OTHERS += " Activation Format Linear Matrix Part Plan Router Routing SharedExpert SlotArray"
 PARAMETERS = {
     ":backends": "",
     ":Backend": "name platform path refusal",
-    ":Checkpoint": "path",
+    ":Checkpoint": "path variant config",
     ":Checkpoint.load": "self layer tp ep",
     ":Layer.from_weights": "gate up down top_k activation tp ep",
     ":Layer.run": "self input output expert_ids expert_weights logits stream workspace",
     ":Layer.route": "self input expert_ids expert_weights logits stream workspace",
+    ":Layer.set_expert": "self index gate up down",
+    ":Layer.set_expert_map": "self map",
     ":Layer.workspace_bytes": "self tokens",
     ".torch:MoE": "layer",
     ".torch:MoE.forward": "self input expert_ids expert_weights logits",

@@ -75,6 +75,16 @@ def test_a_gradient_is_refused_only_when_it_is_asked_for(compiled):
         output.sum().backward()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_of_the_routing_is_refused_too(compiled):
+    module, input = load(dtype="f32"), example(NAME)[0]
+    function = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
+    weights, logits = torch.rand(8, 3, requires_grad=True), torch.rand(8, 9, requires_grad=True)
+    for output in function(input, torch.randint(9, (8, 3)), weights), function(input, logits=logits):
+        with pytest.raises(moe.UnsupportedError, match="no backward pass"):
+            output.sum().backward()
+
+
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_the_linear_module_and_its_op(backend):
     weight, bias, input = torch.randn(24, 40), torch.randn(24), torch.randn(40, 2, 3).permute(1, 2, 0)

@@ -226,6 +226,23 @@ def test_an_input_that_is_fp8_already(layout):
     assert_close(layer.run(None, torch.empty(tokens, 256), **quantized, **routing), expected)
 
 
+@pytest.mark.parametrize("name", ["ct-nvfp4", "ct-mxfp4", "ct-mxfp8"])
+def test_an_input_in_small_blocks_with_plain_or_swizzled_scales(name):
+    layer = build(experts(name), input_codes=True, keep_inputs=True, backend="reference")
+    size, signs = 16 if name == "ct-nvfp4" else 32, torch.randint(2, (8, 96))
+    exponents = torch.randint(-2, 3, (8, 96 // size))
+    values = (1 - 2.0 * signs) * (2.0**exponents).repeat_interleave(size, 1)
+    nibbles = 2 + 8 * signs  # 1 and -1 in E2M1
+    codes = (1 - 2.0 * signs).to(FP8) if name == "ct-mxfp8" else (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).byte()
+    scales = (2.0**exponents).to(FP8).view(torch.uint8) if size == 16 else (exponents + 127).byte()
+    tiles = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4)).view(8, -1, 4).transpose(0, 1).flatten()
+    routing = {"expert_ids": torch.randint(2, (8, 2), dtype=torch.int32), "expert_weights": torch.rand(8, 2)}
+    expected = layer.run(2 * values, torch.empty(8, 96), **routing)
+    for given, layout in (scales, None), (tiles, "8x4"):
+        quantized = {"input_codes": codes, "input_scales": given, "input_scale_layout": layout}
+        assert_close(layer.run(None, torch.empty(8, 96), **quantized, input_global_scale=2, **routing), expected)
+
+
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
