@@ -140,7 +140,8 @@ def bare_call(module: Any, input: Tensor, output: Tensor, workspace: Tensor) -> 
     return call
 
 
-def time_python(module: Any) -> None:
+def time_python(block: Any) -> None:
+    module = block.packed
     input = torch.randn(1, module.layer.hidden_size, dtype=torch.bfloat16, device="cuda")
     output = torch.empty_like(input)
     workspace = torch.empty(module.layer.workspace_bytes(1), dtype=torch.uint8, device="cuda")
@@ -149,6 +150,7 @@ def time_python(module: Any) -> None:
         "Layer.run": partial(module.layer.run, input, output),
         "MoE": partial(module, input),
         "the custom op": partial(torch.ops.moe_runtime.run.default, input, module.layer.handle),
+        "the block of from_pretrained": partial(block, input),
     }
 
     def burst(call: Callable[[], object]) -> None:

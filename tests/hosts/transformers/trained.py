@@ -5,6 +5,9 @@ Python Language Reference, by the Python Software Foundation, as the running Pyt
 """
 
 import argparse
+import multiprocessing
+import re
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,16 +21,36 @@ FORMATS = ["int8-channel", "fp8-block", "mxfp8", "int4-g32", "int4-g128", "int4-
 QUESTION = "Why is the sky blue? Answer in detail."
 TEXT_TOKENS = 768
 NEW_TOKENS = 48
+MEMORY_TOKENS = 128
 
 
 def perplexity(model: Any, text: torch.Tensor) -> float:
     return float(model(text, labels=text, use_cache=False).loss.exp())
 
 
+def peak_bytes(is_ours: bool) -> int:
+    """The most resident memory of a process that loads the model as it is stored, and uses every expert."""
+    model = from_pretrained(MODEL) if is_ours else transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    with torch.no_grad():
+        model(torch.arange(1000, 1000 + MEMORY_TOKENS)[None], use_cache=False)
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def compare_memory() -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        theirs, ours = pool.map(peak_bytes, [False, True], chunksize=1)
+    print(f"peak resident memory: transformers {theirs / 1e9:.2f} GB, from_pretrained {ours / 1e9:.2f} GB")
+    assert ours <= 1.1 * theirs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="*", default=FORMATS)
-    formats = parser.parse_args().formats
+    parser.add_argument("--memory", action="store_true", help="compare peak resident memory instead")
+    options = parser.parse_args()
+    if options.memory:
+        compare_memory()
+        return
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     text = tokenizer(" ".join(topics["execmodel"].split()), return_tensors="pt").input_ids[:, :TEXT_TOKENS]
     assert text.shape[1] == TEXT_TOKENS
@@ -52,7 +75,7 @@ def main() -> None:
     results = [report("ExpertsInterface", model)]
     del model
     results.append(report("from_pretrained", from_pretrained(MODEL, dtype=torch.float32)))
-    for name in formats:
+    for name in options.formats:
         report(name, from_pretrained(MODEL, dtype=torch.float32, quantize=name), generates=False)
     for result, tokens in results:
         assert tokens == expected_tokens and abs(result / expected - 1) < 1e-4

@@ -1,0 +1,262 @@
+"""The modules that run a packed layer: a whole MoE block, routed experts, or a dense matrix.
+
+Each is transformers' own module with one of these classes mixed in. So the model keeps its tree, its names and its
+classes, and whatever looks for a weight finds a sealed tensor and is refused, where it would otherwise find nothing.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.utils.output_capturing import _active_collector
+
+from .. import UnsupportedError
+from ..torch import MoE
+from ._files import Store
+from ._locks import Locked, check_state_dict, own_tensors, placement_after
+from ._sealed import Sealed, refuse
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a module's weights came from. It holds no weights, and nothing of the model."""
+
+    store: Store
+    prepare: Callable[[torch.dtype, torch.device], Any]
+    """Returns a module of moe_runtime.torch."""
+
+    def __deepcopy__(self, memo: object) -> Source:
+        return self
+
+
+def _layer_of(runner: Any) -> Any:
+    return runner.layer if isinstance(runner, MoE) else runner.linear
+
+
+def check_placement(label: str, dtype: torch.dtype, device: torch.device) -> None:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"{label} cannot run in {dtype}: moe-runtime takes bfloat16, float16 and float32")
+    if device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"{label} cannot be put on {device}: moe-runtime takes cpu and cuda devices")
+
+
+class Packed(Locked):
+    """The module that holds a packed layer, as its child `packed`. A cast or a move packs it again from its files."""
+
+    _source: Source
+    _runner: Any
+    _dtype: torch.dtype
+    _device: torch.device
+
+    @property
+    def layer(self) -> Any:
+        return _layer_of(self._runner)
+
+    @staticmethod
+    def keeps_values(name: str) -> bool:
+        """Whether the tensor of this name, under this module, is still loaded and can be read."""
+        return False
+
+    def pack(self, path: str, source: Source, dtype: torch.dtype, device: torch.device) -> None:
+        self._source = source
+        self._replace_layer(path, dtype, device, lambda tensor: tensor.to(device))
+        for name, module in self.named_modules():
+            if module is self or (name != "packed" and not isinstance(module, Locked)):
+                locked = self if module is self else Locked.adopt(module)
+                locked.lock(f"{path}.{name}".rstrip("."), is_called=self._calls(module))
+
+    def _calls(self, module: nn.Module) -> bool:
+        return module is self
+
+    def wanted_placement(self, convert: Any) -> tuple[torch.dtype, torch.device] | None:
+        """None if `convert` changes nothing."""
+        placement = placement_after(convert, self._dtype, self._device)
+        if placement == (self._dtype, self._device):
+            return None
+        check_placement(self._label, *placement)
+        self._source.store.check_unchanged()
+        return placement
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        if placement := self.wanted_placement(fn):
+            self._replace_layer(self._label, *placement, fn)
+        return self
+
+    def _replace_layer(self, path: str, dtype: torch.dtype, device: torch.device, convert: Any) -> None:
+        runner = self._source.prepare(dtype, device)
+        tensors = [
+            (f"{prefix}.{name}".lstrip("."), module, name, tensor)
+            for prefix, module in self.named_modules()
+            for name, tensor in own_tensors(module).items()
+        ]
+        elements = sum(tensor.numel() for label, _, _, tensor in tensors if not self.keeps_values(label))
+        for label, module, name, tensor in tensors:
+            if self.keeps_values(label):
+                values = tensor.values() if isinstance(tensor, Sealed) else tensor.detach()
+                sealed = Sealed.holding(f"{path}.{label}", convert(values))
+            else:
+                share = _layer_of(runner).resident_bytes / elements
+                sealed = Sealed(f"{path}.{label}", tensor.shape, dtype, device, element_bytes=share)
+            # These go past the lock.
+            if name in module._parameters:
+                dict.__setitem__(module._parameters, name, sealed.as_parameter())
+            else:
+                dict.__setitem__(module._buffers, name, sealed)
+        dict.__setitem__(self._modules, "packed", runner.train(self.training))
+        self.__dict__.update(_runner=runner, _dtype=dtype, _device=device)
+
+    def _run(self, input: Tensor, *routing: Tensor) -> Any:
+        if input.dtype is self._dtype and input.device == self._device:
+            return self._runner.forward(input, *routing)
+        # Under autocast, or where device_map leaves the weights on another device than the one that feeds them.
+        moved = (tensor.to(self._device) for tensor in routing)
+        return self._runner.forward(input.to(self._device, self._dtype), *moved).to(input.device, input.dtype)
+
+
+class PackedLinear(Packed):
+    def forward(self, input: Tensor) -> Any:
+        return self._run(input)
+
+
+class PackedExperts(Packed):
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if top_k_weights.requires_grad and not hidden_states.requires_grad:
+            # An empty sum ties the output to the router, whose backward pass is then refused and not left out.
+            hidden_states = hidden_states + top_k_weights[..., :0].sum().to(hidden_states.dtype)
+        return self._run(hidden_states, top_k_index, top_k_weights)
+
+
+class PackedBlock(Packed):
+    """Router, experts and shared expert in one layer. transformers' router runs only if someone wants its output."""
+
+    _router: nn.Module
+
+    @staticmethod
+    def keeps_values(name: str) -> bool:
+        return name.startswith(("gate.", "router.")) or "." not in name
+
+    def pack(self, path: str, source: Source, dtype: torch.dtype, device: torch.device) -> None:
+        self.__dict__["_router"] = self._modules.get("gate") or self._modules["router"]
+        super().pack(path, source, dtype, device)
+
+    def _calls(self, module: nn.Module) -> bool:
+        return module is self or module is self._router
+
+    def train(self, mode: bool = True) -> Any:
+        if mode and self._label:
+            for module in self, self._router:
+                for name, value in vars(module).items():
+                    if "jitter" in name and value:
+                        refuse(self._label, f"put in training mode, where {name} would add noise")
+        return super().train(mode)
+
+    def _is_observed(self) -> bool:
+        """transformers leaves its recording hooks in place for good, so they count only while they record."""
+        if "router_logits" in (_active_collector.get() or ()):
+            return True
+        router = self._router
+        for hook in router._forward_hooks.values():
+            if getattr(hook, "__name__", "") != "output_capturing_hook":
+                return True
+        # accelerate wraps `forward` too, only to move the input.
+        return len(router._forward_pre_hooks) > 0 or ("forward" in router.__dict__ and not hasattr(router, "_hf_hook"))
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The ids, the weights, and what the block returns beside its output."""
+        bias = [self.e_score_correction_bias] if hasattr(self, "e_score_correction_bias") else []
+        first, weights, last = self._router(tokens, *bias)
+        return first if last.is_floating_point() else last, weights, weights
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def _run_observed(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        tokens = input.reshape(-1, input.shape[-1])
+        ids, weights, scores = self._route(tokens.to(self._device))
+        return self._run(tokens, ids, weights).view(input.shape), scores
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self._run_observed(hidden_states)[0] if self._is_observed() else self._run(hidden_states)
+
+
+class PackedScoringBlock(PackedBlock):
+    """gpt-oss's block, which also returns the router's scores. Decoder layers drop them, so they are made on demand."""
+
+    def _scores_width(self) -> int:
+        return int(self.layer.top_k)
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        if self._is_observed():
+            return self._run_observed(hidden_states)
+        if torch.compiler.is_compiling():
+            return self._run(hidden_states), None
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        shape = torch.Size((len(tokens), self._scores_width()))
+        read: Any = lambda: self._route(tokens.to(self._device))[2]  # noqa: E731
+        return self._run(hidden_states), Sealed("the router's output", shape, self._dtype, self._device, read)
+
+
+class PackedLlama4Block(PackedScoringBlock):
+    """Its router gives a score for every expert, and the block returns flat tokens and the logits."""
+
+    def _scores_width(self) -> int:
+        return int(self.layer.num_experts)
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        scores, logits = self._router(tokens)
+        weights, ids = scores.topk(self.layer.top_k)
+        return ids, weights, logits
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        return super().forward(hidden_states.reshape(-1, hidden_states.shape[-1]))
+
+
+class _Guard:
+    """Stands in a model's attributes for one of its methods, without a reference cycle that would keep it alive."""
+
+    def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
+        self._model, self._method = weakref.ref(model), method
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._method(self._model(), *args, **keywords)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Guard:
+        return _Guard(memo[id(self._model())], self._method)
+
+    def __reduce__(self) -> NoReturn:
+        refuse(type(self._model()).__name__, "pickled")
+
+
+def _apply_all_or_nothing(model: Any, convert: Any, recurse: bool = True) -> Any:
+    for module in model.modules() if recurse else ():
+        if isinstance(module, Packed):
+            module.wanted_placement(convert)
+    return type(model)._apply(model, convert, recurse)
+
+
+def _save_only_adapters(model: Any, *args: Any, **keywords: Any) -> Any:
+    if not model._hf_peft_config_loaded:
+        refuse(type(model).__name__, "saved")
+    return type(model).save_pretrained(model, *args, **keywords)
+
+
+def _load_all_or_nothing(model: nn.Module, state_dict: dict[str, Any], prefix: str, *others: object) -> None:
+    check_state_dict(dict(model.named_parameters()) | dict(model.named_buffers()), state_dict, prefix)
+
+
+def guard(model: nn.Module) -> None:
+    """Makes the model and those inside it refuse at the start what a packed module would refuse halfway.
+
+    By then a cast has converted other weights, and save_pretrained has deleted the shards that were in its folder.
+    """
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel) and any(isinstance(m, Packed) for m in module.modules()):
+            vars(module)["_apply"] = _Guard(module, _apply_all_or_nothing)
+            vars(module)["save_pretrained"] = _Guard(module, _save_only_adapters)
+            module.register_load_state_dict_pre_hook(_load_all_or_nothing)

@@ -1,0 +1,212 @@
+"""Tiny whole models give transformers' logits: by family, by format, and where the library knows neither."""
+
+# mypy: allow-untyped-defs
+
+import json
+import shutil
+
+import moe_runtime as moe
+import pytest
+import tiny
+import torch
+import transformers
+from moe_runtime.torch import MoE
+from moe_runtime.transformers import from_pretrained
+from support import MANIFEST, assert_close, example, folder
+from tiny import QUANTIZED_TOLERANCE, backends, logits, packed_linears, theirs
+
+# The most downloaded families first. Each method has a turn with whole blocks and with routed experts alone.
+QUANTIZED = {
+    "qwen3_5_moe": "modelopt",
+    "gemma4": "awq",
+    "gpt_oss": "compressed-tensors",
+    "qwen3_moe": "gptq",
+    "deepseek_v4": "fp8",
+    "nemotron_h": "modelopt",
+    "glm5_next": "fp8",
+    "deepseek_v3": "awq",
+    "glm_moe_dsa": "fp8",
+    "deepseek_v32": "compressed-tensors",
+    "qwen3_next": "fp8",
+    "qwen4_exp": "gptq",
+    "laguna": "modelopt",
+    "lfm2_moe": "compressed-tensors",
+}
+WHOLE_BLOCKS = ["deepseek_v2", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "granitemoe", "granitemoehybrid"]
+WHOLE_BLOCKS += ["granitemoeshared", "hunyuan_v1_moe", "llama4_text", "minimax_m2", "mixtral", "olmoe", "phimoe"]
+WHOLE_BLOCKS += ["qwen2_moe", "qwen3_vl_moe", "qwen3_5_moe", "gpt_oss", "qwen3_moe", "nemotron_h", "deepseek_v3"]
+WHOLE_BLOCKS += ["glm_moe_dsa", "deepseek_v32", "qwen3_next"]
+OTHERS = ["hy_v3", "inkling_text", "minimax_m3_vl_text"]
+
+
+def holders(model):
+    """The last part of the name of each module that holds an MoE layer."""
+    return {name.split(".")[-2] for name, module in model.named_modules() if isinstance(module, MoE)}
+
+
+@pytest.mark.parametrize("family", dict.fromkeys([*QUANTIZED, *WHOLE_BLOCKS, *OTHERS]))
+def test_a_family_gives_transformers_logits_and_router_logits(family, tmp_path):
+    original = theirs(tiny.save(family, tmp_path))
+    model, report = from_pretrained(tmp_path, output_loading_info=True)
+    assert type(model) is type(original) and set(backends(model)) == {"cpu"} and not any(report.values())
+    assert (holders(model) != {"experts"}) == (family in WHOLE_BLOCKS)
+    assert model.state_dict().keys() == original.state_dict().keys()
+    assert_close(logits(model), logits(original))
+    actual, expected = (x.model(tiny.TOKENS, use_cache=False, output_router_logits=True) for x in (model, original))
+    assert actual.keys() == expected.keys()
+    for ours, wanted in zip(actual.get("router_logits", ()), expected.get("router_logits", ()), strict=True):
+        assert_close(ours, wanted)
+    assert_close(actual.last_hidden_state, expected.last_hidden_state)
+
+
+@pytest.mark.parametrize("family", QUANTIZED)
+def test_quantized_attention_runs_on_the_linear_op(family, tmp_path):
+    plain = tiny.save(family, tmp_path / "plain")
+    model, report = from_pretrained(tiny.quantize(plain, tmp_path / "q", QUANTIZED[family]), output_loading_info=True)
+    linears = packed_linears(model)
+    assert any(name.endswith(("o_proj", "o_b_proj", "out_proj")) for name in linears) and not any(report.values())
+    assert {linear.backend for linear in linears.values()} == {"cpu"}
+    assert_close(logits(model), logits(theirs(plain)), QUANTIZED_TOLERANCE)
+
+
+QUANTIZED_FIXTURES = [name for name, entry in MANIFEST.items() if entry["weight_type"] not in ("bf16", "f16", "f32")]
+
+
+@pytest.mark.parametrize(("name", "whole"), [*((x, True) for x in MANIFEST), *((x, False) for x in QUANTIZED_FIXTURES)])
+def test_every_fixture_becomes_a_block_of_its_model(name, whole):
+    """The producers' own files, read by the library and by the host. transformers fills the rest at random."""
+    entry = MANIFEST[name]
+    keywords = {"dtype": torch.float32, "disable_mmap": not whole}
+    if not whole and ("llama4" in entry["model_type"] or name.startswith(("quark-int4", "quark-uint4"))):
+        with pytest.raises(moe.UnsupportedError, match=r"moe-runtime does not know|packed integers of quark"):
+            from_pretrained(folder(name), **keywords)
+        return
+    model = from_pretrained(folder(name), **keywords)
+    assert backends(model) == ["cpu"]
+    assert not whole or holders(model) != {"experts"} or entry["model_type"] not in WHOLE_BLOCKS
+    path = next(path for path, module in model.named_modules() if isinstance(module, MoE))
+    path = path.removesuffix(".packed").removesuffix(".experts")
+    input, expected = example(name)
+    output = model.get_submodule(path)(input[None])
+    output = output[0] if isinstance(output, tuple) else output
+    if beside := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
+        output = output + beside(input)
+    assert_close(output.view(expected.shape), expected)
+
+
+def test_matrices_that_the_model_reads_itself_are_dequantized(tmp_path):
+    plain = tiny.save("mixtral", tmp_path / "plain", num_local_experts=8)
+    model = from_pretrained(tiny.quantize(plain, tmp_path / "q", "gptq", kept="^$"))
+    original = theirs(plain)
+    assert "lm_head" in packed_linears(model)
+    for name in "model.embed_tokens.weight", "model.layers.0.mlp.gate.weight":
+        assert_close(model.get_parameter(name).clone(), original.get_parameter(name))
+    assert_close(logits(model), logits(original), QUANTIZED_TOLERANCE)
+
+
+def test_single_quantized_experts_of_a_family_that_transformers_stacks(tmp_path):
+    """As ModelOpt writes Gemma 4."""
+
+    def unstack(tensors):
+        for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+            prefix = name.removesuffix("gate_up_proj")
+            stacks = *tensors.pop(name).chunk(2, 1), tensors.pop(prefix + "down_proj")
+            for projection, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                tensors |= {f"{prefix}{index}.{projection}_proj.weight": matrix for index, matrix in enumerate(stack)}
+        return tensors
+
+    def stack(tensors):
+        for prefix in {name.split("experts.")[0] + "experts." for name in tensors if "experts." in name}:
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{prefix}{index}.{projection}_proj.weight") for index in range(4)])
+                for projection in ("gate", "up", "down")
+            )
+            tensors |= {prefix + "gate_up_proj": torch.cat([gate, up], 1), prefix + "down_proj": down}
+        return tensors
+
+    plain = tiny.edit(tiny.save("gemma4", tmp_path / "plain"), unstack)
+    model = from_pretrained(tiny.quantize(plain, tmp_path / "q", "modelopt"))
+    assert model.model.language_model.layers[0].experts.layer.resident_bytes < 4 * 3 * 64 * 32
+    assert_close(logits(model), logits(theirs(tiny.edit(plain, stack))), QUANTIZED_TOLERANCE)
+
+
+def test_deepseek_v4_as_published_has_fp4_experts_under_fp8(tmp_path):
+    magnitudes, stored = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), {}
+
+    def randomize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            rows, cols = tensors[name].shape
+            codes, exponents = torch.randint(16, (rows, cols)), torch.randint(-5, -3, (rows, cols // 32))
+            values = magnitudes[codes % 8] * (1 - 2 * (codes // 8))
+            tensors[name] = values * 2.0 ** exponents.repeat_interleave(32, 1)
+            stored[name] = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+            stored[name.replace(".weight", ".scale")] = (2.0**exponents).to(torch.float8_e8m0fnu)
+        return tensors
+
+    plain = tiny.edit(tiny.save("deepseek_v4", tmp_path / "plain"), randomize)
+    quantized = tiny.quantize(plain, tmp_path / "q", "fp8", kept=r"embed|head|gate\.|\.experts\.")
+    tiny.edit(quantized, lambda old: {x.replace("weight_scale_inv", "scale"): t for x, t in old.items()} | stored)
+    model = from_pretrained(quantized)
+    assert stored and packed_linears(model)
+    assert_close(logits(model), logits(theirs(plain)), QUANTIZED_TOLERANCE)
+
+
+def test_a_setting_that_the_library_refuses_is_left_to_transformers_router(tmp_path):
+    tiny.save("deepseek_v2", tmp_path, norm_topk_prob=True)
+    assert_close(logits(from_pretrained(tmp_path)), logits(theirs(tmp_path)))
+
+
+def test_experts_that_compute_something_else_fail_the_check(laguna, monkeypatch):
+    experts = transformers.models.laguna.modeling_laguna.LagunaExperts
+    forward = experts.forward.__wrapped__
+    monkeypatch.setattr(experts, "forward", lambda self, x, ids, weights: 1.01 * forward(self, x, ids, weights))
+    with pytest.raises(moe.UnsupportedError, match=r"LagunaExperts\) computes something that moe-runtime does not"):
+        from_pretrained(laguna)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "words"),
+    [
+        ("llama", {}, "llama: LlamaForCausalLM has no experts"),
+        ("laguna", {"hidden_act": "tanh"}, r"LagunaExperts\) has an activation of its own"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(family, fields, words, tmp_path):
+    with pytest.raises(moe.UnsupportedError, match=words):
+        from_pretrained(tiny.save(family, tmp_path, **fields))
+
+
+ATTENTION = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(
+    ("tensors", "settings", "error", "words"),
+    [
+        ({f"{ATTENTION}.pre_quant_scale": torch.ones(64)}, {}, moe.UnsupportedError, "pre_quant_scale', which"),
+        ({f"{ATTENTION}.weight_scale": None}, {}, moe.FormatError, "q_proj.weight' is quantized, but has no scales"),
+        ({f"{ATTENTION}.bias": torch.ones(64)}, {}, moe.FormatError, "is not zero, but the config gives"),
+        ({"model.layers.0.self_attn.scales": torch.ones(64)}, {}, moe.UnsupportedError, "scales activations"),
+        ({"model.norm.weight": torch.ones(64).to(torch.int8)}, {}, moe.UnsupportedError, "quantized to I8"),
+        ({"model.layers.0.mlp.experts.4.up_proj.weight": torch.ones(32, 64)}, {}, moe.FormatError, "has 4 experts"),
+        ({}, {"transform_config": {"groups": 1}}, moe.UnsupportedError, "transform_config"),
+        ({}, {"quant_method": "bitsandbytes"}, moe.UnsupportedError, "quant_method is 'bitsandbytes'"),
+    ],
+)
+def test_tensors_that_would_be_misread_are_refused(laguna, tmp_path, tensors, settings, error, words):
+    path = tiny.quantize(shutil.copytree(laguna, tmp_path / "plain"), tmp_path / "q", "modelopt")
+    settings = json.loads((path / "config.json").read_text())["quantization_config"] | settings
+    tiny.edit(
+        path, lambda old: {k: v for k, v in (old | tensors).items() if v is not None}, quantization_config=settings
+    )
+    with pytest.raises(error, match=words):
+        from_pretrained(path)
+
+
+@pytest.mark.parametrize("saved", ["qwen", "laguna"])
+def test_a_quantized_model_generates_and_compiles_whole(saved, request, tmp_path):
+    plain = shutil.copytree(request.getfixturevalue(saved), tmp_path / "plain")
+    model = from_pretrained(tiny.quantize(plain, tmp_path / "q", "awq"), device_map="cpu", backend="reference")
+    original = theirs(plain)
+    assert backends(model) == ["reference", "reference"]
+    assert torch.equal(model.generate(tiny.TOKENS, max_new_tokens=8), original.generate(tiny.TOKENS, max_new_tokens=8))
+    assert_close(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(original))
