@@ -14,11 +14,11 @@ foreach(source sort stage combine route)
 endforeach()
 # A name gives the weights, the activations, the pairs in a tile, and the width of the sub-group or of XMX.
 foreach(lanes 8 16)
-  foreach(weights int4 int8 f16)
+  foreach(weights int4 int8 fp8_e4m3 fp4_e2m1 f16)
     string(TOUPPER XPU_${weights} element)
     set(shape WEIGHTS=${element} LANES=${lanes})
     set(short_registers "")
-    if(lanes EQUAL 8 AND NOT weights STREQUAL int4)
+    if(lanes EQUAL 8 AND NOT weights MATCHES "^(int4|fp4)")
       set(short_registers LARGE_REGISTERS) # 128 registers are too few
     endif()
     xpu_kernel(grouped_gemv_${weights}_f32_simd${lanes} gemv DEFINE ${shape})

@@ -12,14 +12,19 @@ enum {
     ALIGNMENT = 256
 };
 
-/* ze_device_ip_version_ext_t, which the oldest headers that we build with lack. */
-typedef struct ip_version_query {
+/* The shape of ze_device_ip_version_ext_t and of ze_intel_device_module_dp_exp_properties_t, which the oldest headers
+ * that we build with lack. A driver that does not know one leaves its answer at 0. */
+typedef struct query {
     uint32_t stype;
     const void *next;
-    uint32_t version;
-} ip_version_query;
+    uint32_t answer;
+} query;
 
-#define IP_VERSION_STYPE 0x1000f
+enum {
+    IP_VERSION_STYPE = 0x1000f,
+    DOT_PRODUCTS_STYPE = 0x30013,
+    HAS_DPAS = 1 << 1
+};
 
 typedef struct event {
     ze_event_pool_handle_t pool;
@@ -107,22 +112,30 @@ static moe_status describe_memory(const device *self, moe_device_info *info, moe
     MOE_TRY(XPU_ZE(error, DeviceGetCacheProperties, self->handle, &count, caches));
     for (uint32_t i = 0; i < count; i++)
         info->cache_bytes = MOE_MAX(info->cache_bytes, caches[i].cacheSize);
-
-    ze_device_compute_properties_t compute = {.stype = ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES};
-    MOE_TRY(XPU_ZE(error, DeviceGetComputeProperties, self->handle, &compute));
-    info->shared_memory_bytes = compute.maxSharedLocalMemory;
     return MOE_OK;
 }
 
 static moe_status describe(device *self, moe_device_info *info, moe_error *error)
 {
-    ip_version_query ip = {.stype = IP_VERSION_STYPE};
+    query ip = {.stype = IP_VERSION_STYPE};
     ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, .pNext = &ip};
     MOE_TRY(XPU_ZE(error, DeviceGetProperties, self->handle, &properties));
     snprintf(info->name, sizeof info->name, "%.*s", (int)sizeof info->name - 1, properties.name);
     if (!is_intel_gpu(&properties))
         return xpu_host->fail(error, MOE_ERROR_DEVICE, "the Level Zero device \"%s\" is not an Intel GPU", info->name);
-    snprintf(info->arch, sizeof info->arch, "%s", xpu_arch_name(ip.version));
+
+    query dot_products = {.stype = DOT_PRODUCTS_STYPE};
+    ze_device_module_properties_t module = {.stype = ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES,
+                                            .pNext = &dot_products};
+    ze_device_compute_properties_t compute = {.stype = ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES};
+    MOE_TRY(XPU_ZE(error, DeviceGetModuleProperties, self->handle, &module));
+    MOE_TRY(XPU_ZE(error, DeviceGetComputeProperties, self->handle, &compute));
+    uint32_t narrowest = compute.subGroupSizes[0]; /* XMX is as wide as the narrowest sub-group */
+    for (uint32_t i = 1; i < compute.numSubGroupSizes; i++)
+        narrowest = MOE_MIN(narrowest, compute.subGroupSizes[i]);
+    const int xmx_lanes = !dot_products.answer ? -1 : dot_products.answer & HAS_DPAS ? (int)narrowest : 0;
+    snprintf(info->arch, sizeof info->arch, "%s", xpu_arch_name(ip.answer, xmx_lanes));
+    info->shared_memory_bytes = compute.maxSharedLocalMemory;
     info->compute_units = properties.numSlices * properties.numSubslicesPerSlice;
     self->max_allocation_bytes = properties.maxMemAllocSize;
     return describe_memory(self, info, error);

@@ -13,6 +13,7 @@
     X(DeviceGet)                                                                                                       \
     X(DeviceGetProperties)                                                                                             \
     X(DeviceGetComputeProperties)                                                                                      \
+    X(DeviceGetModuleProperties)                                                                                       \
     X(DeviceGetMemoryProperties)                                                                                       \
     X(DeviceGetCacheProperties)                                                                                        \
     X(DeviceGetCommandQueueGroupProperties)                                                                            \

@@ -19,11 +19,12 @@ static uint32_t num_groups(const xpu_matrix *matrix)
 void xpu_matrix_plan(xpu_matrix *matrix)
 {
     const moe_format *format = &matrix->format;
-    const bool integer = moe_is_integer(format->element);
-    matrix->element = integer ? format->element : MOE_F16;
+    const bool fp4 = format->element == MOE_FP4_E2M1;
+    const bool grouped = format->scale_type && !fp4;
+    matrix->element = format->scale_type ? format->element : MOE_F16;
     matrix->bits = xpu_host->dtype_bits(matrix->element);
     matrix->parts = format->element == MOE_F32 ? 2 : 1;
-    matrix->group_cols = integer ? MOE_MIN(format->block_cols, matrix->cols) : matrix->cols;
+    matrix->group_cols = grouped ? MOE_MIN(format->block_cols, matrix->cols) : matrix->cols;
     matrix->group_steps = moe_ceil_div(matrix->group_cols * matrix->parts, XPU_STEP_COLS);
     const uint32_t groups = num_groups(matrix);
     matrix->has_columns = (format->flags & MOE_FORMAT_GROUP_MAP) || matrix->parts > 1 ||
@@ -38,15 +39,15 @@ void xpu_matrix_plan(xpu_matrix *matrix)
     while (groups > 1 && matrix->group_steps % layout->span_steps)
         layout->span_steps /= 2;
     layout->spans = moe_ceil_div(layout->steps, layout->span_steps);
-    if (integer) {
-        layout->scale_type = moe_is_float(format->scale_type) ? format->scale_type : MOE_F32;
+    if (grouped) {
+        layout->scale_type = moe_is_float(format->scale_type) ? format->scale_type : MOE_BF16; /* holds a byte's */
         layout->group_words = (layout->scale_type == MOE_F32 ? 2 : 1) * matrix->lanes;
         if (format->flags & MOE_FORMAT_ZERO_POINTS) {
             layout->zeros_at = layout->group_words;
             layout->group_words += matrix->lanes;
         }
     }
-    layout->codes_at = XPU_SCALES_PLANE * matrix->lanes + groups * layout->group_words;
+    layout->codes_at = (XPU_SCALES_PLANE + (fp4 ? layout->steps : 0)) * matrix->lanes + groups * layout->group_words;
     layout->panel_words = layout->codes_at + layout->steps * matrix->bits * 2 * matrix->lanes;
 }
 
@@ -92,6 +93,31 @@ static void pack_codes(const xpu_matrix *matrix, uint32_t *row, uint32_t side, c
                 put_code(matrix, row, side, packed, codes[col], 8);
         }
     }
+}
+
+/* Stores the scales relative to the largest that has a weight, and returns the factor that undoes that. A negative
+ * scale gives its sign to the codes. */
+static float pack_fp4_scales(const xpu_matrix *matrix, uint32_t *row, uint32_t side, uint8_t *codes,
+                             const float *scales)
+{
+    const uint32_t bytes = moe_ceil_div(matrix->cols, 2);
+    const uint32_t block_bytes = matrix->format.block_cols / 2;
+    uint32_t largest = 0;
+    for (uint32_t first = 0; first < bytes; first += block_bytes) {
+        const float scale = scales[first / block_bytes];
+        uint8_t seen = 0;
+        for (uint32_t i = first; i < MOE_MIN(first + block_bytes, bytes); i++)
+            seen |= codes[i] ^= scale < 0 ? 0x88 : 0;
+        largest = seen & 0x77 ? MOE_MAX(largest, moe_f32_bits(fabsf(scale))) : largest;
+    }
+    const float power = moe_f32_from_bits(xpu_row_exponent(largest) << 23);
+    for (uint32_t col = 0; col < matrix->cols; col += XPU_FRAGMENT_COLS) {
+        const float scale = fminf(fabsf(scales[col / matrix->format.block_cols]), moe_f32_from_bits(largest)) / power;
+        row[(XPU_SCALES_PLANE + col / XPU_STEP_COLS) * matrix->lanes] |=
+            (uint32_t)moe_f16_encode(scale) >> XPU_FP4_SCALE_PLACE
+                                                   << xpu_fp4_scale_shift(col / XPU_FRAGMENT_COLS % 2, side);
+    }
+    return power * XPU_FP4_GAIN;
 }
 
 /* Scales the row by a power of two, as the stage kernel does, and returns the factor that undoes it. Of two parts, the
@@ -140,9 +166,15 @@ static moe_status pack_side(const xpu_matrix *matrix, const moe_tile *tile, uint
         uint32_t *row = (uint32_t *)tile->to[WORDS] + lane;
         float factor = band.global_scale;
         if (quantized) {
-            const size_t groups = lane * num_groups(matrix);
-            pack_groups(matrix, row, side, band.scales + groups, band.zeros + groups);
-            pack_codes(matrix, row, side, codes + lane * matrix->cols);
+            const size_t groups = lane * moe_ceil_div(matrix->cols, matrix->format.block_cols);
+            uint8_t *own = codes + lane * matrix->cols;
+            if (matrix->element == MOE_FP4_E2M1)
+                factor *= pack_fp4_scales(matrix, row, side, own, band.scales + groups);
+            else
+                pack_groups(matrix, row, side, band.scales + groups, band.zeros + groups);
+            if (matrix->element == MOE_FP8_E4M3 && (memchr(own, 0x7f, matrix->cols) || memchr(own, 0xff, matrix->cols)))
+                factor = NAN; /* the kernels would take FP8's NaN for 480 */
+            pack_codes(matrix, row, side, own);
         } else {
             factor = pack_values(matrix, row, side, values + lane * matrix->cols);
         }

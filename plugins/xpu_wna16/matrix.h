@@ -9,7 +9,7 @@
 
 typedef struct xpu_matrix {
     /* What it is. */
-    moe_format format; /* integer codes are kept; any other format is read as values and kept as f16 */
+    moe_format format; /* codes are kept; f32, f16 and bf16 are read as values and kept as f16 */
     moe_role role;
     bool with_gate; /* the role is MOE_ROLE_UP, and the first half of each panel holds the gate's rows */
     bool has_bias;
@@ -21,7 +21,7 @@ typedef struct xpu_matrix {
     moe_dtype element; /* of the packed codes */
     uint32_t bits;
     uint32_t parts;       /* packed columns for each column: 2 where a value is the sum of two f16, else 1 */
-    uint32_t group_cols;  /* at most `cols` */
+    uint32_t group_cols;  /* at most `cols`, and just that where no scale applies to sums */
     uint32_t group_steps; /* a group is padded to whole steps */
     bool has_columns;     /* packed columns are not simply the input's, so a table maps them */
     xpu_layout layout;

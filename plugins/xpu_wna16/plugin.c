@@ -2,19 +2,10 @@
 #include "device.h"
 #include "router.h"
 
-#define SAME_VALUE(name, core_name) _Static_assert((int)(name) == (int)(core_name), #name " must equal " #core_name)
-SAME_VALUE(XPU_F32, MOE_F32);
-SAME_VALUE(XPU_F16, MOE_F16);
-SAME_VALUE(XPU_BF16, MOE_BF16);
-SAME_VALUE(XPU_INT4, MOE_INT4);
-SAME_VALUE(XPU_INT8, MOE_INT8);
-SAME_VALUE(XPU_SILU, MOE_SILU);
-SAME_VALUE(XPU_GELU, MOE_GELU);
-SAME_VALUE(XPU_GELU_TANH, MOE_GELU_TANH);
-SAME_VALUE(XPU_RELU2, MOE_RELU2);
-SAME_VALUE(XPU_SOFTMAX, MOE_SCORE_SOFTMAX);
-SAME_VALUE(XPU_SIGMOID, MOE_SCORE_SIGMOID);
-SAME_VALUE(XPU_SPARSEMIXER, MOE_SCORE_SPARSEMIXER);
+#define SAME(name) ((int)XPU_##name == (int)MOE_##name)
+_Static_assert(SAME(F32) && SAME(F16) && SAME(BF16) && SAME(SILU) && SAME(GELU) && SAME(GELU_TANH) && SAME(RELU2) &&
+                   SAME(SCORE_SOFTMAX) && SAME(SCORE_SIGMOID) && SAME(SCORE_SPARSEMIXER),
+               "the kernels' copies of the core's values differ");
 
 const moe_host *xpu_host;
 
@@ -27,17 +18,16 @@ typedef struct xpu_op {
 
 /* ---- Probing ---- */
 
-/* No other backend follows this one on its platform, so the reason says what would run. */
 static const char *probe_format(const moe_format *format, const char *matrix, moe_error *reason)
 {
-    if (moe_is_integer(format->element) || moe_is_float(format->element))
+    const bool byte_scales = format->scale_type == MOE_E8M0 || format->scale_type == MOE_FP8_E4M3;
+    if (moe_is_integer(format->element) || moe_is_float(format->element) || format->element == MOE_FP8_E4M3 ||
+        (format->element == MOE_FP4_E2M1 && byte_scales && format->block_cols % XPU_FRAGMENT_COLS == 0))
         return NULL;
     char text[128];
-    return xpu_host->refuse(
-        reason,
-        "the %s weights are \"%s\", but on Intel GPUs they must be int4 or int8 (by group, channel or "
-        "tensor), bf16, f16 or f32; use such a checkpoint of this model, or the cpu platform",
-        matrix, xpu_host->format_describe(format, text, sizeof text));
+    return xpu_host->refuse(reason,
+                            "the %s weights are \"%s\", but must be int4, int8, FP8, NVFP4, MXFP4, bf16, f16 or f32",
+                            matrix, xpu_host->format_describe(format, text, sizeof text));
 }
 
 static const char *probe_experts(const moe_experts_config *experts, moe_error *reason)

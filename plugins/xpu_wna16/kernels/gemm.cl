@@ -4,9 +4,11 @@
  * Grid:       panels x tiles, a sub-group for each. Those of a work-group share their activations through the L1
  *             cache: there is no local memory and no barrier.
  * Operands:   activations are A and weights are B, so a lane dequantizes its own rows and shuffles nothing. Both are
- * f16 whatever the layer's type, since an int8 code fits its mantissa. XMX multiplies the codes themselves, and zero
- * points and scales are applied in f32 to the sums over a span of up to 128 columns. Invariants: rows past a tile's end
- * may hold anything, and are never stored. A row's bits depend neither on its place nor on TILE_ROWS. */
+ *             f16 whatever the layer's type, since an int8 code fits its mantissa. XMX multiplies the codes themselves,
+ *             and zero points and scales are applied in f32 to the sums over a span of up to 128 columns. Only FP4,
+ *             whose scales change too often for that, is multiplied by them first.
+ * Invariants: rows past a tile's end may hold anything, and are never stored. A row's bits depend neither on its place
+ *             nor on TILE_ROWS. */
 #include "panel.h"
 
 #if LANES == 16
@@ -42,17 +44,19 @@ INLINE void read_codes(uint8 codes[READS], global const uint *panel, xpu_layout 
 }
 
 /* A code at the top of the mantissa of the f16 2^BITS makes it 2^BITS + code. That is a shift and one three-input logic
- * instruction for two weights, all on the integer pipe. */
-INLINE int8 dequantize(const uint8 codes[READS], uint fragment, uint side)
+ * instruction for two weights, all on the integer pipe. FP8 gets its gain here, so that XMX meets no subnormal. */
+INLINE int8 dequantize(const uint8 codes[READS], uint scales, uint fragment, uint side)
 {
     const uint place = IS_INTEGER ? 10 - BITS : 0, both_halves = 0x10001;
+    const half gain = IS_FP4 ? fp4_scales(scales, fragment)[side] : IS_FP8 ? XPU_FP8_GAIN : 1;
     int8 b;
     UNROLL
     for (uint pair = 0; pair < 8; pair++) {
         const uint col = fragment * XPU_FRAGMENT_COLS + 2 * pair, index = col / WORD_COLS * 2 + side;
         const uint word = codes[index / 8][index % 8], shift = xpu_code_shift(BITS, col);
         const uint moved = shift < place ? word << (place - shift) : word >> (shift - place);
-        b[pair] = IS_INTEGER ? (moved & (CODE_MASK << place) * both_halves) | ((15 + BITS) << 10) * both_halves : word;
+        b[pair] = IS_INTEGER ? (moved & (CODE_MASK << place) * both_halves) | ((15 + BITS) << 10) * both_halves
+                             : as_uint(widen_pair(word, col) * gain);
     }
     return b;
 }
@@ -63,11 +67,12 @@ INLINE void multiply_steps(float8 sums[2][BLOCKS], uint blocks, uint8 codes[READ
                            global const uint *panel, xpu_layout layout, uint begin, uint end)
 {
     const uint block_stride = xpu_staged_index(XPU_BLOCK_ROWS, 0, layout.steps);
-    uint step = begin;
+    uint step = begin, scales = read_fp4_scales(panel, begin);
     staged += xpu_staged_index(0, begin * XPU_STEP_COLS, layout.steps);
     do {
         uint8 next[READS];
         read_codes(next, panel, layout, min(step + 1, layout.steps - 1));
+        const uint next_scales = read_fp4_scales(panel, min(step + 1, layout.steps - 1));
         UNROLL
         for (uint fragment = 0; fragment < FRAGMENTS; fragment++) {
             a_operand a[BLOCKS];
@@ -76,7 +81,7 @@ INLINE void multiply_steps(float8 sums[2][BLOCKS], uint blocks, uint8 codes[READ
             UNROLL
             for (uint side = 0; side < 2; side++) {
                 /* Instructions in a row with the same B issue as one macro, which reads it once. */
-                const int8 b = dequantize(codes, fragment, side);
+                const int8 b = dequantize(codes, scales, fragment, side);
                 FOR_BLOCKS (block, blocks)
                     sums[side][block] = intel_sub_group_f16_f16_matrix_mad_k16(a[block], b, sums[side][block]);
             }
@@ -84,17 +89,18 @@ INLINE void multiply_steps(float8 sums[2][BLOCKS], uint blocks, uint8 codes[READ
         UNROLL
         for (uint i = 0; i < READS; i++)
             codes[i] = next[i];
+        scales = next_scales;
         staged += FRAGMENTS * FRAGMENT_SIZE;
     } while (++step < end);
 }
 
-/* sums += scale * ((2^BITS + codes) . a - (2^BITS + zero) * sum of a), a span at a time. */
+/* sums += scale * ((2^BITS + codes) . a - (2^BITS + zero) * sum of a), a span at a time. FP8 has no offset. */
 INLINE void multiply(float8 sums[2][BLOCKS], uint blocks, global const ushort *staged, global const float8 *span_sums,
                      global const uint *panel, xpu_layout layout)
 {
     uint8 codes[READS];
     read_codes(codes, panel, layout, 0);
-    if (!IS_INTEGER) {
+    if (!HAS_GROUPS) {
         multiply_steps(sums, blocks, codes, staged, panel, layout, 0, layout.steps);
         return;
     }
@@ -107,8 +113,8 @@ INLINE void multiply(float8 sums[2][BLOCKS], uint blocks, global const ushort *s
         float8 partial[2][BLOCKS];
         FOR_BLOCKS (block, blocks) {
             const float8 row_sums = span_sums[block * layout.spans + span];
-            partial[0][block] = row_sums * offsets.x;
-            partial[1][block] = row_sums * offsets.y;
+            partial[0][block] = IS_INTEGER ? row_sums * offsets.x : 0;
+            partial[1][block] = IS_INTEGER ? row_sums * offsets.y : 0;
         }
         multiply_steps(partial, blocks, codes, staged, panel, layout, begin, end);
         FOR_BLOCKS (block, blocks) {

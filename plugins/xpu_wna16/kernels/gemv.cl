@@ -20,26 +20,28 @@ INLINE float dequantize(uint word, uint col, float zero)
 {
     const uint shift = xpu_code_shift(BITS, col), power = (127 + 23 - shift % 16) << 23;
     if (!IS_INTEGER)
-        return as_half2(word)[shift / 16];
+        return widen_pair(word, col & ~1)[col % 2];
     return as_float((word >> (shift & 16) & CODE_MASK << shift % 16) | power) - (as_float(power) + zero);
 }
 
 /* The address of `x` is the same in all lanes, so its values are scalar operands. */
-INLINE float2 dot_step(global const uint *codes, float2 zeros, local const float *x)
+INLINE float2 dot_step(global const uint *codes, float2 zeros, uint scales, local const float *x)
 {
-    float2 sums[2] = {0, 0}; /* two chains, to hide the latency of an FMA */
+    float2 sums[2] = {0, 0}; /* two chains, to hide the latency of an FMA; in FP4, one for each scale */
     UNROLL
     for (uint first = 0; first < BITS; first += 4) {
         const uint8 words = intel_sub_group_block_read8(codes + first * 2 * LANES);
         UNROLL
         for (uint i = 0; i < 4 * WORD_COLS; i++) {
-            const uint word = i / WORD_COLS;
+            const uint word = i / WORD_COLS, chain = IS_FP4 ? i / XPU_FRAGMENT_COLS : i % 2;
             const float2 weights =
                 (float2)(dequantize(words[2 * word], i, zeros.x), dequantize(words[2 * word + 1], i, zeros.y));
-            sums[i % 2] = fma(weights, x[first * WORD_COLS + i], sums[i % 2]);
+            sums[chain] = fma(weights, x[first * WORD_COLS + i], sums[chain]);
         }
     }
-    return sums[0] + sums[1];
+    if (IS_FP4)
+        return sums[0] * convert_float2(fp4_scales(scales, 0)) + sums[1] * convert_float2(fp4_scales(scales, 1));
+    return (sums[0] + sums[1]) * (IS_FP8 ? XPU_FP8_GAIN : 1);
 }
 
 KERNEL(GROUP_SIZE, LANES)
@@ -72,9 +74,10 @@ void NAME(global const uint *matrix, global const int *columns, global const voi
 
         for (uint i = get_sub_group_id(); i < steps; i += XPU_GEMV_SUB_GROUPS) {
             global const uint *codes = panel + layout.codes_at + (chunk + i) * STEP_WORDS;
-            const uint3 group = IS_INTEGER ? read_group(panel, layout, chunk + i) : 0;
-            const float2 dot = dot_step(codes, group_zeros(layout, group), (local const float *)&x[i * STEP_ITEMS]);
-            sum += IS_INTEGER ? group_scales(layout, group) * dot : dot;
+            const uint3 group = HAS_GROUPS ? read_group(panel, layout, chunk + i) : 0;
+            const float2 dot = dot_step(codes, group_zeros(layout, group), read_fp4_scales(panel, chunk + i),
+                                        (local const float *)&x[i * STEP_ITEMS]);
+            sum += HAS_GROUPS ? group_scales(layout, group) * dot : dot;
         }
     }
 

@@ -5,8 +5,9 @@
  *
  *     factors  [2][L]               f32: multiplies the row's sum
  *     biases   [2][L]               f32
- *     scales   [groups][planes][L]  integer codes only: two 16-bit scales in one plane, or f32 ones in two; then, if
+ *     scales   [groups][planes][L]  integers and FP8: two 16-bit scales in one plane, or f32 ones in two; then, if
  *                                   the format has them, two 16-bit zero points
+ *              [steps][L]           FP4: a byte for each of the two rows and each 16 columns; see xpu_fp4_scale_shift
  *     codes    [steps][bits][2][L]  a word holds 32 / bits consecutive columns of one row
  *
  * So a block read gives each lane its own rows, which is how XMX wants its B operand. */
@@ -18,6 +19,10 @@ enum {
     XPU_FACTORS_PLANE = 0,
     XPU_BIASES_PLANE = 2,
     XPU_SCALES_PLANE = 4,
+    XPU_FP4_SCALE_PLACE = 7, /* of that byte in an f16 */
+    /* Moved into the fields of an f16, a code is too small by the difference of the exponents' biases. */
+    XPU_FP8_GAIN = 1 << 8,
+    XPU_FP4_GAIN = 1 << 14,
 
     XPU_BLOCK_ROWS = 8,       /* rows of activations in one XMX instruction */
     XPU_FRAGMENT_COLS = 16,   /* and their columns */
@@ -40,6 +45,13 @@ static inline unsigned xpu_code_shift(unsigned bits, unsigned col)
 {
     const unsigned in_word = col % (32 / bits);
     return in_word / 2 * bits + in_word % 2 * 16;
+}
+
+/* An FP4 scale, relative to its row's largest, is the byte of an f16 that follows its sign: five bits of exponent and
+ * three of mantissa, which hold E4M3 and E8M0 scales alike. This is the byte's place in its word. */
+static inline unsigned xpu_fp4_scale_shift(unsigned fragment, unsigned side)
+{
+    return 8 * fragment + 16 * side;
 }
 
 /* Rows of activations and of floating-point weights are kept as f16 times a power of two, which puts their largest
@@ -71,13 +83,15 @@ enum {
     XPU_BF16 = 3,
     XPU_INT4 = 4,
     XPU_INT8 = 5,
+    XPU_FP8_E4M3 = 6,
+    XPU_FP4_E2M1 = 7,
     XPU_SILU = 0,
     XPU_GELU = 1,
     XPU_GELU_TANH = 2,
     XPU_RELU2 = 3,
-    XPU_SOFTMAX = 0,
-    XPU_SIGMOID = 1,
-    XPU_SPARSEMIXER = 2
+    XPU_SCORE_SOFTMAX = 0,
+    XPU_SCORE_SIGMOID = 1,
+    XPU_SCORE_SPARSEMIXER = 2
 };
 
 /* The same for every expert of a packed matrix. Offsets are in words. */

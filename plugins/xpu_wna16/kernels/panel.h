@@ -6,8 +6,11 @@
 #include "common.h"
 
 enum {
-    BITS = WEIGHTS == XPU_F16 ? 16 : WEIGHTS == XPU_INT8 ? 8 : 4,
-    IS_INTEGER = BITS <= 8,
+    BITS = WEIGHTS == XPU_F16 ? 16 : ((WEIGHTS == XPU_INT8) | (WEIGHTS == XPU_FP8_E4M3)) ? 8 : 4,
+    IS_INTEGER = (WEIGHTS == XPU_INT4) | (WEIGHTS == XPU_INT8),
+    IS_FP8 = WEIGHTS == XPU_FP8_E4M3,
+    IS_FP4 = WEIGHTS == XPU_FP4_E2M1,
+    HAS_GROUPS = IS_INTEGER | IS_FP8, /* whose scales apply to sums */
     CODE_MASK = BITS == 4 ? 0xf : 0xff,
     WORD_COLS = 32 / BITS,
     STEP_WORDS = BITS * 2 * LANES
@@ -45,6 +48,25 @@ INLINE float2 group_zeros(xpu_layout layout, uint3 group)
 {
     const uint zeros = layout.zeros_at ? group.z : (CODE_MASK + 1) / 2 * 0x10001;
     return (float2)(zeros & 0xffff, zeros >> 16);
+}
+
+INLINE uint read_fp4_scales(global const uint *panel, uint step)
+{
+    return IS_FP4 ? intel_sub_group_block_read(panel + (XPU_SCALES_PLANE + step) * LANES) : 0;
+}
+
+/* Of a lane's two rows, for half a step. */
+INLINE half2 fp4_scales(uint scales, uint fragment)
+{
+    return as_half2((scales >> xpu_fp4_scale_shift(fragment, 0) & 0x00ff00ff) << XPU_FP4_SCALE_PLACE);
+}
+
+/* The floating-point codes of an even column and the next, as f16; FP8 and FP4 still lack their gain. */
+INLINE half2 widen_pair(uint word, uint col)
+{
+    const uint on_top = word << (16 - BITS - xpu_code_shift(BITS, col));
+    const uint magnitudes = IS_FP4 ? on_top >> 3 & 0x0e000e00 : on_top >> 1 & 0x3f803f80;
+    return as_half2(BITS == 16 ? word : (on_top & 0x80008000) | magnitudes);
 }
 
 /* ---- The epilogue ---- */

@@ -28,7 +28,7 @@ INLINE uint key_of(float rank)
 INLINE float score(scorer token, uint expert)
 {
     const float logit = token.logits[expert];
-    return token.scoring == XPU_SIGMOID ? sigmoid(logit) : exp(logit - token.largest) / token.total;
+    return token.scoring == XPU_SCORE_SIGMOID ? sigmoid(logit) : exp(logit - token.largest) / token.total;
 }
 
 INLINE float biased_score(scorer token, uint expert)
@@ -107,7 +107,7 @@ INLINE void choose_experts(xpu_router router, scorer token, local uint *keys, gl
     for (uint choice = 0; choice < router.top_k; choice++) {
         const uint expert = find_best(keys, router.num_experts);
         float weight = score(token, expert);
-        if (router.scoring == XPU_SPARSEMIXER)
+        if (router.scoring == XPU_SCORE_SPARSEMIXER)
             weight = 1 / sub_group_reduce_add(sparsemixer_total(router, token.logits, keys, token.logits[expert]));
         strike_out(keys, expert);
         sum += weight;

@@ -86,7 +86,7 @@ static void run_matches_transformers(const char *name, const char *layer, bool f
     double largest = 0;
     float *output = read_floats("out.safetensors", "hidden_states", &shape);
     float *expected = read_floats(io, "expected", &shape);
-    judge_output(output, expected, &shape, 2e-5, &largest, &error);
+    judge_output(output, expected, &shape, MOE_TOLERANCE_F32, &largest, &error);
     assert_string_equal(error.message, "");
     print_message("%s on %s: %.1e\n", name, getenv("MOE_EMULATE_ARCH"), largest);
     free(output);

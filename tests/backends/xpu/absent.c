@@ -36,12 +36,10 @@ static void targets_are_probed_without_the_loader(void **state)
 {
     (void)state;
     hide_the_loader();
-    static const char *const accepted[] = {CHECKPOINTS "ct-int4-channel", CHECKPOINTS "ct-int8-channel"};
-    static const char *const refused[] = {CHECKPOINTS "ct-fp8-block", CHECKPOINTS "ct-mxfp4", CHECKPOINTS "ct-nvfp4"};
+    static const char *const accepted[] = {CHECKPOINTS "ct-int4-channel", CHECKPOINTS "ct-fp8-block",
+                                           CHECKPOINTS "gpt-oss-mxfp4", CHECKPOINTS "ct-nvfp4"};
     for (size_t i = 0; i < sizeof accepted / sizeof *accepted; i++)
         expect((const char *[]){moe, "probe", accepted[i], "--target", "pvc", NULL}, 0, "xpu_wna16");
-    for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
-        expect((const char *[]){moe, "probe", refused[i], "--target", "bmg", NULL}, 1, "they must be int4 or int8");
 }
 
 static void no_driver_is_a_reason(void **state)

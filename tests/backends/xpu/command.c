@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const double bf16_tolerance = 1e-2; /* as moe verify has it */
-
 /* Runs a fixture on its input in bf16, which XMX takes, and returns what the command wrote. */
 static process run_and_judge(const char *fixture)
 {
@@ -33,7 +31,7 @@ static process run_and_judge(const char *fixture)
     float *expected = read_floats(io, "expected", &shape);
     double largest = 0;
     moe_error error;
-    if (judge_output(actual, expected, &shape, bf16_tolerance, &largest, &error))
+    if (judge_output(actual, expected, &shape, MOE_TOLERANCE_16_BIT, &largest, &error))
         fail_msg("%s: %s", fixture, error.message);
     print_message("%s: error %.2g\n", fixture, largest);
     free(expected);
@@ -43,10 +41,10 @@ static process run_and_judge(const char *fixture)
     return ended;
 }
 
-static void int4_runs_on_the_gpu(void **state)
+static void quantized_checkpoints_run_on_the_gpu(void **state)
 {
     (void)state;
-    static const char *const fixtures[] = {"ct-int4-group", "ct-int4-channel", "ct-int4-asymmetric"};
+    static const char *const fixtures[] = {"ct-int4-group", "ct-fp8-block", "gpt-oss-mxfp4", "ct-nvfp4"};
     for (size_t i = 0; i < MOE_COUNT_OF(fixtures); i++) {
         process ended = run_and_judge(fixtures[i]);
         assert_contains(ended.out, "Emulated Intel GPU");
@@ -55,18 +53,8 @@ static void int4_runs_on_the_gpu(void **state)
     }
 }
 
-static void fp8_goes_on_to_the_cpu_and_says_why(void **state)
-{
-    (void)state;
-    process ended = run_and_judge("ct-fp8-block");
-    assert_contains(ended.out, "they must be int4 or int8");
-    assert_contains(ended.out, "cpu");
-    process_free(&ended);
-}
-
 int main(void)
 {
-    const struct CMUnitTest tests[] = {scratch_test(int4_runs_on_the_gpu),
-                                       scratch_test(fp8_goes_on_to_the_cpu_and_says_why)};
+    const struct CMUnitTest tests[] = {scratch_test(quantized_checkpoints_run_on_the_gpu)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

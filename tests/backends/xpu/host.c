@@ -10,7 +10,7 @@
 static void devices_are_described(void **state)
 {
     (void)state;
-    static const char *const archs[NUM_GPUS] = {"pvc", "dg2", "bmg", "mtl"};
+    static const char *const archs[NUM_GPUS] = {"pvc", "dg2", "bmg", "mtl", "xe-xmx16"};
     for (int i = 0; i < NUM_GPUS; i++) {
         const moe_device_info *info = moe_device_get_info(gpus[i]);
         assert_string_equal(info->arch, archs[i]);
@@ -22,7 +22,7 @@ static void devices_are_described(void **state)
     }
     moe_device *beyond = NULL;
     assert_int_equal(moe_device_open(runtime, MOE_PLATFORM_XPU, NUM_GPUS, &beyond, &error), MOE_ERROR_DEVICE);
-    assert_contains(error.message, "there is no Intel GPU 4: Level Zero lists 4");
+    assert_contains(error.message, "there is no Intel GPU 5: Level Zero lists 5");
     void *memory = NULL;
     assert_int_equal(moe_device_allocate(gpus[PVC], UINT64_C(1) << 40, &memory, &error), MOE_ERROR_MEMORY);
     assert_contains(error.message, "1099511627776 bytes");

@@ -2,6 +2,7 @@
 #include "layers.h"
 #include "xpu_wna16/kernels/interface.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #define VECTOR "gemv gemv combine "
@@ -82,6 +83,15 @@ static void f32_and_gpus_without_xmx_keep_to_the_vector_kernel(void **state)
     expect_kernels(PVC, config, 100, ROUTING_UNIFORM, VECTOR);
 }
 
+static void the_driver_says_that_an_unlisted_gpu_has_xmx(void **state)
+{
+    (void)state;
+    sample layer;
+    sample_open(&layer, gpus[UNLISTED], small_config());
+    assert_contains(sample_check(&layer, 9, ROUTING_UNIFORM), "grouped_gemm_int4_f16_m16_xmx16 ");
+    sample_close(&layer);
+}
+
 static void batch_invariance_keeps_to_xmx(void **state)
 {
     (void)state;
@@ -106,6 +116,38 @@ static void activation_order_parts_gate_from_up(void **state)
     const moe_layer_config config = with_format(small_config(), &storage, ordered);
     expect_kernels(PVC, config, 1, ROUTING_UNIFORM, "gemv " VECTOR);
     expect_kernels(DG2, config, 9, ROUTING_UNIFORM, "sort stage gemm stage gemm stage gemm combine ");
+}
+
+/* 272 columns end in half a step. Packed, a layer is little larger than its checkpoint. */
+static void fp8_and_fp4_keep_their_codes_in_every_kernel(void **state)
+{
+    (void)state;
+    static const char *const names[] = {"fp8-block", "mxfp8", "mxfp4", "nvfp4"};
+    static const struct {
+        uint32_t tokens;
+        const char *kernel;
+    } sizes[] = {{2, "grouped_gemv_%s_f32"}, {9, "grouped_gemm_%s_f16_m16"}, {70, "grouped_gemm_%s_f16_m32"}};
+    for (size_t i = 0; i < 2 * MOE_COUNT_OF(names); i++) {
+        moe_expert_format storage;
+        moe_format format;
+        assert_ok(moe_format_from_name(names[i / 2], &format, &error));
+        moe_layer_config config = with_format(small_config(), &storage, format);
+        config.hidden_size = 272;
+        sample layer;
+        sample_open(&layer, gpus[i % 2 ? DG2 : PVC], config);
+        for (size_t size = 0; size < MOE_COUNT_OF(sizes); size++) {
+            char kernel[64];
+            snprintf(kernel, sizeof kernel, sizes[size].kernel, moe_dtype_name(format.element));
+            assert_contains(sample_check(&layer, sizes[size].tokens, ROUTING_UNIFORM), kernel);
+        }
+        sample_close(&layer);
+
+        moe_plan *plan = NULL;
+        config.hidden_size = config.intermediate_size = 2048;
+        assert_ok(plan_or_fail(gpus[PVC], &config, "xpu_wna16", &plan, &error));
+        assert_true(moe_plan_get_info(plan)->resident_bytes < moe_format_bytes(&format, 2048, 2048) * 3 * 8 * 11 / 10);
+        moe_plan_free(plan);
+    }
 }
 
 /* Groups that are padded, and groups of 3, 5 and 6 steps, which spans of 4 do not divide. */
@@ -182,8 +224,10 @@ int main(void)
                                        cmocka_unit_test(tokens_choose_the_kernels),
                                        cmocka_unit_test(pairs_that_seldom_meet_are_not_sorted),
                                        cmocka_unit_test(f32_and_gpus_without_xmx_keep_to_the_vector_kernel),
+                                       cmocka_unit_test(the_driver_says_that_an_unlisted_gpu_has_xmx),
                                        cmocka_unit_test(batch_invariance_keeps_to_xmx),
                                        cmocka_unit_test(activation_order_parts_gate_from_up),
+                                       cmocka_unit_test(fp8_and_fp4_keep_their_codes_in_every_kernel),
                                        cmocka_unit_test(groups_of_any_size),
                                        cmocka_unit_test(large_matrices),
                                        cmocka_unit_test(long_batches_go_in_passes),

@@ -13,6 +13,7 @@ enum {
     DG2,
     BMG,
     MTL,
+    UNLISTED,
     NUM_GPUS
 };
 

@@ -135,7 +135,7 @@ static void compiles_cleanly(void **state)
         free(assembly);
         gemms += is_gemm(kernel);
     }
-    assert_int_equal(gemms, device->xmx_lanes ? 6 : 0);
+    assert_int_equal(gemms, device->xmx_lanes ? 10 : 0);
 }
 
 int main(void)

@@ -1,12 +1,19 @@
 /* The driver, its GPUs and their contexts. */
 #include "driver.h"
 
-static struct _ze_device_handle_t gpus[] = {
-    {"pvc", 0x030f0007, 16}, {"dg2", 0x030dc008, 8}, {"bmg", 0x05004000, 16}, {"mtl", 0x0311c004, 0}};
+/* The last is newer than any that the plugin lists. */
+static struct _ze_device_handle_t gpus[] = {{"pvc", 0x030f0007, 16, true},
+                                            {"dg2", 0x030dc008, 8, false},
+                                            {"bmg", 0x05004000, 16, true},
+                                            {"mtl", 0x0311c004, 0, true},
+                                            {"xe-xmx16", 0x0a000000, 16, true}};
 
 enum {
     NUM_GPUS = sizeof gpus / sizeof gpus[0],
-    IP_VERSION_STYPE = 0x1000f
+    IP_VERSION_STYPE = 0x1000f,
+    DOT_PRODUCTS_STYPE = 0x30013,
+    DP4A = 1,
+    DPAS = 2
 };
 
 static ze_result_t init(ze_init_flags_t flags)
@@ -39,7 +46,7 @@ static ze_result_t device_get(ze_driver_handle_t driver, uint32_t *count, ze_dev
     uint32_t first = 0;
     while (arch && *arch && first < NUM_GPUS && strcmp(gpus[first].arch, arch) != 0)
         first++;
-    REQUIRE(first < NUM_GPUS, "MOE_EMULATE_ARCH must be pvc, dg2, bmg or mtl");
+    REQUIRE(first < NUM_GPUS, "MOE_EMULATE_ARCH must be pvc, dg2, bmg, mtl or xe-xmx16");
     for (uint32_t i = enumerate(count, devices, NUM_GPUS); i-- > 0;)
         devices[i] = &gpus[(first + i) % NUM_GPUS];
     return ZE_RESULT_SUCCESS;
@@ -62,8 +69,19 @@ static ze_result_t get_properties(ze_device_handle_t device, ze_device_propertie
 
 static ze_result_t get_compute(ze_device_handle_t device, ze_device_compute_properties_t *properties)
 {
-    (void)device;
     properties->maxSharedLocalMemory = MAX_LOCAL_BYTES;
+    properties->numSubGroupSizes = device->xmx_lanes == 16 ? 2 : 3;
+    memcpy(properties->subGroupSizes, (uint32_t[]){32, 16, 8}, properties->numSubGroupSizes * sizeof(uint32_t));
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t get_module_properties(ze_device_handle_t device, ze_device_module_properties_t *properties)
+{
+    REQUIRE(properties->stype == ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES, "wrong stype");
+    const uint32_t flags = device->xmx_lanes ? DP4A | DPAS : DP4A;
+    for (ze_base_properties_t *next = properties->pNext; next && device->reports_xmx; next = next->pNext)
+        if ((uint32_t)next->stype == DOT_PRODUCTS_STYPE)
+            memcpy(next + 1, &flags, sizeof flags);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -114,6 +132,7 @@ static ze_result_t context_destroy(ze_context_handle_t context)
 TABLE(Global, ze_global_dditable_t, .pfnInit = init)
 TABLE(Driver, ze_driver_dditable_t, .pfnGet = driver_get)
 TABLE(Device, ze_device_dditable_t, .pfnGet = device_get, .pfnGetProperties = get_properties,
-      .pfnGetComputeProperties = get_compute, .pfnGetMemoryProperties = get_memories,
-      .pfnGetCacheProperties = get_caches, .pfnGetCommandQueueGroupProperties = get_queue_groups)
+      .pfnGetComputeProperties = get_compute, .pfnGetModuleProperties = get_module_properties,
+      .pfnGetMemoryProperties = get_memories, .pfnGetCacheProperties = get_caches,
+      .pfnGetCommandQueueGroupProperties = get_queue_groups)
 TABLE(Context, ze_context_dditable_t, .pfnCreate = context_create, .pfnDestroy = context_destroy)

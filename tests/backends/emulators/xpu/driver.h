@@ -46,6 +46,7 @@ struct _ze_device_handle_t {
     const char *arch;
     uint32_t ip_version;
     uint32_t xmx_lanes;
+    bool reports_xmx; /* its driver answers the query for dot products */
 };
 
 struct _ze_context_handle_t {
