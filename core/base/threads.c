@@ -1,11 +1,10 @@
 #include "base/threads.h"
 
+#include "base/affinity.h"
 #include "base/error.h"
 #include "base/numeric.h"
 
 #include <limits.h>
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,9 +52,9 @@ static uint64_t within_cgroup(uint64_t threads)
 
 uint32_t moe_available_threads(void)
 {
-    cpu_set_t allowed[8]; /* one holds 1024 CPUs, and the call fails if the machine could have more */
-    const int count = sched_getaffinity(0, sizeof allowed, allowed) == 0 ? CPU_COUNT_S(sizeof allowed, allowed) : 1;
-    return (uint32_t)within_cgroup((uint64_t)MOE_MIN(count, MOE_MAX_THREADS));
+    moe_cpus cpus;
+    moe_allowed_cpus(&cpus);
+    return (uint32_t)within_cgroup(MOE_MIN(cpus.count, MOE_MAX_THREADS));
 }
 
 typedef struct job {
@@ -111,8 +110,11 @@ moe_status moe_parallel_for(uint32_t num_threads, uint64_t count, moe_task *task
     /* If the system refuses a thread, the others take its share. */
     pthread_t threads[MOE_MAX_THREADS];
     uint32_t started = 0;
+    moe_cpus cpus;
+    if (MOE_MIN(num_threads, count) > 1)
+        moe_allowed_cpus(&cpus);
     while (started + 1 < MOE_MIN(num_threads, count) &&
-           pthread_create(&threads[started], NULL, start_worker, &shared) == 0)
+           moe_start_thread(&threads[started], &cpus, start_worker, &shared))
         started++;
     work(&shared, 0);
     for (uint32_t i = 0; i < started; i++)

@@ -7,7 +7,7 @@
 
 #define MOE_MAX_THREADS 1024
 
-/* What the affinity mask and the CPU quota allow; at least 1. */
+/* What moe_allowed_cpus and the CPU quota allow; at least 1. */
 uint32_t moe_available_threads(void);
 
 /* As moe_host.parallel_for. The caller is worker 0. Of several failures it reports the one with the least index. */

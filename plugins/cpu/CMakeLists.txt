@@ -1,12 +1,7 @@
-find_package(OpenMP QUIET COMPONENTS C)
-if(NOT OpenMP_C_FOUND)
-  moe_skip_plugin(cpu "the C compiler has no OpenMP (Clang needs libomp-dev)")
-endif()
-
-moe_plugin(cpu batches.c device.c experts.c fp8_inputs.c host.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
-target_link_libraries(moe_cpu PRIVATE OpenMP::OpenMP_C)
-# OpenMP's idle threads outlive a runtime, and would crash if closing it unloaded their code.
-target_link_options(moe_cpu PRIVATE LINKER:-z,nodelete)
+moe_plugin(cpu batches.c device.c experts.c host.c inputs.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
+include(../common/cpu/cpu.cmake)
+target_link_libraries(moe_cpu PRIVATE moe_cpu_team)
+target_compile_options(moe_cpu PRIVATE -fopenmp-simd) # only the hints to vectorize, which need no runtime
 
 # Only these objects may use an instruction set's flags: the rest of the plugin runs before the CPU is known.
 function(moe_cpu_kernels isa)

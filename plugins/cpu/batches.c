@@ -1,15 +1,22 @@
 #include "batches.h"
 
-#include "base/fp8_inputs.h"
-
-#include <omp.h>
+#include "base/numeric.h"
 
 enum {
     /* Reading a panel from memory takes about as long as multiplying it by this many tokens. */
-    READ_COST_TOKENS = 3,
-    /* Work, in weights times tokens, that one thread finishes before a team would have woken. */
-    LEAST_TEAM_WORK = 1 << 19
+    READ_COST_TOKENS = 3
 };
+
+/* What a core with AVX-512 multiplies in a nanosecond, in weights times tokens. */
+static const double INTEGER_RATE = 100;
+static const double FLOAT_RATE = 40;
+
+typedef struct panels_job {
+    const cpu_batches *batches;
+    uint64_t panels;
+    cpu_panels_task *task;
+    const void *context;
+} panels_job;
 
 void cpu_add_batches(cpu_batches *batches, uint32_t expert, uint32_t tokens)
 {
@@ -21,117 +28,62 @@ void cpu_add_batches(cpu_batches *batches, uint32_t expert, uint32_t tokens)
     }
 }
 
-uint64_t cpu_pair_bytes(uint32_t cols)
+/* The last batch that starts at or before `position`, where each batch counts as its tokens and `extra` more. */
+static uint32_t find_batch(const cpu_batches *batches, uint64_t extra, uint64_t position)
 {
-    return moe_round_up(cols, CPU_PANEL_ROWS) * sizeof(float);
-}
-
-int cpu_team_size(const cpu_op *op, const cpu_batches *batches, uint64_t matrix_values)
-{
-    /* All or one: a team of another size makes the OpenMP runtime end threads, and start them again next time. */
-    const uint64_t work = (batches->pairs + (uint64_t)batches->count * READ_COST_TOKENS) * matrix_values;
-    return work < LEAST_TEAM_WORK ? 1 : (int)MOE_MAX(op->config->device->compute_units, 1);
-}
-
-/* Claims are long at first, so that weights stream, and shrink to one panel, so that threads finish together. */
-bool cpu_claim_panels(cpu_queue *queue, cpu_claim *claim)
-{
-    const cpu_batches *batches = queue->batches;
-    const uint64_t panels = queue->panels;
-    uint64_t next = atomic_load_explicit(&queue->next, memory_order_relaxed);
-    while (next < batches->count * panels) {
-        const uint64_t index = next / panels;
-        const uint64_t first = next % panels;
-        const cpu_batch *batch = &batches->list[index];
-        const uint64_t panel_cost = batch->tokens + READ_COST_TOKENS;
-        const uint64_t cost_left =
-            (batches->pairs - batch->first_pair + (batches->count - index) * READ_COST_TOKENS) * panels -
-            first * panel_cost;
-        const uint64_t share = cost_left / (panel_cost * 2 * (uint64_t)omp_get_num_threads());
-        const uint64_t count = MOE_MIN(MOE_MAX(share, 1), panels - first);
-        if (atomic_compare_exchange_weak_explicit(&queue->next, &next, next + count, memory_order_relaxed,
-                                                  memory_order_relaxed)) {
-            *claim = (cpu_claim){batch, (uint32_t)first, (uint32_t)(first + count)};
-            return true;
-        }
+    uint32_t low = 0;
+    for (uint32_t high = batches->count; high - low > 1;) {
+        const uint32_t middle = low + (high - low) / 2;
+        if (batches->list[middle].first_pair + middle * extra <= position)
+            low = middle;
+        else
+            high = middle;
     }
-    return false;
+    return low;
 }
 
-static size_t value_bytes(moe_dtype type)
+const cpu_batch *cpu_batch_of(const cpu_batches *batches, uint32_t pair)
 {
-    return type == MOE_F32 ? 4 : 2;
+    return &batches->list[find_batch(batches, 0, pair)];
 }
 
-void cpu_load_values(const cpu_op *op, moe_dtype type, const void *array, uint64_t index, uint32_t count, float *to)
+/* In tokens, of one panel of each batch. */
+static uint64_t total_cost(const cpu_batches *batches)
 {
-    const uint32_t whole = count - count % CPU_PANEL_ROWS;
-    op->kernels->widen(type, (const uint8_t *)array + index * value_bytes(type), to, whole);
-    for (uint32_t i = whole; i < moe_round_up(count, CPU_PANEL_ROWS); i++)
-        to[i] = i < count ? moe_load_float(type, array, index + i) : 0;
+    return batches->pairs + (uint64_t)batches->count * READ_COST_TOKENS;
 }
 
-void cpu_store_values(const cpu_op *op, moe_dtype type, void *array, uint64_t index, uint32_t count, const float *from)
+/* The job has as many items as the batches have panels, but its items are of equal cost, and panels are not. This gives
+ * the panel, counted over all batches, at which an item starts. */
+static uint64_t first_panel_of(const panels_job *job, uint64_t item)
 {
-    const uint32_t whole = count - count % CPU_PANEL_ROWS;
-    op->kernels->narrow(type, from, (uint8_t *)array + index * value_bytes(type), whole);
-    for (uint32_t i = whole; i < count; i++)
-        moe_store_float(type, array, index + i, from[i]);
+    const uint64_t cost_before = item * total_cost(job->batches) / job->batches->count;
+    const uint64_t index = find_batch(job->batches, READ_COST_TOKENS, cost_before / job->panels);
+    const cpu_batch *batch = &job->batches->list[index];
+    const uint64_t cost_within = cost_before - (batch->first_pair + index * READ_COST_TOKENS) * job->panels;
+    return index * job->panels + cost_within / (batch->tokens + READ_COST_TOKENS);
 }
 
-static float decode_input(const cpu_inputs *inputs, uint32_t token, uint32_t col)
+static void run_panels(const void *context, uint64_t first_item, uint64_t end_item)
 {
-    const moe_op_args *args = inputs->args;
-    const float scale = moe_fp8_code_scale(args->input_scales, args->input_scale_layout, args->num_tokens,
-                                           (uint32_t)inputs->stride, token, col / MOE_FP8_CODE_GROUP);
-    return moe_fp8_e4m3_decode(((const uint8_t *)inputs->rows)[token * inputs->stride + col]) *
-           (scale * args->input_global_scale);
-}
-
-static void encode_piece(const cpu_op *op, const cpu_projection *projection, const cpu_batch *batch, uint32_t col,
-                         const cpu_inputs *inputs, uint8_t *records)
-{
-    const cpu_layout *layout = &projection->layout;
-    const int32_t *order = cpu_matrix_of(projection, batch->expert).order;
-    const uint32_t count = MOE_MIN(layout->cols - col, (uint32_t)CPU_PIECE_COLS);
-    const uint32_t padded = (uint32_t)moe_round_up(count, CPU_PANEL_ROWS);
-    const uint64_t stride = (uint64_t)batch->tokens * layout->input.record_bytes;
-    records +=
-        batch->first_pair * cpu_pair_bytes(layout->cols) + cpu_records_offset(&layout->input, col, batch->tokens);
-
-    for (uint32_t pair = batch->first_pair; pair < batch->first_pair + batch->tokens; pair++) {
-        const uint64_t row = cpu_row_start(inputs, pair);
-        _Alignas(64) float values[CPU_PIECE_COLS];
-        if (inputs->type == MOE_FP8_E4M3) {
-            for (uint32_t i = 0; i < padded; i++)
-                values[i] = i < count
-                                ? decode_input(inputs, inputs->tokens[pair], order ? (uint32_t)order[col + i] : col + i)
-                                : 0;
-        } else if (order) {
-            for (uint32_t i = 0; i < padded; i++)
-                values[i] = i < count ? moe_load_float(inputs->type, inputs->rows, row + order[col + i]) : 0;
-        } else {
-            cpu_load_values(op, inputs->type, inputs->rows, row + col, count, values);
-        }
-        if (inputs->multipliers) {
-            const float multiplier = inputs->multipliers[pair];
-            for (uint32_t i = 0; i < padded; i++)
-                values[i] *= multiplier;
-        }
-        op->kernels->encode(&layout->input, values, padded, records, stride);
-        records += layout->input.record_bytes;
+    const panels_job *job = context;
+    const uint64_t end = first_panel_of(job, end_item);
+    for (uint64_t next = first_panel_of(job, first_item); next < end;) {
+        const uint64_t first = next % job->panels;
+        const uint64_t count = MOE_MIN(job->panels - first, end - next);
+        job->task(job->context, &job->batches->list[next / job->panels], (uint32_t)first, (uint32_t)(first + count));
+        next += count;
     }
 }
 
-void cpu_encode_inputs(const cpu_op *op, const cpu_projection *projection, const cpu_batches *batches,
-                       const cpu_inputs *inputs, uint8_t *records)
+void cpu_for_panels(const cpu_op *op, const cpu_batches *batches, const cpu_layout *layout, uint32_t matrices,
+                    cpu_panels_task *task, const void *context)
 {
-    const cpu_inputs source = cpu_rounds_inputs(op->config, &projection->spec.format) && inputs->type != MOE_FP8_E4M3
-                                  ? cpu_round_inputs(op, projection, batches, inputs)
-                                  : *inputs;
-    const uint64_t pieces = moe_ceil_div(projection->layout.cols, CPU_PIECE_COLS);
-#pragma omp for schedule(static)
-    for (uint64_t i = 0; i < batches->count * pieces; i++)
-        encode_piece(op, projection, &batches->list[i / pieces], (uint32_t)(i % pieces) * CPU_PIECE_COLS, &source,
-                     records);
+    const double weights = (double)matrices * layout->panels * CPU_PANEL_ROWS * layout->padded_cols;
+    const double rate = cpu_has_float_inputs(layout) ? FLOAT_RATE : INTEGER_RATE;
+    cpu_run_job(op, &(cpu_job){.task = run_panels,
+                               .context = &(panels_job){batches, layout->panels, task, context},
+                               .count = (uint64_t)batches->count * layout->panels,
+                               .nanoseconds = weights * (double)total_cost(batches) / rate,
+                               .flush_subnormals = true});
 }

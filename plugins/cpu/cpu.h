@@ -2,6 +2,7 @@
 #ifndef MOE_CPU_CPU_H
 #define MOE_CPU_CPU_H
 
+#include "common/cpu/team.h"
 #include "host.h"
 #include "pack.h"
 
@@ -22,6 +23,11 @@ static inline bool cpu_rounds_inputs(const moe_op_config *config, const moe_form
     return (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) && format->input_element != MOE_DTYPE_NONE;
 }
 
+static inline void cpu_run_job(const cpu_op *op, const cpu_job *job)
+{
+    cpu_parallel_for(op->config->device->compute_units, job);
+}
+
 /* The life of one kind of op. Sizes are the same for every instruction set and thread count. */
 typedef struct cpu_op_table {
     void (*measure)(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
@@ -31,10 +37,5 @@ typedef struct cpu_op_table {
 
 extern const cpu_op_table cpu_experts_op, cpu_route_op, cpu_linear_op, cpu_silu_quantize_op;
 extern const moe_device_table cpu_device_table;
-
-/* output = op->up * input + its bias, in `output_type`: the linear op, which is also the first half of routing. */
-void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
-                    void *workspace);
-uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, uint32_t num_tokens);
 
 #endif

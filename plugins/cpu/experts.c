@@ -1,20 +1,32 @@
-/* The experts op. One thread sorts the pairs by expert, and then a team runs four steps with barriers between:
- * encode the inputs; gate, up and the activation, straight into down's records; down; each token's weighted sum. */
+/* The experts op. The calling thread sorts the pairs by expert, and then come four jobs: encode the inputs; gate, up
+ * and the activation, which is encoded for down; down; each token's weighted sum. */
 #include "base/try.h"
-#include "batches.h"
+#include "inputs.h"
 #include "memory.h"
+
+#include <stdatomic.h>
+
+enum {
+    PIECE_COLS = 256, /* of a token's output are summed at a time, on the stack */
+    /* With a batch for every so many threads, encoding one batch on one thread holds the others up less than a further
+     * job would. */
+    MOST_THREADS_PER_BATCH = 2
+};
+
+/* About what adding a value takes, when it comes from another core's cache. */
+static const double SUM_NS = 0.5;
 
 /* A longer run is cut into passes of this size, which still leave each expert of any model dozens of tokens. */
 static const uint64_t PASS_BYTES = 256 << 20;
 
 static const uint32_t SKIPPED = UINT32_MAX;
 
-/* Where the result of one of a token's slots is. */
-typedef struct slot {
+/* Where the result of one of a token's pairs is. */
+typedef struct pair_place {
     uint32_t batch; /* while the pairs are sorted, the expert; or SKIPPED */
     uint32_t pair;
     float weight;
-} slot;
+} pair_place;
 
 typedef struct expert_cursor {
     uint32_t batch;
@@ -26,16 +38,17 @@ typedef struct pass {
     const moe_op_args *args;
     uint32_t first_token;
     uint32_t tokens;
-    uint32_t token_slots;
+    uint32_t token_pairs;
     cpu_batches batches;
     expert_cursor *cursors;
-    slot *slots; /* [tokens][token_slots] */
+    pair_place *places; /* [tokens][token_pairs] */
     uint32_t *pair_tokens;
     float *multipliers;
-    float *rounded; /* [pairs][padded columns], if inputs are rounded to FP8 */
-    uint8_t *up_records;
-    uint8_t *gate_records; /* the same, unless the gate needs its own */
-    uint8_t *down_records;
+    float *floats;                 /* [pairs][padded columns]: inputs that pass through FP8, and then the activations */
+    _Atomic uint32_t *panels_done; /* of each batch's gate and up */
+    cpu_inputs up;
+    cpu_inputs gate; /* with the same records, unless it needs its own */
+    cpu_inputs down;
     float *sums; /* [batches][panels][tokens][32]. They take the place of up's records, which are dead by then. */
 } pass;
 
@@ -52,17 +65,17 @@ static bool gate_reads_apart(const moe_op_config *config)
            (config->needs & (MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_QUANTIZED_INPUTS));
 }
 
-static uint64_t rounded_pair_bytes(const moe_op_config *config)
+static uint64_t floats_pair_bytes(const moe_op_config *config)
 {
-    const uint32_t widest = MOE_MAX(config->experts->hidden_size, config->experts->intermediate_size);
-    return config->needs & MOE_NEEDS_QUANTIZED_INPUTS ? cpu_pair_bytes(widest) : 0;
+    const bool has_fp8 = config->needs & (MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_FP8_INPUT_CODES);
+    return cpu_pair_bytes(MOE_MAX(has_fp8 ? config->experts->hidden_size : 0, config->experts->intermediate_size));
 }
 
 static uint32_t most_pass_tokens(const moe_op_config *config)
 {
     const moe_experts_config *bank = config->experts;
     const uint64_t pair_bytes = cpu_pair_bytes(bank->hidden_size) * (gate_reads_apart(config) ? 2 : 1) +
-                                cpu_pair_bytes(bank->intermediate_size) + rounded_pair_bytes(config);
+                                cpu_pair_bytes(bank->intermediate_size) + floats_pair_bytes(config);
     const uint64_t fitting = PASS_BYTES / (pair_bytes * (bank->top_k + bank->num_shared));
     return (uint32_t)MOE_MAX(fitting, 1);
 }
@@ -72,35 +85,37 @@ static void place_arrays(const moe_op_config *config, uint32_t tokens, cpu_arena
     const moe_experts_config *bank = config->experts;
     const uint64_t experts = bank->num_experts + bank->num_shared;
     const uint64_t pairs = (uint64_t)tokens * (bank->top_k + bank->num_shared);
-    run->batches.list = cpu_take(arena, sizeof(cpu_batch) * (experts + pairs / CPU_BATCH_TOKENS));
+    const uint64_t batches = experts + pairs / CPU_BATCH_TOKENS;
+    run->batches.list = cpu_take(arena, sizeof(cpu_batch) * batches);
+    run->panels_done = cpu_take(arena, sizeof *run->panels_done * batches);
     run->cursors = cpu_take(arena, sizeof(expert_cursor) * experts);
-    run->slots = cpu_take(arena, sizeof(slot) * pairs);
+    run->places = cpu_take(arena, sizeof(pair_place) * pairs);
     run->pair_tokens = cpu_take(arena, sizeof(uint32_t) * pairs);
     run->multipliers = cpu_take(arena, config->needs & MOE_NEEDS_WEIGHT_ON_INPUT ? sizeof(float) * pairs : 0);
-    run->rounded = cpu_take(arena, pairs * rounded_pair_bytes(config));
-    run->up_records = cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size));
-    run->gate_records =
-        gate_reads_apart(config) ? cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size)) : run->up_records;
-    run->down_records = cpu_take(arena, pairs * cpu_pair_bytes(bank->intermediate_size));
-    run->sums = (float *)run->up_records;
+    run->floats = cpu_take(arena, pairs * floats_pair_bytes(config));
+    run->up.records = cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size));
+    run->gate.records =
+        gate_reads_apart(config) ? cpu_take(arena, pairs * cpu_pair_bytes(bank->hidden_size)) : run->up.records;
+    run->down.records = cpu_take(arena, pairs * cpu_pair_bytes(bank->intermediate_size));
+    run->sums = (float *)run->up.records;
 }
 
-static slot read_slot(const pass *run, uint64_t token, uint32_t index)
+static pair_place read_pair(const pass *run, uint64_t token, uint32_t index)
 {
     const moe_experts_config *bank = run->op->config->experts;
     const moe_op_args *args = run->args;
     if (index >= bank->top_k)
-        return (slot){.batch = bank->num_experts + index - bank->top_k,
-                      .weight = args->shared_weights ? args->shared_weights[token] : 1};
+        return (pair_place){.batch = bank->num_experts + index - bank->top_k,
+                            .weight = args->shared_weights ? args->shared_weights[token] : 1};
     const uint32_t id = (uint32_t)args->expert_ids[token * bank->top_k + index];
     if (id >= bank->num_ids || (run->op->expert_map && run->op->expert_map[id] < 0))
-        return (slot){.batch = SKIPPED};
-    return (slot){.batch = run->op->expert_map ? (uint32_t)run->op->expert_map[id] : id,
-                  .weight = args->expert_weights[token * bank->top_k + index]};
+        return (pair_place){.batch = SKIPPED};
+    return (pair_place){.batch = run->op->expert_map ? (uint32_t)run->op->expert_map[id] : id,
+                        .weight = args->expert_weights[token * bank->top_k + index]};
 }
 
-/* Gives a slot its expert's next pair. */
-static void place_pair(pass *run, uint32_t token, slot *entry)
+/* Gives a pair the next place among its expert's. */
+static void place_pair(pass *run, uint32_t token, pair_place *entry)
 {
     const bool is_routed = entry->batch < run->op->config->experts->num_experts;
     expert_cursor *cursor = &run->cursors[entry->batch];
@@ -121,10 +136,10 @@ static void sort_pairs(pass *run)
     const uint32_t experts = bank->num_experts + bank->num_shared;
     const uint32_t end_token = run->first_token + run->tokens;
     memset(run->cursors, 0, sizeof *run->cursors * experts);
-    slot *entry = run->slots;
+    pair_place *entry = run->places;
     for (uint32_t token = run->first_token; token < end_token; token++) {
-        for (uint32_t index = 0; index < run->token_slots; index++, entry++) {
-            *entry = read_slot(run, token, index);
+        for (uint32_t index = 0; index < run->token_pairs; index++, entry++) {
+            *entry = read_pair(run, token, index);
             if (entry->batch != SKIPPED)
                 run->cursors[entry->batch].pair++;
         }
@@ -135,21 +150,22 @@ static void sort_pairs(pass *run)
         run->cursors[expert] = (expert_cursor){.batch = run->batches.count, .pair = run->batches.pairs};
         cpu_add_batches(&run->batches, expert, tokens);
     }
-    entry = run->slots;
+    entry = run->places;
     for (uint32_t token = run->first_token; token < end_token; token++) {
-        for (uint32_t index = 0; index < run->token_slots; index++, entry++) {
+        for (uint32_t index = 0; index < run->token_pairs; index++, entry++) {
             if (entry->batch != SKIPPED)
                 place_pair(run, token, entry);
         }
     }
 }
 
-static void multiply(const cpu_op *op, const cpu_projection *projection, const cpu_batch *batch, uint32_t panel,
-                     const uint8_t *records, float *sums)
+/* Runs of 32 floats lie too far apart for the hardware to see them coming. */
+static void prefetch_runs(const float *first, size_t stride, size_t count)
 {
-    const cpu_matrix matrix = cpu_matrix_of(projection, batch->expert);
-    op->kernels->multiply(&projection->layout, &matrix, panel,
-                          records + batch->first_pair * cpu_pair_bytes(projection->layout.cols), batch->tokens, sums);
+    for (size_t i = 0; i < count; i++) {
+        __builtin_prefetch(first + i * stride, 0, 2);
+        __builtin_prefetch(first + i * stride + CPU_LINE_BYTES / sizeof(float), 0, 2);
+    }
 }
 
 static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t panel)
@@ -158,26 +174,32 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
     const moe_experts_config *bank = op->config->experts;
     _Alignas(CPU_LINE_BYTES) float gate[CPU_BATCH_TOKENS * CPU_PANEL_ROWS];
     _Alignas(CPU_LINE_BYTES) float up[CPU_BATCH_TOKENS * CPU_PANEL_ROWS];
+    const size_t stride = run->down.stride;
+    float *rows = run->floats + batch->first_pair * stride + (size_t)panel * CPU_PANEL_ROWS;
+    prefetch_runs(rows, stride, batch->tokens);
     if (is_gated(bank))
-        multiply(op, &op->gate, batch, panel, run->gate_records, gate);
-    multiply(op, &op->up, batch, panel, run->up_records, up);
-    /* Rows of padding are 0, and every activation keeps them so. */
+        cpu_multiply(&run->gate, batch, panel, gate);
+    cpu_multiply(&run->up, batch, panel, up);
     op->kernels->activate(&bank->activation, is_gated(bank) ? gate : NULL, up, batch->tokens * CPU_PANEL_ROWS);
-
-    /* An FP8 group spans panels, so its values wait for the others. */
-    if (cpu_rounds_inputs(op->config, &op->down.spec.format)) {
-        float *rows = run->rounded + (size_t)panel * CPU_PANEL_ROWS;
-        for (size_t t = 0; t < batch->tokens; t++)
-            memcpy(rows + (batch->first_pair + t) * op->down.layout.padded_cols, up + t * CPU_PANEL_ROWS,
-                   sizeof(float) * CPU_PANEL_ROWS);
-        return;
-    }
-    const cpu_encoding *encoding = &op->down.layout.input;
-    uint8_t *records = run->down_records + batch->first_pair * cpu_pair_bytes(bank->intermediate_size) +
-                       cpu_records_offset(encoding, panel * CPU_PANEL_ROWS, batch->tokens);
+    /* Only a whole row shows its outliers, or gives FP8 its scale, so these values wait for the other panels'. */
     for (size_t t = 0; t < batch->tokens; t++)
-        op->kernels->encode(encoding, up + t * CPU_PANEL_ROWS, CPU_PANEL_ROWS, records + t * encoding->record_bytes,
-                            (uint64_t)batch->tokens * encoding->record_bytes);
+        memcpy(rows + t * stride, up + t * CPU_PANEL_ROWS, sizeof(float) * CPU_PANEL_ROWS);
+}
+
+/* Whether the thread that finishes a batch's activations encodes them, while they are in the cache. */
+static bool encodes_at_once(const pass *run)
+{
+    return run->batches.count * MOST_THREADS_PER_BATCH >= run->op->config->device->compute_units;
+}
+
+static void activate_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+{
+    const pass *run = context;
+    for (uint32_t panel = first; panel < end; panel++)
+        activate_panel(run, batch, panel);
+    _Atomic uint32_t *done = &run->panels_done[batch - run->batches.list];
+    if (encodes_at_once(run) && atomic_fetch_add(done, end - first) + (end - first) == run->op->up.layout.panels)
+        cpu_encode_batch(&run->down, batch);
 }
 
 static float *panel_sums(const pass *run, const cpu_batch *batch, uint64_t panel)
@@ -186,70 +208,102 @@ static float *panel_sums(const pass *run, const cpu_batch *batch, uint64_t panel
            ((uint64_t)batch->first_pair * run->op->down.layout.panels + panel * batch->tokens) * CPU_PANEL_ROWS;
 }
 
+static void multiply_down(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+{
+    const pass *run = context;
+    for (uint32_t panel = first; panel < end; panel++)
+        cpu_multiply(&run->down, batch, panel, panel_sums(run, batch, panel));
+}
+
+static const float *pair_sums(const pass *run, const pair_place *entry, uint32_t col)
+{
+    const cpu_batch *batch = &run->batches.list[entry->batch];
+    return panel_sums(run, batch, col / CPU_PANEL_ROWS) + (size_t)(entry->pair - batch->first_pair) * CPU_PANEL_ROWS;
+}
+
+static size_t sums_stride(const pass *run, const pair_place *entry)
+{
+    return (size_t)run->batches.list[entry->batch].tokens * CPU_PANEL_ROWS;
+}
+
 static void sum_piece(const pass *run, uint32_t token, uint32_t col)
 {
     const cpu_op *op = run->op;
     const uint32_t hidden_size = op->down.layout.rows;
-    const uint32_t count = MOE_MIN(hidden_size - col, (uint32_t)CPU_PIECE_COLS);
+    const uint32_t count = MOE_MIN(hidden_size - col, (uint32_t)PIECE_COLS);
     const uint64_t index = (uint64_t)(run->first_token + token) * hidden_size + col;
-    _Alignas(CPU_LINE_BYTES) float totals[CPU_PIECE_COLS] = {0};
+    _Alignas(CPU_LINE_BYTES) float totals[PIECE_COLS] = {0};
     if (op->config->needs & MOE_NEEDS_ACCUMULATE)
         cpu_load_values(op, op->config->dtype, run->args->output, index, count, totals);
-    const slot *slots = run->slots + (size_t)token * run->token_slots;
-    for (const slot *entry = slots; entry < slots + run->token_slots; entry++) {
-        if (entry->batch == SKIPPED)
-            continue;
-        const cpu_batch *batch = &run->batches.list[entry->batch];
-        const float *sums =
-            panel_sums(run, batch, col / CPU_PANEL_ROWS) + (size_t)(entry->pair - batch->first_pair) * CPU_PANEL_ROWS;
-        op->kernels->add_scaled(totals, entry->weight, sums, (uint64_t)batch->tokens * CPU_PANEL_ROWS,
-                                (uint32_t)moe_round_up(count, CPU_PANEL_ROWS));
+    const pair_place *places = run->places + (size_t)token * run->token_pairs;
+    const uint32_t panels = (uint32_t)moe_ceil_div(count, CPU_PANEL_ROWS);
+    for (const pair_place *entry = places; entry < places + run->token_pairs; entry++) {
+        const pair_place *next = entry + run->token_pairs;
+        if (token + 1 < run->tokens && next->batch != SKIPPED)
+            prefetch_runs(pair_sums(run, next, col), sums_stride(run, next), panels);
+        if (entry->batch != SKIPPED)
+            op->kernels->add_scaled(totals, entry->weight, pair_sums(run, entry, col), sums_stride(run, entry),
+                                    panels * CPU_PANEL_ROWS);
     }
     cpu_store_values(op, op->config->dtype, run->args->output, index, count, totals);
+}
+
+/* Tokens run fastest, since neighbours in a batch have their sums side by side. */
+static void sum_pieces(const void *context, uint64_t first, uint64_t end)
+{
+    const pass *run = context;
+    for (uint64_t i = first; i < end; i++)
+        sum_piece(run, (uint32_t)(i % run->tokens), (uint32_t)(i / run->tokens) * PIECE_COLS);
 }
 
 static void run_pass(const pass *run)
 {
     const cpu_op *op = run->op;
-    const cpu_layout *down = &op->down.layout;
-    const moe_op_args *args = run->args;
-    const cpu_inputs inputs = {.rows = args->input_codes ? args->input_codes : args->input,
-                               .type = args->input_codes ? MOE_FP8_E4M3 : op->config->dtype,
-                               .args = args,
-                               .stride = down->rows,
-                               .tokens = run->pair_tokens,
-                               .multipliers = run->multipliers,
-                               .rounded = run->rounded};
-    const cpu_inputs activations = {
-        .rows = run->rounded, .type = MOE_F32, .stride = down->padded_cols, .rounded = run->rounded};
-    const uint64_t pieces = moe_ceil_div(down->rows, CPU_PIECE_COLS);
-    cpu_queue first = {.batches = &run->batches, .panels = op->up.layout.panels};
-    cpu_queue second = {.batches = &run->batches, .panels = down->panels};
+    const bool has_gate = is_gated(op->config->experts);
+    const uint32_t hidden_size = op->down.layout.rows;
+    cpu_encode_inputs(&run->up);
+    if (has_gate && run->gate.records != run->up.records)
+        cpu_encode_inputs(&run->gate);
+    for (uint32_t i = 0; i < run->batches.count; i++)
+        atomic_init(&run->panels_done[i], 0);
+    cpu_for_panels(op, &run->batches, &op->up.layout, has_gate ? 2 : 1, activate_panels, run);
+    if (!encodes_at_once(run))
+        cpu_encode_inputs(&run->down);
+    cpu_for_panels(op, &run->batches, &op->down.layout, 1, multiply_down, run);
+    cpu_run_job(op, &(cpu_job){.task = sum_pieces,
+                               .context = run,
+                               .count = moe_ceil_div(hidden_size, PIECE_COLS) * run->tokens,
+                               .nanoseconds = SUM_NS * (run->batches.pairs + run->tokens) * hidden_size,
+                               .flush_subnormals = true});
+}
 
-#pragma omp parallel num_threads(cpu_team_size(op, &run->batches, (uint64_t)3 * down->rows * down->cols))
-    {
-        cpu_encode_inputs(op, &op->up, &run->batches, &inputs, run->up_records);
-        if (is_gated(op->config->experts) && run->gate_records != run->up_records)
-            cpu_encode_inputs(op, &op->gate, &run->batches, &inputs, run->gate_records);
-
-        cpu_claim claim;
-        while (cpu_claim_panels(&first, &claim)) {
-            for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
-                activate_panel(run, claim.batch, panel);
-        }
-#pragma omp barrier
-        if (cpu_rounds_inputs(op->config, &op->down.spec.format))
-            cpu_encode_inputs(op, &op->down, &run->batches, &activations, run->down_records);
-        while (cpu_claim_panels(&second, &claim)) {
-            for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
-                multiply(op, &op->down, claim.batch, panel, run->down_records, panel_sums(run, claim.batch, panel));
-        }
-#pragma omp barrier
-        /* Tokens run fastest, since neighbours in a batch have their sums side by side. */
-#pragma omp for schedule(static) nowait
-        for (uint64_t i = 0; i < pieces * run->tokens; i++)
-            sum_piece(run, (uint32_t)(i % run->tokens), (uint32_t)(i / run->tokens) * CPU_PIECE_COLS);
-    }
+/* All but their records, which place_arrays has set. */
+static void describe_inputs(pass *run)
+{
+    const cpu_op *op = run->op;
+    uint8_t *const gate_records = run->gate.records;
+    run->up = (cpu_inputs){.op = op,
+                           .projection = &op->up,
+                           .batches = &run->batches,
+                           .rows = run->args->input,
+                           .type = op->config->dtype,
+                           .stride = op->up.layout.cols,
+                           .codes = run->args->input_codes ? run->args : NULL,
+                           .tokens = run->pair_tokens,
+                           .multipliers = run->multipliers,
+                           .floats = run->floats,
+                           .records = run->up.records};
+    run->gate = run->up;
+    run->gate.projection = &op->gate;
+    run->gate.records = gate_records;
+    run->down = (cpu_inputs){.op = op,
+                             .projection = &op->down,
+                             .batches = &run->batches,
+                             .rows = run->floats,
+                             .type = MOE_F32,
+                             .stride = op->down.layout.padded_cols,
+                             .floats = run->floats,
+                             .records = run->down.records};
 }
 
 static void run_experts(const cpu_op *op, const moe_op_args *args)
@@ -257,9 +311,10 @@ static void run_experts(const cpu_op *op, const moe_op_args *args)
     const moe_experts_config *bank = op->config->experts;
     const uint64_t passes = moe_ceil_div(args->num_tokens, most_pass_tokens(op->config));
     const uint32_t step = (uint32_t)moe_ceil_div(args->num_tokens, passes);
-    pass run = {.op = op, .args = args, .token_slots = bank->top_k + bank->num_shared};
+    pass run = {.op = op, .args = args, .token_pairs = bank->top_k + bank->num_shared};
     cpu_arena arena = cpu_workspace_arena(args->workspace);
     place_arrays(op->config, step, &arena, &run);
+    describe_inputs(&run);
     for (; run.first_token < args->num_tokens; run.first_token += step) {
         run.tokens = MOE_MIN(step, args->num_tokens - run.first_token);
         sort_pairs(&run);

@@ -14,9 +14,10 @@ typedef struct cpu_kernels {
     /* Between f32 and f32, f16 or bf16. */
     void (*widen)(moe_dtype type, const void *from, float *to, uint32_t count);
     void (*narrow)(moe_dtype type, const float *from, void *to, uint32_t count);
-    /* Encodes consecutive columns of one token, into records that lie `stride` bytes apart. */
-    void (*encode)(const cpu_encoding *encoding, const float *values, uint32_t count, uint8_t *records,
-                   uint64_t stride);
+    /* Encodes a span of one token, into records that lie `stride` bytes apart. It moves outliers from `values` to the
+     * list, with their columns within the span, and returns how many. */
+    uint32_t (*encode)(const cpu_encoding *encoding, float *values, uint32_t count, uint8_t *records, uint64_t stride,
+                       cpu_outlier *outliers);
     /* sums[token][row] = one panel of the matrix * the token's input + bias. A token's bits depend on nothing else. */
     void (*multiply)(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,
                      uint32_t tokens, float *sums);

@@ -13,7 +13,11 @@
  *     scales   [groups][32 rows], in the format's scale type
  *     zeros    [groups][32 rows], a byte each
  *
- * Inputs are encoded a block of columns at a time, into records that lie [blocks][tokens of the batch]. */
+ * Inputs are encoded a block of columns at a time, into records. A batch of tokens has three arrays:
+ *
+ *     records  [blocks][tokens]
+ *     headers  [tokens], each a cpu_row_header
+ *     outliers [tokens][padded columns / CPU_COLS_PER_OUTLIER], only for integer inputs */
 #ifndef MOE_CPU_LAYOUT_H
 #define MOE_CPU_LAYOUT_H
 
@@ -37,7 +41,9 @@ typedef enum cpu_input_type {
 } cpu_input_type;
 
 enum {
-    CPU_FLOAT_RECORD_BYTES = 64
+    CPU_FLOAT_RECORD_BYTES = 64,
+    CPU_SPAN_COLS = 1024,    /* a row is encoded at most this many columns at a time, on the stack */
+    CPU_COLS_PER_OUTLIER = 8 /* at most one value in so many of a span is an outlier */
 };
 
 /* A block of one token's inputs, as integers that share a scale. */
@@ -47,12 +53,29 @@ typedef struct cpu_record {
     int8_t values[];
 } cpu_record;
 
-/* A value with no padding. Matrices whose encodings are equal can read the same records. */
+/* An input so much larger than most that it would cost its block their precision. Its place in the block holds 0. */
+typedef struct cpu_outlier {
+    uint32_t col;
+    float value;
+} cpu_outlier;
+
+/* Jobs flush subnormal numbers. A row with nothing as large as CPU_TINY is raised by CPU_TINY_GAIN, so that its
+ * products are not among them. */
+#define CPU_TINY 0x1p-50F
+#define CPU_TINY_GAIN 0x1p64F
+
+typedef struct cpu_row_header {
+    uint32_t is_raised;
+    uint32_t num_outliers;
+} cpu_row_header;
+
+/* Matrices whose encodings are equal can read the same records. */
 typedef struct cpu_encoding {
     cpu_input_type type;
     uint32_t block_cols; /* 16 or 32 */
     uint32_t record_bytes;
     int32_t code_offset;
+    float most_spread; /* for integers: see take_outliers in kernels/encode.h */
 } cpu_encoding;
 
 /* What all the experts' matrices of one role have in common. */
@@ -95,10 +118,26 @@ static inline uint32_t cpu_record_bytes(cpu_input_type type, uint32_t block_cols
     return (uint32_t)sizeof(cpu_record) + block_cols * (type == CPU_INPUT_INT8 ? 1 : 2);
 }
 
+static inline bool cpu_has_float_inputs(const cpu_layout *layout)
+{
+    return layout->input.type == CPU_INPUT_F32 || layout->input.type == CPU_INPUT_BF16;
+}
+
 /* Where the records of the block that starts at column `col` begin, in a batch of `tokens`. */
 static inline uint64_t cpu_records_offset(const cpu_encoding *encoding, uint32_t col, uint32_t tokens)
 {
     return (uint64_t)(col / encoding->block_cols) * tokens * encoding->record_bytes;
+}
+
+static inline uint64_t cpu_header_offset(const cpu_layout *layout, uint32_t tokens, uint32_t token)
+{
+    return cpu_records_offset(&layout->input, layout->padded_cols, tokens) + token * sizeof(cpu_row_header);
+}
+
+static inline uint64_t cpu_outliers_offset(const cpu_layout *layout, uint32_t tokens, uint32_t token)
+{
+    return cpu_header_offset(layout, tokens, tokens) +
+           (uint64_t)token * (layout->padded_cols / CPU_COLS_PER_OUTLIER) * sizeof(cpu_outlier);
 }
 
 #endif

@@ -1,16 +1,16 @@
 /* The linear op: the experts' steps with one matrix, whose sums go straight to the output. */
-#include "batches.h"
+#include "linear.h"
+
+#include "inputs.h"
 #include "memory.h"
 
 enum {
-    PASS_BATCHES = 16,
+    PASS_BATCHES = 16, /* bounds the workspace, and leaves each thread many panels */
     PASS_TOKENS = PASS_BATCHES * CPU_BATCH_TOKENS
 };
 
 typedef struct linear_pass {
-    const cpu_op *op;
-    uint8_t *records;
-    float *rounded;
+    cpu_inputs inputs;
     moe_dtype output_type;
     void *output;
     uint32_t first_token;
@@ -20,8 +20,8 @@ static void place_arrays(const moe_op_config *config, uint32_t cols, uint32_t nu
                          linear_pass *run)
 {
     const uint64_t bytes = MOE_MIN(num_tokens, (uint32_t)PASS_TOKENS) * cpu_pair_bytes(cols);
-    run->records = cpu_take(arena, bytes);
-    run->rounded = cpu_take(arena, config->needs & MOE_NEEDS_QUANTIZED_INPUTS ? bytes : 0);
+    run->inputs.records = cpu_take(arena, bytes);
+    run->inputs.floats = cpu_take(arena, config->needs & MOE_NEEDS_QUANTIZED_INPUTS ? bytes : 0);
 }
 
 uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, uint32_t num_tokens)
@@ -34,14 +34,12 @@ uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, 
 
 static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel)
 {
-    const cpu_op *op = run->op;
+    const cpu_op *op = run->inputs.op;
     const cpu_layout *layout = &op->up.layout;
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     const uint32_t rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     _Alignas(CPU_LINE_BYTES) float sums[CPU_BATCH_TOKENS][CPU_PANEL_ROWS];
-    const cpu_matrix matrix = cpu_matrix_of(&op->up, 0);
-    op->kernels->multiply(layout, &matrix, panel, run->records + batch->first_pair * cpu_pair_bytes(layout->cols),
-                          batch->tokens, sums[0]);
+    cpu_multiply(&run->inputs, batch, panel, sums[0]);
     for (uint32_t t = 0; t < batch->tokens; t++) {
         const uint64_t index = (uint64_t)(run->first_token + batch->first_pair + t) * layout->rows + first_row;
         if (op->config->needs & MOE_NEEDS_ACCUMULATE) {
@@ -53,31 +51,34 @@ static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t
     }
 }
 
+static void write_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+{
+    for (uint32_t panel = first; panel < end; panel++)
+        write_panel(context, batch, panel);
+}
+
 void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
                     void *workspace)
 {
     const cpu_layout *layout = &op->up.layout;
     const uint64_t row_bytes = (uint64_t)layout->cols * cpu_host->dtype_bits(op->config->dtype) / 8;
     cpu_arena arena = cpu_workspace_arena(workspace);
-    linear_pass run = {.op = op, .output_type = output_type, .output = output};
+    cpu_batch list[PASS_BATCHES];
+    cpu_batches batches;
+    linear_pass run = {.inputs = {.op = op,
+                                  .projection = &op->up,
+                                  .batches = &batches,
+                                  .type = op->config->dtype,
+                                  .stride = layout->cols},
+                       .output_type = output_type,
+                       .output = output};
     place_arrays(op->config, layout->cols, num_tokens, &arena, &run);
     for (; run.first_token < num_tokens; run.first_token += PASS_TOKENS) {
-        cpu_batch list[PASS_BATCHES];
-        cpu_batches batches = {.list = list};
+        batches = (cpu_batches){.list = list};
         cpu_add_batches(&batches, 0, MOE_MIN(num_tokens - run.first_token, (uint32_t)PASS_TOKENS));
-        const cpu_inputs inputs = {.rows = (const uint8_t *)input + run.first_token * row_bytes,
-                                   .type = op->config->dtype,
-                                   .stride = layout->cols,
-                                   .rounded = run.rounded};
-        cpu_queue queue = {.batches = &batches, .panels = layout->panels};
-#pragma omp parallel num_threads(cpu_team_size(op, &batches, (uint64_t)layout->rows * layout->cols))
-        {
-            cpu_encode_inputs(op, &op->up, &batches, &inputs, run.records);
-            for (cpu_claim claim; cpu_claim_panels(&queue, &claim);) {
-                for (uint32_t panel = claim.first_panel; panel < claim.end_panel; panel++)
-                    write_panel(&run, claim.batch, panel);
-            }
-        }
+        run.inputs.rows = (const uint8_t *)input + run.first_token * row_bytes;
+        cpu_encode_inputs(&run.inputs);
+        cpu_for_panels(op, &batches, layout, 1, write_panels, &run);
     }
 }
 

@@ -62,7 +62,15 @@ static cpu_layout plan_storage(const cpu_pack_spec *spec)
     return layout;
 }
 
-static cpu_encoding plan_inputs(const moe_op_config *config, const cpu_kernels *kernels, const cpu_layout *layout)
+/* Normal values have a spread of 1.6, and the activations of a gated expert about 3.6. With all three matrices at
+ * these limits, a layer's error is still within 1e-4 with 16-bit inputs, and about 2e-2 with 8-bit ones. */
+static const float MOST_INPUT_SPREAD = 3;
+static const float MOST_ACTIVATION_SPREAD = 6;
+/* An output of 16 bits hides this much more error in its own rounding. */
+static const float HALF_OUTPUT_SLACK = 8;
+
+static cpu_encoding plan_inputs(moe_role role, const moe_op_config *config, const cpu_kernels *kernels,
+                                const cpu_layout *layout)
 {
     /* FP8 inputs must not be rounded again. */
     const bool is_exact = config->needs & MOE_NEEDS_QUANTIZED_INPUTS;
@@ -78,6 +86,9 @@ static cpu_encoding plan_inputs(const moe_op_config *config, const cpu_kernels *
         input.block_cols = layout->group_cols % 32 == 0 ? 32 : 16;
         input.code_offset = cpu_code_offset(layout->element);
     }
+    input.most_spread = role == MOE_ROLE_DOWN ? MOST_ACTIVATION_SPREAD : MOST_INPUT_SPREAD;
+    if (config->dtype != MOE_F32 && input.type != CPU_INPUT_INT8)
+        input.most_spread *= HALF_OUTPUT_SLACK;
     input.record_bytes = cpu_record_bytes(input.type, input.block_cols);
     return input;
 }
@@ -274,7 +285,7 @@ moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, con
                     moe_source *source, cpu_projection *projection, moe_error *error)
 {
     *projection = (cpu_projection){.spec = *spec, .layout = plan_storage(spec), .kernels = kernels};
-    projection->layout.input = plan_inputs(config, kernels, &projection->layout);
+    projection->layout.input = plan_inputs(spec->role, config, kernels, &projection->layout);
     projection->packer = plan_packer(spec, &projection->layout);
     projection->packer.context = projection;
     return cpu_host->load_slots(source, &projection->packer, projection->arrays, error);

@@ -1,13 +1,16 @@
 /* The route op: logits from the linear op's kernels, in f32, and then a choice for each token. */
 #include "base/try.h"
-#include "batches.h"
+#include "inputs.h"
+#include "linear.h"
 #include "memory.h"
 
 enum {
-    PASS_TOKENS = 1024,
-    /* Ranking an expert costs about as much as multiplying this many weights. */
-    RANK_COST_VALUES = 256
+    PASS_TOKENS = 1024 /* bounds the workspace */
 };
+
+/* About what a token takes: for each expert that is ranked, and for each column of the shared expert's gate. */
+static const double RANK_NS = 10;
+static const double GATE_COLUMN_NS = 0.3;
 
 /* What turns a token's logits into scores. */
 typedef struct scorer {
@@ -167,11 +170,25 @@ static route_workspace place_workspace(const moe_op_config *config, uint32_t num
     return workspace;
 }
 
-static int team_for_ranking(const cpu_op *op, uint32_t tokens)
+typedef struct route_pass {
+    const cpu_op *op;
+    const moe_op_args *args;
+    const float *logits; /* of the pass's tokens; NULL if no experts are chosen */
+    uint64_t first_token;
+} route_pass;
+
+static void route_tokens(const void *context, uint64_t first, uint64_t end)
 {
-    const moe_route_config *route = op->config->route;
-    return cpu_team_size(op, &(cpu_batches){.pairs = tokens},
-                         (uint64_t)route->num_experts * RANK_COST_VALUES + route->hidden_size);
+    const route_pass *run = context;
+    const moe_op_args *args = run->args;
+    const moe_route_config *route = run->op->config->route;
+    for (uint64_t i = first, token = run->first_token + first; i < end; i++, token++) {
+        if (route->shared_gate)
+            args->shared_weights[token] = weigh_shared_expert(run->op, args->input, token);
+        if (run->logits)
+            choose_experts(run->op, run->logits + i * route->num_experts, args->expert_ids + token * route->top_k,
+                           args->expert_weights + token * route->top_k);
+    }
 }
 
 static void run_route(const cpu_op *op, const moe_op_args *args)
@@ -179,6 +196,8 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
     const moe_route_config *route = op->config->route;
     const uint64_t row_bytes = (uint64_t)route->hidden_size * cpu_host->dtype_bits(op->config->dtype) / 8;
     const bool chooses = route->router && args->expert_ids;
+    const double token_ns =
+        RANK_NS * chooses * route->num_experts + GATE_COLUMN_NS * route->shared_gate * route->hidden_size;
     cpu_arena arena = cpu_workspace_arena(args->workspace);
     const route_workspace workspace =
         route->router ? place_workspace(op->config, args->num_tokens, &arena) : (route_workspace){0};
@@ -189,14 +208,10 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
         if (chooses && !args->logits)
             cpu_run_linear(op, (const uint8_t *)args->input + first * row_bytes, tokens, MOE_F32, workspace.logits,
                            workspace.linear);
-#pragma omp parallel for schedule(static) num_threads(team_for_ranking(op, tokens))
-        for (uint64_t token = first; token < first + tokens; token++) {
-            if (route->shared_gate)
-                args->shared_weights[token] = weigh_shared_expert(op, args->input, token);
-            if (chooses)
-                choose_experts(op, logits + (token - first) * route->num_experts,
-                               args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
-        }
+        cpu_run_job(op, &(cpu_job){.task = route_tokens,
+                                   .context = &(route_pass){op, args, chooses ? logits : NULL, first},
+                                   .count = tokens,
+                                   .nanoseconds = token_ns * tokens});
     }
 }
 

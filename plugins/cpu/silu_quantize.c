@@ -3,9 +3,15 @@
 #include "cpu.h"
 
 enum {
-    TABLE_BYTES = (UINT16_MAX + 1) * sizeof(uint16_t),
-    THREADED_VALUES = 1 << 15 /* below this, starting threads costs more than it saves */
+    TABLE_BYTES = (UINT16_MAX + 1) * sizeof(uint16_t)
 };
+
+static const double VALUE_NS = 1; /* about what an output takes */
+
+typedef struct silu_run {
+    const cpu_op *op;
+    const moe_op_args *args;
+} silu_run;
 
 static void measure_silu_quantize(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
@@ -61,25 +67,35 @@ static float encode_group(const moe_silu_quantize_config *config, const float *v
     return scale;
 }
 
-static void run_silu_quantize(const cpu_op *op, const moe_op_args *args)
+/* The groups are counted over all tokens. */
+static void quantize_groups(const void *context, uint64_t first_group, uint64_t end_group)
 {
+    const cpu_op *op = ((const silu_run *)context)->op;
+    const moe_op_args *args = ((const silu_run *)context)->args;
     const moe_silu_quantize_config *config = op->config->silu_quantize;
     const uint64_t width = config->width;
     const uint32_t groups = moe_silu_groups(config);
-    memset(args->output_scales, 0, moe_silu_scale_bytes(config, args->num_tokens));
-#pragma omp parallel for collapse(2)                                                                                   \
-    num_threads(op->config->device->compute_units) if (args->num_tokens * width >= THREADED_VALUES)
-    for (uint32_t token = 0; token < args->num_tokens; token++) {
-        for (uint32_t group = 0; group < groups; group++) {
-            const uint32_t first = group * config->group_size;
-            const uint32_t count = MOE_MIN(config->group_size, config->width - first);
-            float values[MOE_SILU_LARGEST_GROUP];
-            activate_group(op, (const uint16_t *)args->input + 2 * width * token + first, count, values);
-            const float scale = encode_group(config, values, count, (uint8_t *)args->output + width * token + first);
-            moe_silu_store_scale(config, args->output_scales,
-                                 moe_silu_scale_index(config, args->num_tokens, token, group), scale);
-        }
+    for (uint64_t i = first_group; i < end_group; i++) {
+        const uint32_t token = (uint32_t)(i / groups);
+        const uint32_t group = (uint32_t)(i % groups);
+        const uint32_t first = group * config->group_size;
+        const uint32_t count = MOE_MIN(config->group_size, config->width - first);
+        float values[MOE_SILU_LARGEST_GROUP];
+        activate_group(op, (const uint16_t *)args->input + 2 * width * token + first, count, values);
+        const float scale = encode_group(config, values, count, (uint8_t *)args->output + width * token + first);
+        moe_silu_store_scale(config, args->output_scales, moe_silu_scale_index(config, args->num_tokens, token, group),
+                             scale);
     }
+}
+
+static void run_silu_quantize(const cpu_op *op, const moe_op_args *args)
+{
+    const moe_silu_quantize_config *config = op->config->silu_quantize;
+    memset(args->output_scales, 0, moe_silu_scale_bytes(config, args->num_tokens));
+    cpu_run_job(op, &(cpu_job){.task = quantize_groups,
+                               .context = &(silu_run){op, args},
+                               .count = (uint64_t)args->num_tokens * moe_silu_groups(config),
+                               .nanoseconds = VALUE_NS * args->num_tokens * config->width});
 }
 
 const cpu_op_table cpu_silu_quantize_op = {measure_silu_quantize, prepare_silu_quantize, run_silu_quantize};

@@ -1,8 +1,7 @@
 /* A bank of experts: output[t] = the sum over the token's pairs of weight * down * activation(gate * x, up * x). */
-#include "base/try.h"
 #include "reference.h"
 
-/* Tokens are summed this many at a time, which bounds the workspace. */
+/* Tokens are summed this many at a time, which bounds the workspace. All are read before any is written. */
 #define BLOCK_TOKENS 64
 
 /* Tokens that have picked one expert. */
@@ -30,38 +29,17 @@ static int is_gated(const moe_experts_config *bank)
     return !(bank->activation.flags & MOE_ACTIVATION_UNGATED);
 }
 
-static moe_role first_role(const moe_experts_config *bank)
-{
-    return is_gated(bank) ? MOE_ROLE_GATE : MOE_ROLE_UP;
-}
-
-static matrix_slots plan_role(const moe_experts_config *bank, moe_role role)
-{
-    if (role == MOE_ROLE_DOWN)
-        return matrix_plan(role, &bank->format.down, bank->hidden_size, bank->intermediate_size);
-    return matrix_plan(role, role == MOE_ROLE_GATE ? &bank->format.gate : &bank->format.up, bank->intermediate_size,
-                       bank->hidden_size);
-}
-
-static void measure_experts(const moe_op_config *config, moe_op_sizes *sizes)
+/* The matrices are in the order of their roles. */
+static uint64_t plan_experts(const moe_op_config *config, matrix_slots matrices[OP_MATRICES])
 {
     const moe_experts_config *bank = config->experts;
-    for (moe_role role = first_role(bank); role <= MOE_ROLE_DOWN; role++) {
-        const matrix_slots slots = plan_role(bank, role);
-        sizes->slot_bytes += moe_packer_bytes(&slots.packer);
-    }
-    sizes->workspace_bytes = (bank->hidden_size + 2 * (uint64_t)bank->intermediate_size) * sizeof(lanes) +
-                             (uint64_t)BLOCK_TOKENS * bank->hidden_size * sizeof(double);
-    sizes->flags = MOE_SIZES_IN_PLACE; /* a block's tokens are all read before any is written */
-}
-
-static moe_status prepare_experts(reference_op *op, moe_source *source, moe_error *error)
-{
-    for (moe_role role = first_role(op->config->experts); role <= MOE_ROLE_DOWN; role++) {
-        op->matrices[role] = plan_role(op->config->experts, role);
-        MOE_TRY(matrix_load(&op->matrices[role], source, error));
-    }
-    return reference_host->expert_map(source, &op->expert_map, error);
+    const uint32_t hidden = bank->hidden_size;
+    const uint32_t width = bank->intermediate_size;
+    if (is_gated(bank))
+        matrices[MOE_ROLE_GATE] = (matrix_slots){MOE_ROLE_GATE, &bank->format.gate, width, hidden, {0}};
+    matrices[MOE_ROLE_UP] = (matrix_slots){MOE_ROLE_UP, &bank->format.up, width, hidden, {0}};
+    matrices[MOE_ROLE_DOWN] = (matrix_slots){MOE_ROLE_DOWN, &bank->format.down, hidden, width, {0}};
+    return (hidden + 2 * (uint64_t)width) * sizeof(lanes) + (uint64_t)BLOCK_TOKENS * hidden * sizeof(double);
 }
 
 static double apply_function(const moe_activation *activation, double v)
@@ -138,8 +116,8 @@ static void run_expert(const block *b, uint32_t expert, const picks *picked)
     const moe_experts_config *bank = config->experts;
     const uint64_t hidden = bank->hidden_size;
     const uint32_t threads = config->device->compute_units;
-    matrix matrices[MOE_ROLE_DOWN + 1] = {0};
-    for (moe_role role = first_role(bank); role <= MOE_ROLE_DOWN; role++)
+    matrix matrices[OP_MATRICES];
+    for (int role = 0; role < OP_MATRICES; role++)
         matrices[role] = matrix_in_slot(&b->op->matrices[role], expert);
     share_input_scales(&matrices[MOE_ROLE_GATE], &matrices[MOE_ROLE_UP]);
 
@@ -220,4 +198,4 @@ static void run_experts(const reference_op *op, const moe_op_args *args)
     }
 }
 
-const op_kind experts_kind = {measure_experts, prepare_experts, run_experts};
+const op_kind experts_kind = {plan_experts, run_experts};

@@ -1,29 +1,17 @@
 /* The linear op, which is one matrix. */
 #include "reference.h"
 
-static matrix_slots plan_linear(const moe_linear_config *linear)
-{
-    return matrix_plan(MOE_ROLE_UP, &linear->format, linear->output_size, linear->input_size);
-}
-
-static void measure_linear(const moe_op_config *config, moe_op_sizes *sizes)
+static uint64_t plan_linear(const moe_op_config *config, matrix_slots matrices[OP_MATRICES])
 {
     const moe_linear_config *linear = config->linear;
-    const matrix_slots slots = plan_linear(linear);
-    sizes->slot_bytes = moe_packer_bytes(&slots.packer);
-    sizes->workspace_bytes = ((uint64_t)linear->input_size + linear->output_size) * sizeof(lanes);
-}
-
-static moe_status prepare_linear(reference_op *op, moe_source *source, moe_error *error)
-{
-    op->matrices[MOE_ROLE_UP] = plan_linear(op->config->linear);
-    return matrix_load(&op->matrices[MOE_ROLE_UP], source, error);
+    matrices[0] = (matrix_slots){MOE_ROLE_UP, &linear->format, linear->output_size, linear->input_size, {0}};
+    return ((uint64_t)linear->input_size + linear->output_size) * sizeof(lanes);
 }
 
 static void run_linear(const reference_op *op, const moe_op_args *args)
 {
     const moe_op_config *config = op->config;
-    const matrix m = matrix_in_slot(&op->matrices[MOE_ROLE_UP], 0);
+    const matrix m = matrix_in_slot(&op->matrices[0], 0);
     lanes *inputs = args->workspace;
     lanes *outputs = inputs + m.cols;
 
@@ -46,4 +34,4 @@ static void run_linear(const reference_op *op, const moe_op_args *args)
     }
 }
 
-const op_kind linear_kind = {measure_linear, prepare_linear, run_linear};
+const op_kind linear_kind = {plan_linear, run_linear};

@@ -1,4 +1,6 @@
 /* Matrices in slots, and their products. */
+#include "base/try.h"
+#include "common/cpu/team.h"
 #include "reference.h"
 
 const moe_host *reference_host;
@@ -15,12 +17,16 @@ enum {
 /* Few enough that a single matrix has tiles for every thread. */
 #define TILE_ROWS 128
 
-/* Below this many weights, starting threads costs more than it saves. */
+/* Smaller matrices stay on the calling thread, so that the self-check of a GPU starts no workers. */
 #define THREADED_WEIGHTS (1 << 20)
+
+/* About what a weight costs: decoding it, and each lane's product. */
+#define DECODE_NS 2.0
+#define PRODUCT_NS 0.25
 
 static uint64_t row_bytes(const moe_format *format, uint32_t cols)
 {
-    return moe_ceil_div((uint64_t)cols * reference_host->dtype_bits(format->element), 8);
+    return moe_ceil_div((uint64_t)cols * reference_host->dtype_bits(format ? format->element : MOE_F32), 8);
 }
 
 static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error *error)
@@ -28,61 +34,50 @@ static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error
     const matrix_slots *slots = context;
     const uint32_t first_row = tile->index * TILE_ROWS;
     moe_band band = MOE_INIT(moe_band, .first_row = first_row, .rows = MOE_MIN(slots->rows - first_row, TILE_ROWS),
-                             .codes = tile->to[CODES], .codes_stride_bytes = row_bytes(slots->format, slots->cols),
-                             .scales = tile->to[SCALES], .zeros = tile->to[ZEROS], .bias = tile->to[BIAS]);
-    const moe_status status = reference_host->read_band(tile->source, slots->role, tile->expert, &band, error);
+                             .codes = slots->format ? tile->to[CODES] : NULL,
+                             .codes_stride_bytes = row_bytes(slots->format, slots->cols), .scales = tile->to[SCALES],
+                             .zeros = tile->to[ZEROS], .bias = tile->to[BIAS]);
+    MOE_TRY(reference_host->read_band(tile->source, slots->role, tile->expert, &band, error));
+    if (!slots->format)
+        return reference_host->read_values(tile->source, slots->role, 0, first_row, band.rows, tile->to[CODES], error);
     if (tile->to[SCALARS])
         memcpy(tile->to[SCALARS], (float[]){band.global_scale, band.input_scale}, sizeof(float[2]));
     const int32_t *order = reference_host->column_order(tile->source, slots->role, tile->expert);
     for (uint32_t col = 0; tile->to[ORDER] && col < slots->cols; col++)
         ((int32_t *)tile->to[ORDER])[col] = order ? order[col] : (int32_t)col;
-    return status;
+    return MOE_OK;
 }
 
-static moe_packed_array by_rows(uint32_t rows, uint64_t bytes_each)
+moe_packer matrix_packer(const matrix_slots *slots)
 {
-    return (moe_packed_array){rows * bytes_each, TILE_ROWS * bytes_each};
-}
-
-matrix_slots matrix_plan(moe_role role, const moe_format *format, uint32_t rows, uint32_t cols)
-{
-    const uint64_t groups = moe_format_groups(format, cols);
-    const uint64_t order_bytes = format->flags & MOE_FORMAT_GROUP_MAP ? cols * sizeof(int32_t) : 0;
-    const moe_packer packer = MOE_INIT(moe_packer, .tiles = (uint32_t)moe_ceil_div(rows, TILE_ROWS), .pack = pack_tile,
-                                       .arrays = {[CODES] = by_rows(rows, row_bytes(format, cols)),
-                                                  [SCALES] = by_rows(rows, groups * sizeof(float)),
-                                                  [ZEROS] = by_rows(rows, moe_is_integer(format->element) ? groups : 0),
-                                                  [BIAS] = by_rows(rows, sizeof(float)),
-                                                  [ORDER] = {order_bytes, order_bytes},
-                                                  [SCALARS] = {sizeof(float[2]), sizeof(float[2])}});
-    return (matrix_slots){.role = role, .format = format, .rows = rows, .cols = cols, .packer = packer};
-}
-
-moe_status matrix_load(matrix_slots *slots, moe_source *source, moe_error *error)
-{
-    slots->packer.context = slots;
-    return reference_host->load_slots(source, &slots->packer, slots->arrays, error);
-}
-
-static const void *in_slot(const matrix_slots *slots, int array, uint32_t expert)
-{
-    const uint8_t *first = slots->arrays[array];
-    return first ? first + expert * slots->packer.arrays[array].slot_bytes : NULL;
+    const moe_format format = slots->format ? *slots->format : (moe_format){.element = MOE_F32};
+    const uint64_t groups = moe_format_groups(&format, slots->cols);
+    /* For each row; but from ORDER on, for the matrix. */
+    const uint64_t bytes[] = {[CODES] = row_bytes(&format, slots->cols),
+                              [SCALES] = groups * sizeof(float),
+                              [ZEROS] = moe_is_integer(format.element) ? groups : 0,
+                              [BIAS] = sizeof(float),
+                              [ORDER] = format.flags & MOE_FORMAT_GROUP_MAP ? slots->cols * sizeof(int32_t) : 0,
+                              [SCALARS] = sizeof(float[2])};
+    moe_packer packer = MOE_INIT(moe_packer, .tiles = (uint32_t)moe_ceil_div(slots->rows, TILE_ROWS), .context = slots,
+                                 .pack = pack_tile);
+    for (int i = 0; i < MOE_PACKER_ARRAYS && slots->rows; i++)
+        packer.arrays[i] = i < ORDER ? (moe_packed_array){bytes[i] * slots->rows, bytes[i] * TILE_ROWS}
+                                     : (moe_packed_array){bytes[i], bytes[i]};
+    return packer;
 }
 
 matrix matrix_in_slot(const matrix_slots *slots, uint32_t expert)
 {
-    const float *scalars = in_slot(slots, SCALARS, expert);
-    return (matrix){.format = slots->format,
-                    .rows = slots->rows,
-                    .cols = slots->cols,
-                    .global_scale = scalars[0],
-                    .input_scale = scalars[1],
-                    .bias = in_slot(slots, BIAS, expert),
-                    .scales = in_slot(slots, SCALES, expert),
-                    .order = in_slot(slots, ORDER, expert),
-                    .zeros = in_slot(slots, ZEROS, expert),
-                    .codes = in_slot(slots, CODES, expert)};
+    if (!slots->rows)
+        return (matrix){0};
+    const moe_packer packer = matrix_packer(slots);
+    const void *at[MOE_PACKER_ARRAYS];
+    for (int i = 0; i < MOE_PACKER_ARRAYS; i++)
+        at[i] = slots->arrays[i] ? (const uint8_t *)slots->arrays[i] + expert * packer.arrays[i].slot_bytes : NULL;
+    const float *scalars = at[SCALARS];
+    return (matrix){slots->format, slots->rows, slots->cols, scalars[0], scalars[1],
+                    at[BIAS],      at[SCALES],  at[ORDER],   at[ZEROS],  at[CODES]};
 }
 
 static void multiply_row(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *outputs)
@@ -107,12 +102,26 @@ static void multiply_row(const matrix *m, uint64_t row, const double *inputs, ui
         outputs[lane] = sums[lane] + (m->bias ? m->bias[row] : 0);
 }
 
+typedef struct product {
+    const matrix *m;
+    const double *inputs;
+    uint32_t count;
+    double *outputs;
+} product;
+
+static void multiply_rows(const void *context, uint64_t first, uint64_t end)
+{
+    const product *p = context;
+    for (uint64_t row = first; row < end; row++)
+        multiply_row(p->m, row, p->inputs, p->count, p->outputs + row * LANES);
+}
+
 void matrix_multiply(const matrix *m, const double *inputs, uint32_t count, double *outputs, uint32_t threads)
 {
-    (void)threads;
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) if ((uint64_t)m->rows * m->cols >= THREADED_WEIGHTS)
-#endif
-    for (uint64_t row = 0; row < m->rows; row++)
-        multiply_row(m, row, inputs, count, outputs + row * LANES);
+    const uint64_t weights = (uint64_t)m->rows * m->cols;
+    cpu_parallel_for(weights < THREADED_WEIGHTS ? 1 : threads,
+                     &(cpu_job){.task = multiply_rows,
+                                .context = &(product){m, inputs, count, outputs},
+                                .count = m->rows,
+                                .nanoseconds = (double)weights * (DECODE_NS + PRODUCT_NS * count)});
 }

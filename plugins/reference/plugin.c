@@ -1,5 +1,6 @@
 /* The entry point, which hands each op to its kind. */
 #include "base/silu_quantize.h"
+#include "base/try.h"
 #include "reference.h"
 
 static const op_kind *const kinds[] = {[MOE_OP_EXPERTS] = &experts_kind,
@@ -41,18 +42,28 @@ static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_siz
 {
     (void)num_tokens;
     sizes->quantizes_inputs = (config->needs & MOE_NEEDS_QUANTIZED_INPUTS) != 0;
-    if (kinds[config->kind]->measure)
-        kinds[config->kind]->measure(config, sizes);
+    sizes->flags = config->kind == MOE_OP_EXPERTS ? MOE_SIZES_IN_PLACE : 0;
+    matrix_slots matrices[OP_MATRICES] = {0};
+    sizes->workspace_bytes = kinds[config->kind]->plan ? kinds[config->kind]->plan(config, matrices) : 0;
+    for (int i = 0; i < OP_MATRICES; i++) {
+        const moe_packer packer = matrix_packer(&matrices[i]);
+        sizes->slot_bytes += moe_packer_bytes(&packer);
+    }
 }
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **op, moe_error *error)
 {
-    const moe_status status = reference_host->allocate(source, MOE_MEMORY_HOST, sizeof(reference_op), op, error);
-    if (status != MOE_OK)
-        return status;
+    MOE_TRY(reference_host->allocate(source, MOE_MEMORY_HOST, sizeof(reference_op), op, error));
     reference_op *prepared = *op;
     prepared->config = config;
-    return kinds[config->kind]->prepare ? kinds[config->kind]->prepare(prepared, source, error) : MOE_OK;
+    if (kinds[config->kind]->plan)
+        kinds[config->kind]->plan(config, prepared->matrices);
+    for (matrix_slots *slots = prepared->matrices; slots < prepared->matrices + OP_MATRICES; slots++) {
+        const moe_packer packer = matrix_packer(slots);
+        if (slots->rows)
+            MOE_TRY(reference_host->load_slots(source, &packer, slots->arrays, error));
+    }
+    return config->experts ? reference_host->expert_map(source, &prepared->expert_map, error) : MOE_OK;
 }
 
 static moe_status run(const void *op, const moe_op_args *args, moe_error *error)

@@ -31,25 +31,24 @@ typedef struct matrix {
 /* One role's matrices, each in its expert's slot. */
 typedef struct matrix_slots {
     moe_role role;
-    const moe_format *format;
-    uint32_t rows;
+    const moe_format *format; /* NULL for the route op's, which are decoded to f32 */
+    uint32_t rows;            /* 0 if the op has no such matrix */
     uint32_t cols;
-    moe_packer packer;
     void *arrays[MOE_PACKER_ARRAYS];
 } matrix_slots;
 
+enum {
+    OP_MATRICES = 3 /* the most that an op has */
+};
+
 typedef struct reference_op {
     const moe_op_config *config;
-    matrix_slots matrices[MOE_ROLE_DOWN + 1]; /* by role */
+    matrix_slots matrices[OP_MATRICES];
     const int32_t *expert_map;
-    void *route_arrays[MOE_PACKER_ARRAYS];
 } reference_op;
 
-/* Describes the slots, and fills in their packer but for its context. */
-matrix_slots matrix_plan(moe_role role, const moe_format *format, uint32_t rows, uint32_t cols);
-
 /* `slots` must live as long as the op. */
-moe_status matrix_load(matrix_slots *slots, moe_source *source, moe_error *error);
+moe_packer matrix_packer(const matrix_slots *slots);
 
 matrix matrix_in_slot(const matrix_slots *slots, uint32_t expert);
 
@@ -71,8 +70,8 @@ const char *probe_inputs(const moe_op_config *config, const moe_format *format, 
 
 /* What each kind of op implements. One without weights or a workspace has only `run`. */
 typedef struct op_kind {
-    void (*measure)(const moe_op_config *config, moe_op_sizes *sizes);
-    moe_status (*prepare)(reference_op *op, moe_source *source, moe_error *error);
+    /* Describes the op's matrices, which arrive zeroed, and returns the bytes of its workspace. */
+    uint64_t (*plan)(const moe_op_config *config, matrix_slots matrices[OP_MATRICES]);
     void (*run)(const reference_op *op, const moe_op_args *args);
 } op_kind;
 

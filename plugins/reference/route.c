@@ -1,74 +1,38 @@
 /* The router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
-#include "base/try.h"
 #include "reference.h"
 
 /* One token's figures, each [experts]. */
 typedef struct ranking {
     double *logits;
     double *scores;
-    double *keys;     /* what experts, or groups, are ranked by */
-    uint8_t *dropped; /* in a group that was not kept, or already chosen */
-    uint8_t *taken;   /* scratch for choosing groups */
+    double *keys;             /* what experts, or groups, are ranked by */
+    uint8_t *dropped;         /* in a group that was not kept, or already chosen */
+    uint8_t *taken;           /* scratch for choosing groups */
+    const float *choice_bias; /* or NULL */
 } ranking;
 
-/* The arrays of the op's one slot, all decoded to f32. A bias that the router lacks is zeros. */
+/* The op's matrices. */
 enum {
-    ROUTER, /* [experts][hidden] */
-    LOGIT_BIAS,
+    ROUTER,
     CHOICE_BIAS,
     SHARED_GATE
 };
 
-static uint64_t router_rows(const moe_route_config *route)
+static uint64_t plan_route(const moe_op_config *config, matrix_slots matrices[OP_MATRICES])
 {
-    return route->router ? route->num_experts : 0;
+    const moe_route_config *route = config->route;
+    const uint32_t experts = route->router ? route->num_experts : 0;
+    const uint32_t has_choice_bias = route->router && route->router->flags & MOE_ROUTER_CHOICE_BIAS;
+    matrices[ROUTER] = (matrix_slots){MOE_ROLE_ROUTER, NULL, experts, route->hidden_size, {0}};
+    matrices[CHOICE_BIAS] = (matrix_slots){MOE_ROLE_CHOICE_BIAS, NULL, has_choice_bias, experts, {0}};
+    matrices[SHARED_GATE] = (matrix_slots){MOE_ROLE_SHARED_WEIGHT, NULL, route->shared_gate, route->hidden_size, {0}};
+    return experts * (3 * sizeof(double) + 2);
 }
 
-static moe_status pack_route(const void *context, const moe_tile *tile, moe_error *error)
+/* NULL if the op has no such matrix. */
+static const float *values_of(const reference_op *op, int index)
 {
-    const moe_route_config *route = context;
-    const moe_host *host = reference_host;
-    if (route->shared_gate)
-        MOE_TRY(host->read_values(tile->source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1, tile->to[SHARED_GATE], error));
-    if (!route->router)
-        return MOE_OK;
-    if (route->router->flags & MOE_ROUTER_CHOICE_BIAS)
-        MOE_TRY(host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[CHOICE_BIAS], error));
-    MOE_TRY(host->read_values(tile->source, MOE_ROLE_ROUTER, 0, 0, route->num_experts, tile->to[ROUTER], error));
-    return host->read_bias(tile->source, MOE_ROLE_ROUTER, 0, tile->to[LOGIT_BIAS], error);
-}
-
-static moe_packed_array floats(uint64_t count)
-{
-    return (moe_packed_array){count * sizeof(float), count * sizeof(float)};
-}
-
-static moe_packer route_packer(const moe_route_config *route)
-{
-    const uint64_t experts = router_rows(route);
-    return MOE_INIT(moe_packer, .tiles = 1, .context = route, .pack = pack_route,
-                    .arrays = {[ROUTER] = floats(experts * route->hidden_size),
-                               [LOGIT_BIAS] = floats(experts),
-                               [CHOICE_BIAS] = floats(experts),
-                               [SHARED_GATE] = floats(route->shared_gate ? route->hidden_size : 0)});
-}
-
-static void measure_route(const moe_op_config *config, moe_op_sizes *sizes)
-{
-    const moe_packer packer = route_packer(config->route);
-    sizes->slot_bytes = moe_packer_bytes(&packer);
-    sizes->workspace_bytes = router_rows(config->route) * (3 * sizeof(double) + 2);
-}
-
-static moe_status prepare_route(reference_op *op, moe_source *source, moe_error *error)
-{
-    const moe_packer packer = route_packer(op->config->route);
-    return reference_host->load_slots(source, &packer, op->route_arrays, error);
-}
-
-static const float *array_of(const reference_op *op, int array)
-{
-    return op->route_arrays[array];
+    return (const float *)matrix_in_slot(&op->matrices[index], 0).codes;
 }
 
 static double dot_with_token(const reference_op *op, const float *row, const moe_op_args *args, uint64_t token)
@@ -123,7 +87,7 @@ static void drop_groups(const reference_op *op, const ranking *r)
         double first = -INFINITY;
         double second = -INFINITY;
         for (uint32_t e = group * size; e < (group + 1) * size; e++) {
-            const double biased = rankable(r->scores[e] + array_of(op, CHOICE_BIAS)[e]);
+            const double biased = rankable(r->scores[e] + (r->choice_bias ? r->choice_bias[e] : 0));
             second = fmax(second, fmin(first, biased));
             first = fmax(first, biased);
         }
@@ -157,8 +121,7 @@ static void choose(const reference_op *op, const ranking *r, int32_t *ids, float
     score(router->scoring, r, route->num_experts);
     drop_groups(op, r);
     for (uint32_t e = 0; e < route->num_experts; e++)
-        r->keys[e] =
-            router->flags & MOE_ROUTER_CHOICE_BIAS ? r->scores[e] + array_of(op, CHOICE_BIAS)[e] : r->logits[e];
+        r->keys[e] = r->choice_bias ? r->scores[e] + r->choice_bias[e] : r->logits[e];
 
     double chosen[MOE_MAX_TOP_K] = {0};
     double sum = 0;
@@ -181,22 +144,24 @@ static void run_route(const reference_op *op, const moe_op_args *args)
 {
     const moe_route_config *route = op->config->route;
     for (uint64_t token = 0; route->shared_gate && token < args->num_tokens; token++)
-        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, array_of(op, SHARED_GATE), args, token));
+        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, values_of(op, SHARED_GATE), args, token));
     if (!args->expert_ids)
         return;
 
     const uint64_t experts = route->num_experts;
     double *doubles = args->workspace;
     uint8_t *flags = (uint8_t *)(doubles + 3 * experts);
-    const ranking r = {doubles, doubles + experts, doubles + 2 * experts, flags, flags + experts};
+    const ranking r = {doubles, doubles + experts, doubles + 2 * experts,
+                       flags,   flags + experts,   values_of(op, CHOICE_BIAS)};
+    const float *router = values_of(op, ROUTER);
+    const float *logit_bias = matrix_in_slot(&op->matrices[ROUTER], 0).bias;
     for (uint64_t token = 0; token < args->num_tokens; token++) {
         for (uint64_t e = 0; e < experts; e++)
             r.logits[e] = args->logits
                               ? args->logits[token * experts + e]
-                              : dot_with_token(op, array_of(op, ROUTER) + e * route->hidden_size, args, token) +
-                                    array_of(op, LOGIT_BIAS)[e];
+                              : dot_with_token(op, router + e * route->hidden_size, args, token) + logit_bias[e];
         choose(op, &r, args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
     }
 }
 
-const op_kind route_kind = {measure_route, prepare_route, run_route};
+const op_kind route_kind = {plan_route, run_route};

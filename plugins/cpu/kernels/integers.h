@@ -14,6 +14,9 @@ enum {
     PLANES_AT_ONCE = 4 /* a wide dot product waits for the one before, so several run side by side */
 };
 
+/* Twice each E2M1 value, plus the offset. */
+static const uint8_t fp4_values[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 /* The constants that an instance of the kernel is compiled for. */
 typedef struct integer_shape {
     moe_dtype element;
@@ -44,8 +47,6 @@ INLINE bool drops_offset(integer_shape shape)
 
 INLINE void unpack_block(integer_shape shape, const uint8_t *codes, vi *weights)
 {
-    /* Twice each E2M1 value, plus the offset. */
-    static const uint8_t fp4_values[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     UNROLL
     for (size_t i = 0; i < block_bytes_of(shape) / (CPU_PANEL_ROWS * 4); i++) {
         const vu16 unit = (vu16)load(codes + i * CPU_PANEL_ROWS * 4);
@@ -232,6 +233,33 @@ INLINE void add_panel(integer_shape shape, const cpu_layout *layout, const cpu_m
             records = (const uint8_t *)record_at(shape, records, tokens);
         }
         left -= blocks;
+    }
+}
+
+/* One token's, a column at a time and in f32, while the panel is still in the cache. */
+static void add_outliers(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel,
+                         const cpu_outlier *outliers, uint32_t count, float *sums)
+{
+    const bool has_nibbles = layout->element != MOE_INT8;
+    const uint8_t *codes = matrix->codes + panel * layout->codes_bytes;
+    const uint8_t *panel_scales = matrix->scales + panel * layout->scales_bytes;
+    const uint8_t *zeros = matrix->zeros ? matrix->zeros + panel * layout->zeros_bytes : NULL;
+    const size_t group_bytes = (uint32_t)layout->scales_bytes / layout->groups;
+    for (const cpu_outlier *each = outliers; each < outliers + count; each++) {
+        const size_t group = each->col / layout->group_cols;
+        const uint8_t *unit = codes + (size_t)(has_nibbles ? each->col / 8 : each->col / 4) * CPU_PANEL_ROWS * 4;
+        const uint32_t shift = each->col % 4 * 8 + (has_nibbles ? each->col & 4 : 0);
+        vf scales[PANEL_VECTORS];
+        load_scales(layout->scale_type, panel_scales + group * group_bytes, scales);
+        UNROLL
+        for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            vi weights = (vi)((vu)load(unit + v * VECTOR_BYTES) >> shift) & (has_nibbles ? 0xf : 0xff);
+            if (layout->element == MOE_FP4_E2M1)
+                weights = look_up(fp4_values, weights) & 0xff;
+            weights -=
+                zeros ? load_u8(zeros + group * CPU_PANEL_ROWS + v * LANES) : splat_int(layout->input.code_offset);
+            store(sums + v * LANES, fused(to_float(weights) * scales[v], splat(each->value), load(sums + v * LANES)));
+        }
     }
 }
 

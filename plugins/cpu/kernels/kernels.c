@@ -1,18 +1,40 @@
 /* Compiled once for each instruction set, with its flags, and with its name in CPU_ISA. */
+#include "encode.h"
 #include "floats.h"
 #include "integers.h"
 #include "values.h"
 
 enum {
-    READ_STREAMS = 4
+    READ_STREAMS = 4 /* a core reads several streams faster than one */
 };
+
+static __attribute__((noinline)) void finish_unusual_rows(const cpu_layout *layout, const cpu_matrix *matrix,
+                                                          uint32_t panel, const uint8_t *records, uint32_t tokens,
+                                                          float *sums)
+{
+    const cpu_row_header *headers = (const cpu_row_header *)(records + cpu_header_offset(layout, tokens, 0));
+    for (uint32_t t = 0; t < tokens; t++, sums += CPU_PANEL_ROWS) {
+        if (headers[t].num_outliers)
+            add_outliers(layout, matrix, panel, (const cpu_outlier *)(records + cpu_outliers_offset(layout, tokens, t)),
+                         headers[t].num_outliers, sums);
+        for (size_t i = 0; headers[t].is_raised && i < CPU_PANEL_ROWS; i += LANES)
+            store(sums + i, load(sums + i) * (1 / CPU_TINY_GAIN));
+    }
+}
 
 static void multiply(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,
                      uint32_t tokens, float *sums)
 {
-    const bool is_float = layout->input.type == CPU_INPUT_F32 || layout->input.type == CPU_INPUT_BF16;
+    const cpu_row_header *headers = (const cpu_row_header *)(records + cpu_header_offset(layout, tokens, 0));
+    uint32_t has_unusual_rows = 0;
+    for (size_t t = 0; t < tokens; t++)
+        has_unusual_rows |= headers[t].is_raised | headers[t].num_outliers;
     memset(sums, 0, sizeof(float) * tokens * CPU_PANEL_ROWS);
-    (is_float ? float_kernel(layout) : integer_kernel(layout))(layout, matrix, panel, records, tokens, sums);
+    (cpu_has_float_inputs(layout) ? float_kernel(layout) : integer_kernel(layout))(layout, matrix, panel, records,
+                                                                                   tokens, sums);
+
+    if (has_unusual_rows)
+        finish_unusual_rows(layout, matrix, panel, records, tokens, sums);
 
     const float factor = matrix->global_scale * (layout->element == MOE_FP4_E2M1 ? 0.5F : 1); /* FP4 was doubled */
     if (factor == 1 && !matrix->bias)
@@ -24,7 +46,6 @@ static void multiply(const cpu_layout *layout, const cpu_matrix *matrix, uint32_
     }
 }
 
-/* A core reads several streams faster than one. */
 static void read_memory(const uint8_t *memory, uint64_t bytes, float *sink)
 {
     const uint64_t stream_bytes = bytes / READ_STREAMS;

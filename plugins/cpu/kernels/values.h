@@ -1,13 +1,26 @@
-/* What happens to activations between the matrices: conversion, encoding, the activation function, the weighted sum. */
+/* What happens to activations between the matrices: conversion, the activation function, the weighted sum. */
 #ifndef MOE_CPU_VALUES_H
 #define MOE_CPU_VALUES_H
 
 #include "vector.h"
 
+INLINE void widen_type(moe_dtype type, const void *from, float *to, uint32_t count)
+{
+    for (size_t i = 0; i < count; i += CPU_PANEL_ROWS) {
+        UNROLL
+        for (size_t v = 0; v < PANEL_VECTORS; v++)
+            store(to + i + v * LANES, load_as_float(type, from, i + v * LANES));
+    }
+}
+
 static void widen(moe_dtype type, const void *from, float *to, uint32_t count)
 {
-    for (size_t i = 0; i < count; i += LANES)
-        store(to + i, load_as_float(type, from, i));
+    if (type == MOE_BF16)
+        widen_type(MOE_BF16, from, to, count);
+    else if (type == MOE_F16)
+        widen_type(MOE_F16, from, to, count);
+    else
+        widen_type(MOE_F32, from, to, count);
 }
 
 INLINE vi round_to_bf16(vf values)
@@ -27,82 +40,6 @@ static void narrow(moe_dtype type, const float *from, void *to, uint32_t count)
             store_f16(bytes + i * 2, load(from + i));
         else
             store(bytes + i * 4, load(from + i));
-    }
-}
-
-/* Magnitudes are compared as integers, where NaN and infinity come out on top. They then spoil the scale, and with it
- * every sum of that token, as they would in floating point. */
-INLINE float largest_magnitude(const float *values, uint32_t count)
-{
-    vi largest = (vi)splat(0x1p-100F); /* keeps the scale normal and its inverse finite */
-    UNROLL
-    for (size_t i = 0; i < count; i += LANES)
-        largest = larger(largest, (vi)load(values + i) & 0x7fffffff);
-    return moe_f32_from_bits((uint32_t)largest_lane(largest));
-}
-
-INLINE void encode_block(cpu_input_type type, uint32_t block_cols, int32_t code_offset, const float *values,
-                         cpu_record *record)
-{
-    const float limit = type == CPU_INPUT_INT8 ? 127 : 127 * 256 + 127; /* the most that two signed bytes make */
-    const float largest = largest_magnitude(values, block_cols);
-    const vf inverse = splat(limit / largest);
-    vi sum = {0};
-    UNROLL
-    for (size_t i = 0; i < block_cols; i += LANES) {
-        /* Sign extension changes only what a NaN rounded to, which could otherwise overflow the sums. */
-        const vi rounded = (vi)((vu)round_to_int(load(values + i) * inverse) << 16) >> 16;
-        sum += rounded;
-        if (type == CPU_INPUT_INT16)
-            store_16(record->values + i * 2, rounded);
-        else
-            store_8(record->values + i, rounded);
-        if (type == CPU_INPUT_SPLIT16)
-            store_8(record->values + block_cols + i, (rounded + 128) >> 8);
-    }
-    for (size_t i = 0; type == CPU_INPUT_INT16 && i < block_cols; i += 4) {
-        uint32_t middle = 0;
-        memcpy(&middle, record->values + i * 2 + 2, sizeof middle);
-        middle = middle << 16 | middle >> 16;
-        memcpy(record->values + i * 2 + 2, &middle, sizeof middle);
-    }
-    record->scale = largest * (1 / limit);
-    record->correction = -code_offset * sum_lanes(sum);
-}
-
-INLINE void encode_integers(cpu_input_type type, const cpu_encoding *encoding, const float *values, uint32_t count,
-                            uint8_t *records, uint64_t stride)
-{
-    const int32_t code_offset = encoding->code_offset;
-    if (encoding->block_cols == 16) {
-        for (size_t i = 0; i < count; i += 16, records += stride)
-            encode_block(type, 16, code_offset, values + i, (cpu_record *)records);
-    } else {
-        for (size_t i = 0; i < count; i += 32, records += stride)
-            encode_block(type, 32, code_offset, values + i, (cpu_record *)records);
-    }
-}
-
-static void encode(const cpu_encoding *encoding, const float *values, uint32_t count, uint8_t *records, uint64_t stride)
-{
-    switch (encoding->type) {
-    case CPU_INPUT_F32:
-        for (size_t i = 0; i < count; i += 16, records += stride)
-            memcpy(records, values + i, CPU_FLOAT_RECORD_BYTES);
-        break;
-    case CPU_INPUT_BF16:
-        for (size_t i = 0; i < count; i += 32, records += stride)
-            narrow(MOE_BF16, values + i, records, 32);
-        break;
-    case CPU_INPUT_INT8:
-        encode_integers(CPU_INPUT_INT8, encoding, values, count, records, stride);
-        break;
-    case CPU_INPUT_SPLIT16:
-        encode_integers(CPU_INPUT_SPLIT16, encoding, values, count, records, stride);
-        break;
-    case CPU_INPUT_INT16:
-        encode_integers(CPU_INPUT_INT16, encoding, values, count, records, stride);
-        break;
     }
 }
 

@@ -15,15 +15,19 @@ set_target_properties(isa_checks test_cpu_sets PROPERTIES RUNTIME_OUTPUT_DIRECTO
 
 add_library(cpu_layer STATIC layer.c)
 target_link_libraries(cpu_layer PUBLIC cpu_checks moe_test_support)
-foreach(name IN ITEMS device slots)
+foreach(name IN ITEMS device slots threads)
   moe_test(cpu_${name} ${name}.c)
   target_link_libraries(test_cpu_${name} PRIVATE cpu_layer)
 endforeach()
+target_link_libraries(test_cpu_threads PRIVATE moe_cpu_team ${CMAKE_DL_LIBS})
+set_tests_properties(cpu_threads PROPERTIES RUN_SERIAL ON) # it keeps every core busy
 
-# The checks use more threads than there may be cores, where spinning would only delay the thread that is waited for.
+moe_test(threads_team team.c)
+target_link_libraries(test_threads_team PRIVATE moe_cpu_team)
+
 function(moe_test_cpu_set name)
   add_test(NAME ${name} COMMAND test_cpu_sets ${ARGN})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
 # All the cases would take minutes for each set under an emulator or a sanitizer. These reach every kernel.

@@ -3,6 +3,7 @@
 #include "verify/call.h"
 #include "verify/compare.h"
 #include "verify/synthetic.h"
+#include "verify/tolerance.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -112,7 +113,7 @@ static moe_status error_of(moe_device *device, const char *format, moe_dtype dty
     s.config.dtype = s.tokens.dtype = dtype;
     s.config.flags = flags;
     round_to(dtype, s.tokens.input, values_of(&s));
-    const moe_status status = measure_error(device, &s, 2e-2, distance, error);
+    const moe_status status = measure_error(device, &s, MOE_TOLERANCE_QUANTIZED_INPUTS, distance, error);
     sample_close(&s);
     return status;
 }
@@ -156,7 +157,7 @@ static moe_status inputs_are_int8_only_on_request(moe_device *device, moe_error 
     for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
         double distance = 0;
         MOE_TRY(error_of(device, formats[i], MOE_F32, 0, &distance, error));
-        EXPECT(distance < 1e-4, "%s has error %g by default", formats[i], distance);
+        EXPECT(distance < MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS, "%s has error %g by default", formats[i], distance);
         MOE_TRY(error_of(device, formats[i], MOE_F32, MOE_LAYER_ALLOW_INT8_INPUTS, &distance, error));
         EXPECT(distance > 1e-3, "%s has error %g with int8 inputs, so it did not use them", formats[i], distance);
     }
@@ -290,9 +291,156 @@ static moe_status nans_are_not_hidden(moe_device *device, moe_error *error)
     return MOE_OK;
 }
 
+enum {
+    MOST_OUTLIERS = 40
+};
+
+/* Random weights in f32, to be quantized at load, and the columns that meet outliers. */
+typedef struct masked_weights {
+    const sample *layer;
+    moe_role role;
+    uint32_t count;
+    uint32_t columns[MOST_OUTLIERS];
+    float *values[MOE_ROLE_DOWN + 1];
+} masked_weights;
+
+/* Outliers meet weights 100 times smaller than the rest. For down they come from rows of gate and up, 100 times larger.
+ */
+static moe_status get_masked(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
+{
+    (void)expert;
+    (void)error;
+    masked_weights *weights = context;
+    const moe_layer_config *config = &weights->layer->config;
+    const uint32_t rows = role == MOE_ROLE_DOWN ? config->hidden_size : config->intermediate_size;
+    const uint32_t cols = role == MOE_ROLE_DOWN ? config->intermediate_size : config->hidden_size;
+    if (!weights->values[role]) {
+        float *values = weights->values[role] = allocate((size_t)rows * cols, sizeof(float));
+        uint64_t state = role;
+        for (size_t i = 0; i < (size_t)rows * cols; i++)
+            values[i] = random_bell(&state) / sqrtf((float)cols);
+        const bool meets_them = (role == MOE_ROLE_DOWN) == (weights->role == MOE_ROLE_DOWN);
+        for (size_t k = 0; k < weights->count; k++) {
+            for (size_t row = 0; meets_them && row < rows; row++)
+                values[row * cols + weights->columns[k]] /= 100;
+            for (size_t col = 0; !meets_them && role != MOE_ROLE_DOWN && col < cols; col++)
+                values[(size_t)weights->columns[k] * cols + col] *= 100;
+        }
+    }
+    *matrix = MOE_INIT(moe_matrix, .format.element = MOE_F32, .rows = rows, .cols = cols,
+                       .codes = {.data = weights->values[role],
+                                 .type = MOE_F32,
+                                 .row_stride_bytes = (int64_t)(cols * sizeof(float)),
+                                 .col_stride_bytes = sizeof(float)});
+    return MOE_OK;
+}
+
+/* `count` channels, `step` apart, are 10,000 times the median: of the input, or of the activation. */
+static moe_status try_outliers(moe_device *device, const char *format, moe_layer_config config, moe_role role,
+                               uint32_t count, uint32_t step, moe_error *error)
+{
+    sample s;
+    config.flags |= MOE_LAYER_QUANTIZE;
+    config.num_experts = config.top_k = 1;
+    config.hidden_size = role == MOE_ROLE_DOWN ? 128 : 2048;
+    config.intermediate_size = role == MOE_ROLE_DOWN ? 2048 : 128;
+    sample_open(&s, format, 4, config);
+    masked_weights masked = {.layer = &s, .role = role, .count = count};
+    for (uint32_t k = 0; k < count; k++) {
+        masked.columns[k] = 5 + k * step;
+        /* The last token is ordinary. */
+        for (size_t t = 0; role != MOE_ROLE_DOWN && t < 3; t++)
+            s.tokens.input[t * config.hidden_size + masked.columns[k]] =
+                (k + t) % 2 ? 6744 : -6000.0F / (float)(1 + k % 7);
+    }
+    round_to(s.config.dtype, s.tokens.input, values_of(&s));
+    s.weights = MOE_INIT(moe_weights, .context = &masked, .get = get_masked);
+    const double tolerance = tolerance_for(&s.config, 0);
+    double distance = 0;
+    const moe_status status = measure_error(device, &s, tolerance, &distance, error);
+    if (status != MOE_OK)
+        report(error, status, "%s, %u outliers for role %d: %s", format, count, (int)role, error->message);
+    for (size_t i = 0; i < MOE_COUNT_OF(masked.values); i++)
+        free(masked.values[i]);
+    sample_close(&s);
+    return status;
+}
+
+static moe_status outliers_cost_no_precision(moe_device *device, moe_error *error)
+{
+    static const char *const formats[] = {"int4-g128", "mxfp4", "nvfp4", "int8-channel"};
+    const moe_layer_config f32 = {.flags = MOE_LAYER_KEEP_INPUTS};
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
+        MOE_TRY(try_outliers(device, formats[i], f32, MOE_ROLE_UP, 4, 501, error));
+        MOE_TRY(try_outliers(device, formats[i], f32, MOE_ROLE_DOWN, 4, 501, error));
+    }
+    MOE_TRY(try_outliers(device, "int4-g128", f32, MOE_ROLE_UP, 20, 1, error));
+    MOE_TRY(try_outliers(device, "int4-g32", f32, MOE_ROLE_UP, MOST_OUTLIERS, 49, error));
+    MOE_TRY(try_outliers(device, "int4-g32", (moe_layer_config){.dtype = MOE_BF16}, MOE_ROLE_UP, 4, 501, error));
+    return try_outliers(device, "mxfp4", (moe_layer_config){.flags = MOE_LAYER_ALLOW_INT8_INPUTS}, MOE_ROLE_UP, 4, 501,
+                        error);
+}
+
+/* Here the outliers' own weights count, so each must meet the right code, scale and zero point. */
+static moe_status outliers_meet_their_weights(moe_device *device, moe_error *error)
+{
+    static const char *const formats[] = {"int4-g32", "int8-channel", "mxfp4", "nvfp4"};
+    moe_status status = MOE_OK;
+    for (size_t i = 0; i < MOE_COUNT_OF(formats) && status == MOE_OK; i++) {
+        sample s;
+        sample_open(&s, formats[i], 9, small_layer);
+        s.formats.up.flags |= moe_is_integer(s.formats.up.element) ? MOE_FORMAT_ZERO_POINTS : 0;
+        s.formats.gate.flags |= i == 0 ? MOE_FORMAT_GROUP_MAP : 0;
+        for (size_t k = 0; k < values_of(&s); k += 29)
+            s.tokens.input[k] *= 300;
+        double distance = 0;
+        status = measure_error(device, &s, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS, &distance, error);
+        sample_close(&s);
+    }
+    return status;
+}
+
+/* The activations are near 1e-33, and their products with the weights are not all normal numbers. */
+static moe_status tiny_inputs_keep_their_precision(moe_device *device, moe_error *error)
+{
+    static const char *const formats[] = {"int4-g32", "mxfp4", "fp8-block", "f32"};
+    moe_status status = MOE_OK;
+    for (size_t i = 0; i < MOE_COUNT_OF(formats) && status == MOE_OK; i++) {
+        sample s;
+        sample_open(&s, formats[i], 3, small_layer);
+        for (size_t k = 0; k < values_of(&s); k++)
+            s.tokens.input[k] *= 5e-17F;
+        double distance = 0;
+        status = measure_error(device, &s, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS, &distance, error);
+        sample_close(&s);
+    }
+    return status;
+}
+
+/* Only some CPUs are slow over subnormal numbers, so this looks for the numbers rather than for the time. */
+static moe_status no_subnormal_is_computed(moe_device *device, moe_error *error)
+{
+    sample s;
+    sample_open(&s, "f32", 3, small_layer);
+    for (size_t k = 0; k < values_of(&s); k++)
+        s.tokens.input[k] *= 1e-20F;
+    double distance = 0;
+    const moe_status status = measure_error(device, &s, 1, &distance, error);
+    size_t ours = 0, exact = 0;
+    for (size_t k = 0; k < values_of(&s); k++) {
+        ours += s.output[k] != 0;
+        exact += fpclassify(s.other[k]) == FP_SUBNORMAL;
+    }
+    const size_t count = values_of(&s);
+    sample_close(&s);
+    MOE_TRY(status);
+    EXPECT(exact > count / 2 && ours == 0, "%zu outputs are subnormal, and %zu are not flushed", exact, ours);
+    return MOE_OK;
+}
+
 /* ---- Memory ---- */
 
-/* Most slots are skipped, which takes the room of a long run without the time. */
+/* Most pairs are skipped, which takes the room of a long run without the time. */
 static moe_status compare_passes(moe_device *device, sample *s, moe_error *error)
 {
     const uint32_t top_k = s->config.top_k;
@@ -305,7 +453,7 @@ static moe_status compare_passes(moe_device *device, sample *s, moe_error *error
     moe_layer_free(layer);
     EXPECT(is_bounded, "%u tokens are not more than one pass", s->tokens.tokens);
     double distance = 0;
-    return measure_error(device, s, 1e-4, &distance, error);
+    return measure_error(device, s, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS, &distance, error);
 }
 
 static moe_status long_runs_take_passes(moe_device *device, moe_error *error)
@@ -346,6 +494,10 @@ const cpu_check cpu_checks[] = {
     {"bits do not depend on threads", bits_do_not_depend_on_threads},
     {"sums do not overflow", sums_do_not_overflow},
     {"NaNs are not hidden", nans_are_not_hidden},
+    {"outliers cost no precision", outliers_cost_no_precision},
+    {"outliers meet their weights", outliers_meet_their_weights},
+    {"tiny inputs keep their precision", tiny_inputs_keep_their_precision},
+    {"no subnormal is computed", no_subnormal_is_computed},
     {"long runs take passes", long_runs_take_passes},
     {"weights keep their size", weights_keep_their_size},
 };

@@ -2,6 +2,7 @@
 #include "base/fp8_inputs.h"
 #include "layer.h"
 #include "support/test.h"
+#include "verify/tolerance.h"
 
 #include <stdlib.h>
 
@@ -38,7 +39,7 @@ static void slots_are_copied_between_instruction_sets(void **state)
         memcpy(moe_layer_slot_array(to.layer, 0, i)->data, array->data, array->num_slots * array->slot_bytes);
     assert_int_equal(moe_layer_set_weights(from.layer, &to.weights, NULL, &error), MOE_OK);
     test_layer_run(&to);
-    assert_true(test_layer_distance(&to, &from) < 1e-4);
+    assert_true(test_layer_distance(&to, &from) < MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
     test_layer_close(&from);
     test_layer_close(&to);
 }

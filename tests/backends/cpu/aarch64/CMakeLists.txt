@@ -1,4 +1,4 @@
-# The library, the two CPU plugins and isa_checks, for a cross compiler that has libc and OpenMP alone.
+# The library, the two CPU plugins and isa_checks, for a cross compiler that has libc alone.
 # That leaves out the checkpoint reader and the command, which is why the project's own build files do not serve.
 cmake_minimum_required(VERSION 3.22)
 project(moe_aarch64 LANGUAGES C)

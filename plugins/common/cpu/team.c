@@ -1,0 +1,374 @@
+#include "common/cpu/team.h"
+
+#include "base/affinity.h"
+#include "base/numeric.h"
+#include "common/cpu/float_mode.h"
+#include "common/cpu/host_team.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    LINE_BYTES = 128, /* x86 fetches cache lines in pairs */
+    MOST_TEAMS = 16,  /* so many callers at once have workers; with more, the cores are taken anyway */
+
+    /* Handing out a job and collecting it moves a few cache lines between cores, which takes about this long. */
+    LEAST_SHARED_NS = 4000,
+    /* Chunks shrink from twice the mean to one item: long ones let weights stream, and short ones end together. */
+    CHUNKS_PER_THREAD = 8,
+    LEAST_MEAN_CHUNK_NS = 1000,  /* claiming one takes a tenth of this */
+    MOST_MEAN_CHUNK_NS = 500000, /* so that a worker with a small share of its core holds little back */
+    MOST_CHUNKS = 1 << 20,
+
+    /* Waking a worker takes up to 100 us, which is a small part of any longer pause between a host's calls. */
+    WORKER_SPIN_NS = 2000000,
+    YIELD_INTERVAL_NS = 50000, /* a spinning worker offers its core to others, though not within a run's short gaps */
+    WORKER_IDLE_SECONDS = 1,   /* then it ends, so that a process that has stopped using us has none of our threads */
+    /* A chunk that takes longer may have lost its core. The caller then sleeps, which frees one. */
+    CALLER_SPIN_NS = 200000,
+    RESTART_INTERVAL_NS = 1000000000, /* after the system has refused a thread */
+
+    /* See `account`. */
+    FIRST_CREDIT_NS = 1000000, /* pays for waking the workers for a run's short first steps */
+    MOST_CREDIT_NS = 30000000, /* several time slices, so that a rare stall on an idle machine changes nothing */
+    REST_PER_LOSS = 8,         /* so losses add at most an eighth to the time that one thread takes */
+    LONGEST_REST_NS = 1000000000,
+    /* A caller that seems slower than this many times the job's estimate has probably been descheduled. */
+    MOST_SLOWDOWN = 4
+};
+
+/* What sharing jobs has lately saved the caller, less the time that it has waited. In debt, it rests from sharing. */
+typedef struct account {
+    int64_t balance_ns; /* beyond FIRST_CREDIT_NS */
+    int64_t rests_until_ns;
+} account;
+
+#define CALLER_SLEEPS (UINT32_C(1) << 31)
+
+/* Teams are static, so a worker that comes late never touches freed memory. */
+typedef struct team {
+    /* The job's chunks in the high half, and the next to be claimed in the low. A claim is one addition, and what that
+     * returns says all, whichever job it was meant for. Whoever holds a chunk may read `job` and `chunks`. */
+    _Alignas(LINE_BYTES) _Atomic uint64_t tickets;
+    _Alignas(LINE_BYTES) _Atomic uint32_t unfinished; /* chunks, and CALLER_SLEEPS; a futex */
+    _Alignas(LINE_BYTES) cpu_job job;
+    uint32_t chunks;
+
+    _Alignas(LINE_BYTES) _Atomic uint32_t workers;
+    _Atomic uint32_t wanted_workers;
+    _Atomic uint32_t workers_sleep; /* a futex */
+
+    _Alignas(LINE_BYTES) _Atomic clockid_t caller; /* the last thread to take the team */
+    atomic_bool is_taken;
+    /* The rest is for the thread that has taken it. */
+    uint32_t threads;
+    uint64_t own_items; /* of the present job, and how long they took */
+    int64_t own_ns;
+    int64_t next_start_ns;
+    account with_workers;
+    account with_host;
+    cpu_host_team host;
+    moe_cpus cpus;
+} team;
+
+static team teams[MOST_TEAMS];
+
+/* A forked child has none of the workers, nor the other callers. */
+static void forget_teams(void)
+{
+    memset(teams, 0, sizeof teams);
+}
+
+__attribute__((constructor)) static void watch_for_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_teams);
+}
+
+int64_t cpu_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void relax(void)
+{
+#if defined(__SSE2__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* False if the time ran out. */
+static bool sleep_while(_Atomic uint32_t *word, uint32_t value, const struct timespec *limit)
+{
+    return syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, limit, NULL, 0) == 0 || errno != ETIMEDOUT;
+}
+
+static void wake_all(_Atomic uint32_t *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+/* ---- Any thread's share of a job ---- */
+
+static bool is_open(uint64_t tickets)
+{
+    return (uint32_t)tickets < tickets >> 32;
+}
+
+/* Each chunk has one item, and a share of the others that falls linearly. */
+static uint64_t chunk_start(const team *self, uint64_t chunk)
+{
+    const uint64_t left = self->chunks - chunk;
+    return self->job.count - left - (self->job.count - self->chunks) * left / self->chunks * left / self->chunks;
+}
+
+static void run_items(const cpu_job *job, uint64_t first, uint64_t end)
+{
+    const uint64_t mode = cpu_set_float_mode(job->flush_subnormals ? CPU_FLOATS_FLUSHING : CPU_FLOATS_STANDARD);
+    job->task(job->context, first, end);
+    cpu_set_float_mode(mode);
+}
+
+/* Returns the items that it did. */
+static uint64_t claim_chunks(team *self)
+{
+    uint64_t items = 0;
+    uint32_t chunks = 0;
+    for (uint64_t ticket; is_open(ticket = atomic_fetch_add(&self->tickets, 1)); chunks++) {
+        const uint64_t first = chunk_start(self, (uint32_t)ticket);
+        const uint64_t end = chunk_start(self, (uint32_t)ticket + 1);
+        run_items(&self->job, first, end);
+        items += end - first;
+    }
+    if (chunks && atomic_fetch_sub(&self->unfinished, chunks) == (chunks | CALLER_SLEEPS))
+        wake_all(&self->unfinished);
+    return items;
+}
+
+/* ---- Workers ---- */
+
+static bool leaves_as_surplus(team *self)
+{
+    uint32_t workers = atomic_load(&self->workers);
+    return workers > atomic_load(&self->wanted_workers) &&
+           atomic_compare_exchange_strong(&self->workers, &workers, workers - 1);
+}
+
+/* False if no job came. */
+static bool spin_for_job(team *self)
+{
+    const int64_t start = cpu_now_ns();
+    for (int64_t now = start, yielded = start; !is_open(atomic_load(&self->tickets)); now = cpu_now_ns()) {
+        if (now - start > WORKER_SPIN_NS)
+            return false;
+        if (now - yielded > YIELD_INTERVAL_NS) {
+            sched_yield();
+            yielded = now;
+        }
+        relax();
+    }
+    return true;
+}
+
+static bool sleep_for_job(team *self)
+{
+    atomic_store(&self->workers_sleep, 1);
+    return is_open(atomic_load(&self->tickets)) ||
+           sleep_while(&self->workers_sleep, 1, &(struct timespec){.tv_sec = WORKER_IDLE_SECONDS});
+}
+
+static void *work(void *context)
+{
+    team *self = context;
+    for (;;) {
+        const bool has_job = spin_for_job(self);
+        if (leaves_as_surplus(self))
+            return NULL;
+        if (has_job)
+            claim_chunks(self);
+        else if (!sleep_for_job(self))
+            break;
+    }
+    atomic_fetch_sub(&self->workers, 1);
+    return NULL;
+}
+
+/* The host's signals are for its own threads, but for those that a thread brings on itself. */
+static sigset_t block_signals(void)
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGPROF};
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < MOE_COUNT_OF(faults); i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    return before;
+}
+
+static void want_workers(team *self, uint32_t count, int64_t now)
+{
+    if (atomic_load(&self->wanted_workers) != count)
+        atomic_store(&self->wanted_workers, count);
+    if (atomic_load(&self->workers) >= count || now < self->next_start_ns)
+        return;
+    moe_allowed_cpus(&self->cpus);
+    const sigset_t signals = block_signals();
+    for (uint32_t missing = count - MOE_MIN(atomic_load(&self->workers), count); missing > 0; missing--) {
+        pthread_t thread;
+        atomic_fetch_add(&self->workers, 1);
+        if (!moe_start_thread(&thread, &self->cpus, work, self)) {
+            atomic_fetch_sub(&self->workers, 1);
+            self->next_start_ns = now + RESTART_INTERVAL_NS;
+            break;
+        }
+        pthread_setname_np(thread, CPU_WORKER_NAME);
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &signals, NULL);
+}
+
+/* ---- The caller ---- */
+
+static bool take(team *self)
+{
+    return !atomic_exchange_explicit(&self->is_taken, true, memory_order_acquire);
+}
+
+static void release(team *self)
+{
+    atomic_store_explicit(&self->is_taken, false, memory_order_release);
+}
+
+/* A free team that suits the caller, or else one without workers. */
+static team *adopt_team(uint32_t threads)
+{
+    moe_cpus cpus;
+    moe_allowed_cpus(&cpus);
+    for (size_t i = 0; i < (size_t)2 * MOST_TEAMS; i++) {
+        team *each = &teams[i % MOST_TEAMS];
+        if (!take(each))
+            continue;
+        if (i >= MOST_TEAMS && atomic_load(&each->workers) == 0) {
+            each->threads = threads;
+            each->cpus = cpus;
+            each->with_workers = each->with_host = (account){0};
+        }
+        if (each->threads == threads && CPU_EQUAL_S(sizeof cpus.sets, each->cpus.sets, cpus.sets))
+            return each;
+        release(each);
+    }
+    return NULL;
+}
+
+/* Thread-local storage would be simpler, but in a plugin glibc allocates it late, and aborts if that fails. */
+static team *take_team(uint32_t threads)
+{
+    clockid_t caller = 0; /* unlike a pthread_t, it is not given to the very next thread */
+    pthread_getcpuclockid(pthread_self(), &caller);
+    for (team *each = teams; each < teams + MOST_TEAMS; each++) {
+        if (atomic_load(&each->caller) != caller || !take(each))
+            continue;
+        if (atomic_load(&each->caller) == caller && each->threads == threads)
+            return each;
+        release(each);
+    }
+    team *adopted = adopt_team(threads);
+    if (adopted) {
+        atomic_store(&adopted->caller, caller);
+        adopted->host.size = 0;
+    }
+    return adopted;
+}
+
+static void do_own_share(team *self)
+{
+    const int64_t start = cpu_now_ns();
+    self->own_items = claim_chunks(self);
+    self->own_ns = cpu_now_ns() - start;
+}
+
+static void do_members_share(void *context)
+{
+    team *self = context;
+    const uint32_t member = (uint32_t)self->host.thread_num();
+    if (member == 0)
+        do_own_share(self);
+    else if (member < self->threads)
+        claim_chunks(self);
+}
+
+static void wait_for_chunks(team *self)
+{
+    for (const int64_t start = cpu_now_ns(); atomic_load(&self->unfinished) != 0; relax()) {
+        if (cpu_now_ns() - start < CALLER_SPIN_NS)
+            continue;
+        for (uint32_t left; (left = atomic_fetch_or(&self->unfinished, CALLER_SLEEPS) & ~CALLER_SLEEPS);)
+            sleep_while(&self->unfinished, left | CALLER_SLEEPS, NULL);
+        return;
+    }
+}
+
+static void settle(account *book, const team *self, int64_t start)
+{
+    const int64_t now = cpu_now_ns();
+    const double estimate = self->job.nanoseconds / (double)self->job.count;
+    const double item_ns =
+        self->own_items ? MOE_MIN((double)self->own_ns / (double)self->own_items, estimate * MOST_SLOWDOWN) : estimate;
+    const int64_t saved = (int64_t)(item_ns * (double)(self->job.count - self->own_items));
+    const int64_t waited = now - start - self->own_ns;
+    book->balance_ns = MOE_MIN(book->balance_ns + saved - waited, MOST_CREDIT_NS);
+    if (book->balance_ns < -FIRST_CREDIT_NS)
+        *book = (account){.rests_until_ns = now + MOE_MIN(-book->balance_ns * REST_PER_LOSS, LONGEST_REST_NS)};
+}
+
+static uint32_t count_chunks(const cpu_job *job, uint32_t threads)
+{
+    const uint64_t ns = (uint64_t)job->nanoseconds;
+    const uint64_t wanted = MOE_MAX((uint64_t)threads * CHUNKS_PER_THREAD, ns / MOST_MEAN_CHUNK_NS);
+    return (uint32_t)MOE_MIN(MOE_MIN(wanted, ns / LEAST_MEAN_CHUNK_NS), MOE_MIN(job->count, MOST_CHUNKS));
+}
+
+/* False if the caller had better do the job alone. */
+static bool share(team *self, const cpu_job *job)
+{
+    const int64_t now = cpu_now_ns();
+    const uint32_t members = now < self->with_host.rests_until_ns ? 0 : cpu_host_team_size(&self->host, now);
+    if (!members && now < self->with_workers.rests_until_ns && job->nanoseconds < CPU_LONG_JOB_NS)
+        return false;
+    const uint32_t workers = self->threads - MOE_MIN(MOE_MAX(members, 1), self->threads);
+    want_workers(self, workers, now);
+
+    const int64_t start = cpu_now_ns();
+    self->job = *job;
+    self->chunks = count_chunks(job, self->threads);
+    atomic_store_explicit(&self->unfinished, self->chunks, memory_order_relaxed);
+    atomic_store(&self->tickets, (uint64_t)self->chunks << 32);
+    if (workers && atomic_load(&self->workers_sleep) && atomic_exchange(&self->workers_sleep, 0))
+        wake_all(&self->workers_sleep);
+    if (members)
+        self->host.parallel(do_members_share, self, members, 0);
+    else
+        do_own_share(self);
+    wait_for_chunks(self);
+    settle(members ? &self->with_host : &self->with_workers, self, start);
+    return true;
+}
+
+void cpu_parallel_for(uint32_t threads, const cpu_job *job)
+{
+    team *self = threads > 1 && job->count > 1 && job->nanoseconds >= LEAST_SHARED_NS ? take_team(threads) : NULL;
+    const bool is_done = self && share(self, job);
+    if (self)
+        release(self);
+    if (!is_done && job->count)
+        run_items(job, 0, job->count);
+}

@@ -1,0 +1,44 @@
+/* From rows of values to what a batch's kernels read, and back. */
+#ifndef MOE_CPU_INPUTS_H
+#define MOE_CPU_INPUTS_H
+
+#include "batches.h"
+
+/* Between `count` values of an array, from `index` on, and floats. The floats have room for a multiple of 32, and
+ * loading fills that with zeros. */
+void cpu_load_values(const cpu_op *op, moe_dtype type, const void *array, uint64_t index, uint32_t count, float *to);
+void cpu_store_values(const cpu_op *op, moe_dtype type, void *array, uint64_t index, uint32_t count, const float *from);
+
+/* The room for one pair's row, encoded or in f32. */
+uint64_t cpu_pair_bytes(uint32_t cols);
+
+/* The rows that meet one projection. */
+typedef struct cpu_inputs {
+    const cpu_op *op;
+    const cpu_projection *projection;
+    const cpu_batches *batches;
+    const void *rows;
+    moe_dtype type;
+    uint64_t stride;          /* in values */
+    const moe_op_args *codes; /* if set, its FP8 input codes stand for `rows` */
+    const uint32_t *tokens;   /* each pair's row; NULL if that is the pair's own number */
+    const float *multipliers; /* of each pair's row; NULL for none */
+    float *floats;    /* [pairs][padded columns], for rows that are FP8 or are rounded to it; may be `rows` itself */
+    uint8_t *records; /* the result; cpu_pair_bytes for each pair */
+} cpu_inputs;
+
+static inline uint8_t *cpu_batch_records(const cpu_inputs *inputs, const cpu_batch *batch)
+{
+    return inputs->records + batch->first_pair * cpu_pair_bytes(inputs->projection->layout.cols);
+}
+
+/* Encodes all the batches, as a job. */
+void cpu_encode_inputs(const cpu_inputs *inputs);
+
+/* Encodes one, within a task of another job. */
+void cpu_encode_batch(const cpu_inputs *inputs, const cpu_batch *batch);
+
+/* sums[token][row] = one panel of the batch's matrix * its encoded inputs + the bias. */
+void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, float *sums);
+
+#endif
