@@ -239,12 +239,3 @@ class Layer(Prepared):
 
     def __repr__(self) -> str:
         return self._show("hidden_size", "num_experts", "top_k")
-
-
-def __getattr__(name: str) -> object:
-    """For transformers.py, until it imports Checkpoint from the package."""
-    if name != "Checkpoint":
-        raise AttributeError(name)
-    from ._checkpoint import Checkpoint
-
-    return Checkpoint

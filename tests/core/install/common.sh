@@ -6,7 +6,6 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset MOE_BACKEND MOE_PLUGIN_PATH LD_LIBRARY_PATH
-export OMP_WAIT_POLICY=passive
 cp -r "$source/examples" examples
 cp -r "$source/tests/fixtures/checkpoints/ct-int4-channel" model
 

@@ -9,7 +9,7 @@ cmake --build build --target package >/dev/null
 mv build/moe-runtime*.{deb,tar.gz} .
 rm -rf repository build
 
-[[ $(dpkg-deb --field moe-runtime_*.deb Depends) == *libc6*libgomp1* ]]
+[[ $(dpkg-deb --field moe-runtime_*.deb Depends) == *libc6* ]]
 dpkg-deb --extract moe-runtime_*.deb deb
 mkdir tarball
 tar -xf moe-runtime-*.tar.gz -C tarball --strip-components=1

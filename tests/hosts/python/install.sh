@@ -65,11 +65,11 @@ done
 grep -A1 -F '[vllm.general_plugins]' wheel/lib/python3*/site-packages/moe_runtime-*.dist-info/entry_points.txt |
     grep -qx 'moe_runtime = moe_runtime.vllm:register'
 
-# Nothing is asked of the machine but the C library and OpenMP.
+# Nothing is asked of the machine but the C library.
 package=$(echo wheel/lib/python3*/site-packages/moe_runtime)
 [[ -f $package/py.typed ]]
 needed=$(readelf -d "$package"/{*.so,bin/moe,lib/libmoe.so.1,lib/moe/*.so} | grep -o 'Shared library: .*')
 [[ $needed == *libmoe.so.1* ]]
-if grep -Ev '\[(lib(c|m|dl|pthread|gomp|omp|moe)\.so|ld-linux)' <<<"$needed"; then
+if grep -Ev '\[(lib(c|m|dl|pthread|moe)\.so|ld-linux)' <<<"$needed"; then
     exit 1
 fi
