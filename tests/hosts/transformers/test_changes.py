@@ -143,6 +143,15 @@ def test_what_can_take_effect_does(saved, loaded, edit):
     assert_close(logits(loaded[0]), loaded[1])
 
 
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_a_router_that_stays_transformers_can_be_changed(laguna, top_k):
+    models = from_pretrained(laguna), theirs(laguna)
+    for model in models:
+        block(model).gate.top_k = top_k
+        block(model).gate.weight.neg_()
+    assert_close(*map(logits, models))
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4_text", "granitemoeshared"])
 def test_a_block_called_by_itself_returns_what_transformers_does(family, tmp_path):
     layers = from_pretrained(tiny.save(family, tmp_path)).model.layers[1], theirs(tmp_path).model.layers[1]

@@ -3,6 +3,7 @@
 # mypy: allow-untyped-defs
 
 import json
+import re
 import shutil
 
 import moe_runtime as moe
@@ -154,6 +155,23 @@ def test_deepseek_v4_as_published_has_fp4_experts_under_fp8(tmp_path):
 def test_a_setting_that_the_library_refuses_is_left_to_transformers_router(tmp_path):
     tiny.save("deepseek_v2", tmp_path, norm_topk_prob=True)
     assert_close(logits(from_pretrained(tmp_path)), logits(theirs(tmp_path)))
+
+
+def test_experts_may_be_named_by_projection_first(laguna, tmp_path):
+    def rename(tensors):
+        return {re.sub(r"experts\.(\d+)\.(\w+)", r"experts.\2.\1", name): tensor for name, tensor in tensors.items()}
+
+    model = from_pretrained(tiny.edit(shutil.copytree(laguna, tmp_path / "copy"), rename))
+    assert_close(logits(model), logits(theirs(laguna)))
+
+
+def test_interleaved_experts_that_were_stored_apart_are_refused(tmp_path):
+    def split(tensors):
+        names = [f"model.layers.0.mlp.experts.{i}.{x}_proj.weight" for i in range(4) for x in ("gate", "up", "down")]
+        return {k: v for k, v in tensors.items() if "experts" not in k} | dict.fromkeys(names, torch.ones(64, 64))
+
+    with pytest.raises(moe.UnsupportedError, match="interleaves gate and up"):
+        from_pretrained(tiny.edit(tiny.save("gpt_oss", tmp_path), split), disable_mmap=True)
 
 
 def test_experts_that_compute_something_else_fail_the_check(laguna, monkeypatch):

@@ -112,7 +112,10 @@ class Settings:
         if self.method == "auto-round":
             packing = self.all.get("packing_format") or self.all.get("backend")
             return packing not in ("auto_round", "auto_round:gptqmodel")
-        return "gptq_v2" not in (str(self.all.get(key)).lower() for key in ("format", "checkpoint_format"))
+        labels = {str(self.all[key]).lower() for key in ("format", "checkpoint_format") if self.all.get(key)}
+        if len(labels) > 1:
+            raise FormatError("format and checkpoint_format disagree on whether GPTQ's zero points are stored less one")
+        return labels != {"gptq_v2"}
 
     @property
     def has_dynamic_fp8_inputs(self) -> bool:
@@ -178,7 +181,7 @@ class Quantized:
                 zeros = None
         size = self._group_size(cols, groups)
         order = self._group_map(tensors, size)
-        v1 = self.settings.zeros_lack_one
+        v1 = zeros is not None and self.settings.zeros_lack_one
         return Matrix.gptq(codes, scales, zeros, order, bits=bits, group_size=size, v1=v1, cols=cols, bias=bias)
 
     def _integers(self, tensors: dict[str, Tensor], cols: int | None, bias: Tensor | None) -> Matrix:

@@ -105,7 +105,8 @@ def _model_class(config: Any) -> Any:
         found = getattr(transformers, name, None)
         if found is not None and isinstance(config, found.config_class):
             return found
-    for classes in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    for task in "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "MULTIMODAL_LM":
+        classes = getattr(transformers, f"MODEL_FOR_{task}_MAPPING")
         if type(config) in classes:
             return classes[type(config)]
     raise UnsupportedError(f"transformers has no language model for the model_type {config.model_type!r}")

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
 from .. import UnsupportedError
@@ -131,7 +132,14 @@ class PackedExperts(Packed):
         if top_k_weights.requires_grad and not hidden_states.requires_grad:
             # An empty sum ties the output to the router, whose backward pass is then refused and not left out.
             hidden_states = hidden_states + top_k_weights[..., :0].sum().to(hidden_states.dtype)
-        return self._run(hidden_states, top_k_index, top_k_weights)
+        top_k = self._runner.layer.top_k
+        if top_k_index.shape[-1] == top_k:
+            return self._run(hidden_states, top_k_index, top_k_weights)
+        # The router picks another number than the layer was packed for. An id of -1 is skipped.
+        padding = 0, -top_k_index.shape[-1] % top_k
+        ids, weights = functional.pad(top_k_index, padding, value=-1), functional.pad(top_k_weights, padding)
+        pairs = zip(ids.split(top_k, -1), weights.split(top_k, -1), strict=True)
+        return torch.stack([self._run(hidden_states, *routing) for routing in pairs]).sum(0)
 
 
 class PackedBlock(Packed):
@@ -224,7 +232,9 @@ class _Guard:
         self._model, self._method = weakref.ref(model), method
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self._method(self._model(), *args, **keywords)
+        if (model := self._model()) is None:
+            raise UnsupportedError("this is a shallow copy of a model that is gone: use copy.deepcopy, which is cheap")
+        return self._method(model, *args, **keywords)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Guard:
         return _Guard(memo[id(self._model())], self._method)

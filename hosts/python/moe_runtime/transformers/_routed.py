@@ -67,6 +67,7 @@ class StoredExperts:
         # transformers stacks experts in the order of their stored names.
         for key in sorted(keys, key=dot_natural_key):
             inner = names.renamed(key).removeprefix(f"{path}.")
+            inner = re.sub(r"^(\w+_proj)\.(\d+)\.", r"\2.\1.", inner)  # ModelOpt may put the projection first
             if match := re.fullmatch(r"(\d+)\.(\w+)\.(weight|bias)", inner):
                 self._single[int(match[1])][f"{_PROJECTIONS.get(match[2], match[2])}.{match[3]}"] = key
             elif not ROUNDING.search(key):
@@ -89,6 +90,11 @@ class StoredExperts:
     def _expert(self, index: int) -> tuple[Matrix | None, Matrix, Matrix]:
         keys, layout = self._single[index], self._layout
         is_fused = "gate_up_proj.weight" in keys or not layout.has_gate
+        if not is_fused and not layout.is_concatenated:
+            # Some writers have stored the halves of the interleaved matrix under these names.
+            raise UnsupportedError(
+                f"{self._label} interleaves gate and up, so it is unclear how they were stored apart"
+            )
         projections = layout.stacks if is_fused else ("gate_proj", "up_proj", "down_proj")
         wanted = {f"{name}.{leaf}" for name in projections for leaf in ("weight", "bias")[: 1 + layout.has_bias]}
         # Some GPTQ writers give every matrix a bias of zeros.
@@ -161,12 +167,14 @@ class StoredExperts:
             weights = {name: stack[:count].float() for name, stack in self._plain_stacks().items()}
             for name in layout.stacks:
                 if name not in weights and (matrix := self._quantized_stack(name, None)) is not None:
-                    stack = torch.stack([dequantize(matrix[index]) for index in range(count)])
+                    # Each half may have a global scale of its own.
+                    halves = matrix.split() if name == "gate_up_proj" and layout.is_concatenated else (matrix,)
+                    stack = torch.stack([torch.cat([dequantize(x[index]) for x in halves]) for index in range(count)])
                     weights[name] = stack.mT if layout.is_transposed else stack
             return weights
         parts = [self._single[index] for index in range(count)]
         values = {key: self._values(key, name.split(".")[0]) for keys in parts for name, key in keys.items()}
-        if all(self._names.target(key)[1] for key in values):
+        if all(self._names.target(key)[1] and re.search(r"\.\d+\.\w+\.\w+$", key) for key in values):
             return {name.rpartition(".")[2]: stack for name, stack in self._names.convert(values).items()}
         # transformers saves this family in stacks and has no rule for single experts, so their names decide.
         weights = {}
@@ -174,7 +182,7 @@ class StoredExperts:
             projection, leaf = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
             pieces = [projection] if f"{projection}.weight" in parts[0] else ["gate_proj", "up_proj"]
             stacks = [torch.stack([values[keys[f"{piece}.{leaf}"]] for keys in parts]) for piece in pieces]
-            stack = torch.cat(stacks, 1) if layout.is_concatenated else torch.stack(stacks, 2).flatten(1, 2)
+            stack = torch.cat(stacks, 1)
             weights[name] = stack.mT if layout.is_transposed and leaf == "weight" else stack
         return weights
 

@@ -52,9 +52,11 @@ class Sealed(Tensor):
         read: Callable[[], Tensor] | None = None,
         element_bytes: float | None = None,
     ) -> Sealed:
-        # Otherwise a model that was loaded or cast in inference mode could not be used outside it.
-        with torch.inference_mode(False):
-            self = cast(Sealed, Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device))
+        if torch.is_inference_mode_enabled():
+            # Otherwise a model that was loaded or cast in inference mode could not be used outside it.
+            with torch.inference_mode(False):
+                return Sealed(label, shape, dtype, device, read, element_bytes)
+        self = cast(Sealed, Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device))
         self.label, self.read, self.element_bytes, self.origin = label, read, element_bytes, object()
         return self
 
