@@ -241,6 +241,24 @@ static void add_shards(case_list *list, const char *format)
         .routing = ROUTING_HIDDEN_STATES, .shared = SHARED(96, "bf16", .flags = MOE_SHARED_GATED));
 }
 
+static void add_extreme_inputs(case_list *list, const char *format)
+{
+#define ADD_OUTLIERS(what, more_flags, ...)                                                                            \
+    ADD("range/outliers" what, .experts = 2, .hidden = 2048, .intermediate = 32,                                       \
+        .weights.flags = SYNTHETIC_UNQUANTIZED | SYNTHETIC_OUTLIERS, .layer_flags = MOE_LAYER_QUANTIZE | (more_flags), \
+        __VA_ARGS__)
+    ADD_OUTLIERS("", 0, .tokens = {1, 4, 20});
+    ADD_OUTLIERS("-f16", 0, .tokens = {1, 4, 20}, .dtype = MOE_F16);
+    ADD_OUTLIERS("-f32", MOE_LAYER_KEEP_INPUTS, .tokens = {1, 4, 20}, .dtype = MOE_F32, .flags = CASE_AS_DECLARED);
+    ADD_OUTLIERS("-prefill", 0, .tokens = {150}, .flags = CASE_LARGE);
+#undef ADD_OUTLIERS
+    /* FP8 inputs end at 1e-10. The offset keeps the activation from being the square of so small a number. */
+    const float tiny = find_format(format).input_element == MOE_FP8_E4M3 ? 1e-8F : 1e-20F;
+    ADD("range/tiny-inputs", .input_gain = tiny, .activation.up_offset = 1);
+    ADD("range/tiny-inputs-f32", .input_gain = tiny, .activation.up_offset = 1, .dtype = MOE_F32);
+    ADD("range/tiny-inputs-large-weights", .input_gain = tiny, .weights.inner_gain = 1 / tiny);
+}
+
 /* Inputs that have gone wrong in other runtimes, each in the format where it did. */
 static void add_hazards(case_list *list)
 {
@@ -251,8 +269,10 @@ static void add_hazards(case_list *list)
         ADD("range/activation-past-f16-in-bf16", .weights.inner_gain = 300);
         ADD("int8-inputs/gpt-oss", .activation = gpt_oss, .layer_flags = MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_BIAS,
             .hidden = 256, .intermediate = 160, .weights.inner_gain = 3);
+        add_extreme_inputs(list, format);
         ADD("int8-inputs/allowed", .hidden = 256, .intermediate = 160, .layer_flags = MOE_LAYER_ALLOW_INT8_INPUTS);
     }
+    add_extreme_inputs(list, "w4a4-mx");
     const char *const tiny[] = {"fp8-block", "mxfp4", "int4-g32"};
     for (size_t i = 0; i < MOE_COUNT_OF(tiny); i++) {
         const char *format = tiny[i];
