@@ -23,6 +23,10 @@ static void run_as_given(const test_case *entry, const char *backend, moe_device
         status = check_runs(&planned, &result->reason);
     if (status == MOE_OK)
         result->outcome = OUTCOME_PASSED;
+    /* These need entries of the device table that are optional, which no probe can tell. */
+    if (status == MOE_ERROR_UNSUPPORTED && (entry->storage || entry->flags & CASE_IN_PLACE) &&
+        moe_device_get_info(device)->platform != MOE_PLATFORM_CPU)
+        result->outcome = OUTCOME_SKIPPED;
     planned_close(&planned);
 }
 
@@ -30,20 +34,27 @@ static void run_as_given(const test_case *entry, const char *backend, moe_device
 
 static const moe_dtype dtypes[] = {MOE_BF16, MOE_F16, MOE_F32};
 
-/* Whether the backend takes a plain layer of the format, in any dtype. */
+/* The first dtype in which the backend takes a plain layer of these formats; MOE_DTYPE_NONE if it takes none. */
+static moe_dtype dtype_taken(const moe_expert_format *formats, const char *backend, moe_device *device)
+{
+    for (size_t i = 0; i < MOE_COUNT_OF(dtypes); i++) {
+        const moe_layer_config config =
+            MOE_INIT(moe_layer_config, .dtype = dtypes[i], .hidden_size = ROUND_SIZE, .intermediate_size = ROUND_SIZE,
+                     .num_experts = 4, .top_k = 2, .num_formats = 1, .formats = formats);
+        moe_plan *plan = NULL;
+        bool takes =
+            moe_plan_create(device, &config, backend, &plan, NULL) == MOE_OK && !moe_plan_get_info(plan)->refusal;
+        moe_plan_free(plan);
+        if (takes)
+            return dtypes[i];
+    }
+    return MOE_DTYPE_NONE;
+}
+
 static bool takes_format(const char *format, const char *backend, moe_device *device)
 {
     const moe_expert_format formats = same_formats(format);
-    bool takes = false;
-    for (size_t i = 0; i < MOE_COUNT_OF(dtypes) && !takes; i++) {
-        const moe_layer_config config =
-            MOE_INIT(moe_layer_config, .dtype = dtypes[i], .hidden_size = ROUND_SIZE, .intermediate_size = ROUND_SIZE,
-                     .num_experts = 4, .top_k = 2, .num_formats = 1, .formats = &formats);
-        moe_plan *plan = NULL;
-        takes = moe_plan_create(device, &config, backend, &plan, NULL) == MOE_OK && !moe_plan_get_info(plan)->refusal;
-        moe_plan_free(plan);
-    }
-    return takes;
+    return dtype_taken(&formats, backend, device) != MOE_DTYPE_NONE;
 }
 
 /* The first format that the backend takes. NULL if it takes one that every feature is tried with anyway. */
@@ -87,6 +98,7 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
     if (format)
         replace_format(&variant, &format->format);
 
+    moe_dtype taken = dtype_taken(&variant.format, backend, device);
     size_t num_dtypes = entry->flags & CASE_ANY_DTYPE ? MOE_COUNT_OF(dtypes) : 1;
     size_t num_variants = num_dtypes * (entry->flags & CASE_ANY_SIZE ? 2 : 1);
     for (size_t i = format ? 0 : 1; i < num_variants; i++) {
@@ -97,8 +109,11 @@ void conformance_run(const test_case *entry, const char *backend, moe_device *de
             variant.hidden = variant.intermediate = ROUND_SIZE;
         case_result attempt;
         run_as_given(&variant, backend, device, cpu, &attempt);
-        if (attempt.outcome == OUTCOME_SKIPPED)
+        if (attempt.outcome == OUTCOME_SKIPPED) {
+            if (variant.dtype == taken) /* this reason is the one that no variant gets round */
+                result->reason = attempt.reason;
             continue;
+        }
         *result = attempt;
         snprintf(result->variant, sizeof result->variant, "%s activations%s%s%s%s", moe_dtype_name(variant.dtype),
                  format ? ", " : "", format ? format->name : "", format ? " weights" : "",

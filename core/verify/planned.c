@@ -44,7 +44,7 @@ static moe_status check_plan(const planned_case *self, const moe_plan *plan, con
 {
     const moe_part *part = NULL;
     for (uint32_t i = 0; (part = moe_plan_part(plan, i)); i++) {
-        bool any_will_do = part->kind == MOE_PART_ROUTER && !(self->entry->flags & CASE_OWN_ROUTER);
+        bool any_will_do = (part->kind == MOE_PART_ROUTER) != ((self->entry->flags & CASE_OWN_ROUTER) != 0);
         if (part->backend && (any_will_do || strcmp(part->backend, backend) == 0))
             continue;
         const char *refusal = refusal_of(plan, i, backend);
@@ -59,6 +59,22 @@ static moe_status check_plan(const planned_case *self, const moe_plan *plan, con
     return should_fuse && !fused ? planned_skip(self, "the shared expert is not fused", error) : MOE_OK;
 }
 
+/* Naming a backend binds the routed experts to it. One that only routes gets the router by its priority instead. */
+static moe_status plan_layer(const planned_case *self, const moe_layer_config *config, const char *backend,
+                             moe_plan **plan, moe_error *error)
+{
+    MOE_TRY(moe_plan_create(self->device, config, backend, plan, error));
+    if (!(self->entry->flags & CASE_OWN_ROUTER) || !refusal_of(*plan, 0, backend))
+        return MOE_OK;
+    moe_plan *unbound = NULL;
+    MOE_TRY(moe_plan_create(self->device, config, NULL, &unbound, error));
+    const moe_part *router = moe_plan_part(unbound, 1);
+    bool routes = !moe_plan_get_info(unbound)->refusal && strcmp(router->backend, backend) == 0;
+    moe_plan_free(routes ? *plan : unbound);
+    *plan = routes ? unbound : *plan;
+    return MOE_OK;
+}
+
 moe_status planned_open(planned_case *self, const char *backend, moe_error *error)
 {
     const test_case *entry = self->entry;
@@ -70,7 +86,7 @@ moe_status planned_open(planned_case *self, const char *backend, moe_error *erro
     for (uint32_t rank = 0; rank < self->num_ranks; rank++) {
         moe_layer_config config = rank_config(&self->config, entry->tp, entry->ep, rank);
         MOE_TRY(is_single_op(entry) ? single_plan(entry, self->device, backend, &self->plans[rank], error)
-                                    : moe_plan_create(self->device, &config, backend, &self->plans[rank], error));
+                                    : plan_layer(self, &config, backend, &self->plans[rank], error));
         MOE_TRY(check_plan(self, self->plans[rank], backend, error));
         self->quantizing |= quantizing_parts(self->plans[rank]);
     }

@@ -17,7 +17,7 @@ enum {
     CASE_AS_DECLARED = 1 << 7, /* w4a4 and w4a8 formats come without MOE_LAYER_QUANTIZE_INPUTS */
     CASE_IN_PLACE = 1 << 8,    /* the output is the input */
     CASE_WORKSPACES = 1 << 9,  /* run again from workspaces whose contents a kernel could take for its own */
-    CASE_OWN_ROUTER = 1 << 10, /* it is about the router, so another backend's will not do */
+    CASE_OWN_ROUTER = 1 << 10, /* it is about the router rather than the other parts */
     /* What the case is not about. A backend that refuses the case is offered others in their place. */
     CASE_ANY_DTYPE = 1 << 11,
     CASE_ANY_SIZE = 1 << 12,

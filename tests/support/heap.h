@@ -7,7 +7,7 @@
 #include <stddef.h>
 
 /* Adds the calls made by each loaded library whose path contains `part`, and returns whether there is one. Others are
- * left alone: OpenMP's runtime, for one, ends the process when it gets no memory. Call it before starting threads. */
+ * left alone, since not all of them survive getting no memory. Call it before starting threads. */
 bool heap_watch(const char *part);
 
 /* Makes the nth watched allocation from now fail, counting from 1; 0 cancels. Returns how many were still to come

@@ -112,7 +112,8 @@ moe_status moe_runner_run(moe_runner *runner, uint32_t num_tokens, moe_error *er
     runner->num_tokens = num_tokens;
     MOE_TRY(moe_device_upload(device, block, runner->before, block_bytes(runner), error));
     const moe_op_args args =
-        MOE_INIT(moe_op_args, .num_tokens = num_tokens, .input = array_in(runner, block, MOE_RUN_INPUT),
+        MOE_INIT(moe_op_args, .num_tokens = num_tokens,
+                 .input = array_in(runner, block, runner->in_place ? MOE_RUN_OUTPUT : MOE_RUN_INPUT),
                  .output = array_in(runner, block, MOE_RUN_OUTPUT), .expert_ids = array_in(runner, block, MOE_RUN_IDS),
                  .expert_weights = array_in(runner, block, MOE_RUN_WEIGHTS),
                  .shared_weights = array_in(runner, block, MOE_RUN_SHARED_WEIGHTS),
@@ -123,6 +124,14 @@ moe_status moe_runner_run(moe_runner *runner, uint32_t num_tokens, moe_error *er
         return moe_device_download(device, runner->after, block, block_bytes(runner), error);
     (void)moe_device_wait(device, NULL); /* what it did queue still uses the block */
     return status;
+}
+
+void moe_runner_go_in_place(moe_runner *runner)
+{
+    const uint64_t *offsets = runner->offsets;
+    memcpy((char *)runner->before + offsets[MOE_RUN_OUTPUT], (char *)runner->before + offsets[MOE_RUN_INPUT],
+           offsets[MOE_RUN_INPUT + 1] - offsets[MOE_RUN_INPUT]);
+    runner->in_place = 1;
 }
 
 static void read_routing(const moe_runner *r, float *rows)

@@ -36,6 +36,7 @@ typedef struct moe_runner {
     moe_arena arena;
     void *prepared;
     int is_prepared;
+    int in_place;
     uint64_t offsets[MOE_NUM_RUN_ARRAYS + 1];
     uint32_t num_tokens; /* of the last run */
     void *before;        /* the block as each run finds it; every byte is 0xff at first, which makes NaNs and -1 */
@@ -52,6 +53,9 @@ void moe_runner_close(moe_runner *runner);
 void *moe_runner_array(const moe_runner *runner, moe_run_array array);
 
 moe_status moe_runner_run(moe_runner *runner, uint32_t num_tokens, moe_error *error);
+
+/* From now on, a bank's input is where its output goes. */
+void moe_runner_go_in_place(moe_runner *runner);
 
 /* A result of the last run. */
 void moe_runner_read(const moe_runner *runner, moe_result result, float *rows);

@@ -20,6 +20,9 @@
  * a narrow tile, a middling one, and the widest. */
 static const uint32_t batch_tokens[] = {3, 20, 48, MOE_TRIAL_TOKENS};
 
+/* The first of them run again in place, on a backend that says it can. */
+#define BATCHES_IN_PLACE 2
+
 typedef struct trial {
     const moe_op *op;
     const moe_backend *reference;
@@ -234,8 +237,18 @@ static moe_status require_agreement(const trial *t, const moe_runner *r, moe_err
         moe_runner_read(r, (moe_result)result, t->actual[result]);
         const moe_distance found = moe_measure_distance(t->actual[result], t->expected[result], r->num_tokens, cols);
         if (moe_judge_distance(found, tolerance, error) != MOE_OK)
-            return moe_fail(error, MOE_ERROR_DEVICE, "for %u tokens, %s from the reference's by a %s", r->num_tokens,
-                            complaints[result], error->message);
+            return moe_fail(error, MOE_ERROR_DEVICE, "for %u tokens%s, %s from the reference's by a %s", r->num_tokens,
+                            r->in_place ? " in place" : "", complaints[result], error->message);
+    }
+    return MOE_OK;
+}
+
+static moe_status run_batches(const trial *t, moe_runner *r, size_t count, moe_error *error)
+{
+    const uint32_t most_tokens = t->op->config.max_tokens;
+    for (size_t i = 0; i < count && (i == 0 || batch_tokens[i - 1] < most_tokens); i++) {
+        MOE_TRY(moe_runner_run(r, MOE_MIN(batch_tokens[i], most_tokens), error));
+        MOE_TRY(require_agreement(t, r, error));
     }
     return MOE_OK;
 }
@@ -247,10 +260,12 @@ static moe_status try_backend(trial *t, const moe_backend *backend, moe_device *
     moe_status status = moe_runner_open(&r, t->op, backend, device, &t->sampler, error);
     for (uint32_t token = 0; status == MOE_OK && token < most_tokens; token++)
         draw_token(t, &r, token);
-    for (size_t i = 0; status == MOE_OK && i < MOE_COUNT_OF(batch_tokens) && r.num_tokens < most_tokens; i++) {
-        status = moe_runner_run(&r, MOE_MIN(batch_tokens[i], most_tokens), error);
-        if (status == MOE_OK)
-            status = require_agreement(t, &r, error);
+    if (status == MOE_OK)
+        status = run_batches(t, &r, MOE_COUNT_OF(batch_tokens), error);
+    if (status == MOE_OK && t->op->config.experts && !(t->op->config.needs & MOE_NEEDS_ACCUMULATE) &&
+        moe_op_measure(t->op, backend, most_tokens).flags & MOE_SIZES_IN_PLACE) {
+        moe_runner_go_in_place(&r);
+        status = run_batches(t, &r, BATCHES_IN_PLACE, error);
     }
     moe_runner_close(&r);
     return status;

@@ -26,6 +26,8 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
 {
     if (fault_is("refuses") || (fault_is("no-router") && config->kind == MOE_OP_ROUTE))
         return "it is out of sorts";
+    if ((fault_is("only-routes") || fault_is("only-routes-wrongly")) && config->kind != MOE_OP_ROUTE)
+        return "it only routes";
     if (fault_is("no-mxfp4") && config->experts && config->experts->format.up.element == MOE_FP4_E2M1)
         return "it has no mxfp4";
     return reference->probe(config, reason);
@@ -128,6 +130,14 @@ static int finds_warm_expert(uint64_t op, const moe_op_args *args, uint32_t top_
     return 0;
 }
 
+static int32_t *without_ids_that_were_skipped(const moe_experts_config *bank, const moe_op_args *args)
+{
+    static int32_t ids[1024];
+    for (size_t pair = 0; pair < MOE_MIN((size_t)args->num_tokens * bank->top_k, MOE_COUNT_OF(ids)); pair++)
+        ids[pair] = bank->expert_map[args->expert_ids[pair]] < 0 ? -1 : args->expert_ids[pair];
+    return ids;
+}
+
 static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
 {
     static const void *last_output;
@@ -139,7 +149,12 @@ static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
         return host->fail(error, MOE_ERROR_DEVICE, "an expert is still warm");
     if (args->num_tokens == 1)
         last_output = args->output;
-    moe_status status = reference->run(self->inner, args, error);
+    moe_op_args altered = *args;
+    if (fault_is("keeps-first-map"))
+        altered.expert_ids = without_ids_that_were_skipped(self->config->experts, args);
+    moe_status status = reference->run(self->inner, &altered, error);
+    if (fault_is("only-routes-wrongly"))
+        args->expert_weights[0] *= 2;
     if (self->config->experts)
         spoil(self, args, workspace_byte);
     if (self->config->silu_quantize)

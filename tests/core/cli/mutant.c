@@ -69,6 +69,9 @@ static moe_status run_mutated(const void *op, const moe_op_args *args, moe_error
 {
     if (is(""))
         return run(op, args, error);
+    if (is("believes-a-tag") &&
+        memcmp(args->workspace, &(uint64_t){UINT64_C(0x7fe5ff97ffd37fa9)}, sizeof(uint64_t)) == 0)
+        return MOE_OK;
     const bank *b = op;
     uint32_t rows[MOE_MAX_EXPERTS] = {0};
     if (!is("does-not-clear"))
@@ -76,6 +79,13 @@ static moe_status run_mutated(const void *op, const moe_op_args *args, moe_error
     for (size_t token = 0; token < args->num_tokens; token++)
         run_token(b, args, token, rows);
     return MOE_OK;
+}
+
+static void measure_mutated(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
+{
+    measure(config, num_tokens, sizes);
+    if (is("says-it-runs-in-place"))
+        sizes->flags = MOE_SIZES_IN_PLACE;
 }
 
 /* $NARROW makes it a backend for one format and round sizes. */
@@ -98,6 +108,9 @@ const moe_plugin *moe_plugin_v1(const moe_host *table)
     plugin = *example_plugin(table);
     plugin.name = "mutant";
     plugin.probe = probe_narrowly;
+    plugin.measure = measure_mutated;
     plugin.run = run_mutated;
+    if (is("says-it-is-mutable"))
+        plugin.implements |= MOE_NEEDS_MUTABLE;
     return &plugin;
 }

@@ -2,13 +2,14 @@
 #include "base/numeric.h"
 #include "command.h"
 #include "moe/moe.h"
+#include "verify/tolerance.h"
 
 #include <stdio.h>
 
 static const struct {
     const char *name;
     const char *cases;    /* the group of the suite that is there to catch it */
-    bool past_self_check; /* it shows only at sizes that the self-check cannot afford */
+    bool past_self_check; /* it takes more to show than the self-check can afford */
 } mutants[] = {
     {"input-mod-16", "rows/15-to-65", false},
     {"input-mod-256", "rows/thousands", false},
@@ -30,6 +31,8 @@ static const struct {
     {"whole-tiles-only", "width/129x63", false},
     {"one-row-off", "rows/thousands", false},
     {"does-not-clear", "rows/1-to-9", false},
+    {"says-it-runs-in-place", "in-place/one-bank", false},
+    {"believes-a-tag", "workspace/router", true},
 };
 
 static void use_mutation(const char *name)
@@ -91,6 +94,14 @@ static void verify_fails_the_mutants(void **state)
     }
 }
 
+static void a_backend_without_slots_misses_no_update_unseen(void **state)
+{
+    (void)state;
+    use_mutation("says-it-is-mutable");
+    assert_contains(moe(1, "verify --backend mutant --case mutable/quantized-at-load/mxfp4")->out,
+                    "FAILED with f32 activations: after moe_layer_set_expert");
+}
+
 /* What remains are features that it lacks, and cases that are about another dtype. */
 static void the_example_meets_every_case_that_it_can(void **state)
 {
@@ -102,7 +113,7 @@ static void the_example_meets_every_case_that_it_can(void **state)
     assert_int_equal(length_of(answer, "skipped"), 1);
     assert_string_equal(text_of(item_of(answer, "skipped", 0), "case"), "rows/191-to-289/mxfp4");
     assert_string_equal(text_of(item_of(answer, "results", 0), "variant"), "f32 activations");
-    assert_true(number_of(item_of(answer, "results", 0), "tolerance") == 1e-4);
+    assert_true(number_of(item_of(answer, "results", 0), "tolerance") == MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
 }
 
 static void a_backend_for_one_format_and_round_sizes_is_caught_too(void **state)
@@ -123,6 +134,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         command_test(the_self_check_refuses_the_mutants),
         command_test(verify_fails_the_mutants),
+        command_test(a_backend_without_slots_misses_no_update_unseen),
         command_test(the_example_meets_every_case_that_it_can),
         command_test(a_backend_for_one_format_and_round_sizes_is_caught_too),
     };

@@ -1,6 +1,7 @@
 /* moe verify: it passes a right backend, and catches each kind of wrong one. */
 #include "base/numeric.h"
 #include "command.h"
+#include "verify/tolerance.h"
 
 static void a_right_backend_passes(void **state)
 {
@@ -14,7 +15,7 @@ static void a_right_backend_passes(void **state)
         assert_string_equal(text_of(result, "backend"), "faulty");
         assert_true(flag_of(result, "passed"));
         assert_true(number_of(result, "error") > 1e-4); /* the rounding to bf16: the outputs are not all zero */
-        assert_true(number_of(result, "tolerance") == 1e-2);
+        assert_true(number_of(result, "tolerance") == MOE_TOLERANCE_16_BIT);
     }
 }
 
@@ -31,6 +32,7 @@ static void each_fault_is_caught(void **state)
         {"prepare", "rows/1-to-9", "it has changed its mind"},
         {"sees-batch", "invariance/batch", "9 tokens: row 0 has other bits in a smaller batch"},
         {"stale", "graph/given-ids", "replay 2: relative error"},
+        {"keeps-first-map", "mutable/map-fewer-experts-than-top-k", "after a map of every id to one expert"},
     };
     for (size_t i = 0; i < MOE_COUNT_OF(faults); i++) {
         use_fault(faults[i][0]);
@@ -60,9 +62,10 @@ static void the_reference_quantizes_the_inputs_that_the_backend_does(void **stat
     const char *cases = "shared/*/w8a8-block,shard/*/w8a8-block,latent/*/w8a8-block";
     json_object *answer = moe_json(0, "verify --backend faulty --case %s", cases);
     assert_int_equal(length_of(answer, "skipped"), 0);
-    assert_true(number_of(item_of(answer, "results", 0), "tolerance") == 2e-2);
+    assert_true(number_of(item_of(answer, "results", 0), "tolerance") == MOE_TOLERANCE_QUANTIZED_INPUTS);
     answer = moe_json(0, "verify model");
-    assert_true(number_of(find_item(answer, "results", "backend", "faulty"), "tolerance") == 2e-2);
+    assert_true(number_of(find_item(answer, "results", "backend", "faulty"), "tolerance") ==
+                MOE_TOLERANCE_QUANTIZED_INPUTS);
     moe(0, "bench --backend faulty --shape 4x2x256x128 --format fp8-block --tokens 3 --replays 1");
     assert_contains(moe(1, "probe model --backend faulty --keep-inputs")->err, "the host asked to keep them");
 
@@ -113,6 +116,18 @@ static void a_backend_gets_no_credit_for_anothers_part(void **state)
     assert_string_equal(text_of(item_of(answer, "skipped", 0), "case"), "router/sigmoid-hidden/mxfp4");
 }
 
+static void a_backend_that_only_routes_is_verified(void **state)
+{
+    (void)state;
+    use_fault("only-routes");
+    json_object *answer =
+        moe_json(0, "verify --backend faulty --case router/sigmoid-hidden/mxfp4,graph/whole-block/mxfp4");
+    assert_int_equal(length_of(answer, "results"), 1);
+    assert_string_equal(text_of(item_of(answer, "skipped", 0), "case"), "graph/whole-block/mxfp4");
+    use_fault("only-routes-wrongly");
+    assert_contains(moe(1, "verify --backend faulty --case router/sigmoid-hidden/mxfp4")->out, "FAILED");
+}
+
 static void cases_have_names_of_their_own(void **state)
 {
     (void)state;
@@ -134,7 +149,7 @@ static void a_model_is_verified_on_every_backend(void **state)
     json_object *result = find_item(moe_json(0, "verify model"), "results", "backend", "faulty");
     assert_true(flag_of(result, "passed") && number_of(result, "error") > 1e-4);
     result = item_of(moe_json(0, "verify model --backend reference --dtype f32 --tokens 3"), "results", 0);
-    assert_true(flag_of(result, "passed") && number_of(result, "tolerance") == 1e-4);
+    assert_true(flag_of(result, "passed") && number_of(result, "tolerance") == MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
     use_fault("last-row");
     assert_false(flag_of(find_item(moe_json(1, "verify model"), "results", "backend", "faulty"), "passed"));
     use_fault("refuses");
@@ -150,6 +165,7 @@ int main(void)
         command_test(it_goes_on_after_a_failure),
         command_test(refusals_are_counted_skips),
         command_test(a_backend_gets_no_credit_for_anothers_part),
+        command_test(a_backend_that_only_routes_is_verified),
         command_test(cases_have_names_of_their_own),
         command_test(a_model_is_verified_on_every_backend),
         command_test(the_fused_op_is_held_to_its_bits),

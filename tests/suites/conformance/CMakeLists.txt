@@ -7,6 +7,5 @@ foreach(plugin IN LISTS plugins)
   # The large cases are there for tiles, which `reference` has none of. It runs them as the judge of the others.
   add_test(NAME conformance_${plugin} COMMAND test_conformance ${plugin} $<$<STREQUAL:${plugin},reference>:--small>
     COMMAND_EXPAND_LISTS)
-  # Threads that spin while they wait make many small runs several times slower on a busy machine.
-  set_tests_properties(conformance_${plugin} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+  set_tests_properties(conformance_${plugin} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
