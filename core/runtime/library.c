@@ -44,19 +44,38 @@ static uint64_t end_of_contents(int file, uint64_t size)
     return 0;
 }
 
-/* Linkers write the table of sections last. Where patchelf has moved tables behind it, its sections tell. */
-static int sections_end_in_zeros(int file, const ElfW(Ehdr) * header, uint64_t end)
+static int dynamic_table_has(int file, const ElfW(Phdr) * dynamic, uint64_t address)
+{
+    ElfW(Dyn) entry;
+    for (uint64_t at = 0; at < dynamic->p_filesz && read_at(file, &entry, sizeof entry, dynamic->p_offset + at);
+         at += sizeof entry) {
+        if (entry.d_un.d_ptr == address)
+            return 1;
+    }
+    return 0;
+}
+
+/* For a section that is loaded. A whole table of strings ends in one zero. A whole dynamic table may end in many, but
+ * points to the tables of symbols and their versions, which are among its last entries. */
+static int is_unfinished(int file, const ElfW(Shdr) * section, const ElfW(Phdr) * dynamic, uint64_t end)
+{
+    const uint32_t type = section->sh_type;
+    if (type == SHT_STRTAB)
+        return section->sh_offset + section->sh_size - 1 > end;
+    if (type != SHT_DYNSYM && type != SHT_GNU_HASH && type != SHT_GNU_versym && type != SHT_GNU_verneed)
+        return 0;
+    return section->sh_offset >= end ||
+           (dynamic->p_offset + dynamic->p_filesz > end && !dynamic_table_has(file, dynamic, section->sh_addr));
+}
+
+/* Linkers write the table of sections last. But patchelf, which repairs wheels, moves other tables behind it. */
+static int sections_end_in_zeros(int file, const ElfW(Ehdr) * header, const ElfW(Phdr) * dynamic, uint64_t end)
 {
     for (uint64_t i = 1; header->e_shentsize == sizeof(ElfW(Shdr)) && i < header->e_shnum; i++) {
         ElfW(Shdr) section;
         const uint64_t offset = header->e_shoff + i * sizeof section;
-        if (offset >= end)
-            return 1;
-        if (!read_at(file, &section, sizeof section, offset) || !(section.sh_flags & SHF_ALLOC) || section.sh_size < 2)
-            continue;
-        if (section.sh_type == SHT_STRTAB && section.sh_offset + section.sh_size - 1 > end)
-            return 1;
-        if (section.sh_type != SHT_NOBITS && section.sh_type != SHT_PROGBITS && section.sh_offset >= end)
+        if (offset >= end || !read_at(file, &section, sizeof section, offset) ||
+            (section.sh_flags & SHF_ALLOC && is_unfinished(file, &section, dynamic, end)))
             return 1;
     }
     return 0;
@@ -71,18 +90,19 @@ static const char *find_flaw(int file, uint64_t size)
     if (!read_at(file, &header, sizeof header, 0) || memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
         header.e_phentsize != sizeof(ElfW(Phdr)) || header.e_phoff > size)
         return NULL;
-    const uint64_t end = end_of_contents(file, size);
+    ElfW(Phdr) dynamic = {0};
     for (uint64_t i = 0; i < header.e_phnum; i++) {
         ElfW(Phdr) segment;
         if (!read_at(file, &segment, sizeof segment, header.e_phoff + i * sizeof segment) ||
             (segment.p_type == PT_LOAD && (segment.p_offset > size || segment.p_filesz > size - segment.p_offset)))
             return truncated;
-        if (segment.p_type == PT_DYNAMIC && segment.p_offset >= end)
-            return unfinished;
+        if (segment.p_type == PT_DYNAMIC)
+            dynamic = segment;
     }
     if (header.e_shnum && header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize > size)
         return truncated;
-    return sections_end_in_zeros(file, &header, end) ? unfinished : NULL;
+    const uint64_t end = end_of_contents(file, size);
+    return dynamic.p_offset >= end || sections_end_in_zeros(file, &header, &dynamic, end) ? unfinished : NULL;
 }
 
 /* ---- A later copy ----

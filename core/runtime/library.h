@@ -6,7 +6,7 @@
 #include "moe/base.h"
 
 /* Gives a handle for dlsym, or NULL and a reason that starts with the path. The same handle comes back until the file
- * changes. It is never closed, since GPU runtimes leave threads and exit handlers behind that point into the code. */
+ * changes. It is never closed, since plugins leave threads and exit handlers behind that point into their code. */
 void *moe_library_open(const char *path, moe_error *reason);
 
 #endif
