@@ -32,7 +32,7 @@ static const struct {
     {"one-row-off", "rows/thousands", false},
     {"does-not-clear", "rows/1-to-9", false},
     {"says-it-runs-in-place", "in-place/one-bank", false},
-    {"believes-a-tag", "workspace/router", true},
+    {"believes-a-tag", "workspace/given-ids", true},
 };
 
 static void use_mutation(const char *name)
