@@ -119,6 +119,8 @@ static moe_status run_from_pattern(trial *self, const batch *window, const void 
     for (size_t done = 0; pattern_bytes && done < bytes; done += pattern_bytes)
         memcpy(contents + done, pattern, MOE_MIN(pattern_bytes, bytes - done));
     if (status == MOE_OK)
+        status = call_poison(&run, POISON_NAN, error);
+    if (status == MOE_OK)
         status = moe_device_upload(run.device, run.workspace, contents, bytes, error);
     if (status == MOE_OK)
         status = call_enqueue(&run, error);
