@@ -70,6 +70,8 @@ def test_quantized_attention_runs_on_the_linear_op(family, tmp_path):
     assert_close(logits(model), logits(theirs(plain)), QUANTIZED_TOLERANCE)
 
 
+# Their experts are in modules of other kinds, which the host does not take over.
+WITHOUT_STACKS = ("aria", "dbrx", "jetmoe")
 QUANTIZED_FIXTURES = [name for name, entry in MANIFEST.items() if entry["weight_type"] not in ("bf16", "f16", "f32")]
 
 
@@ -78,6 +80,10 @@ def test_every_fixture_becomes_a_block_of_its_model(name, whole):
     """The producers' own files, read by the library and by the host. transformers fills the rest at random."""
     entry = MANIFEST[name]
     keywords = {"dtype": torch.float32, "disable_mmap": not whole}
+    if entry["model_type"] not in transformers.CONFIG_MAPPING or entry["model_type"].startswith(WITHOUT_STACKS):
+        with pytest.raises(moe.UnsupportedError, match=r"does not have|has no experts that moe-runtime can run"):
+            from_pretrained(folder(name), **keywords)
+        return
     if not whole and ("llama4" in entry["model_type"] or name.startswith(("quark-int4", "quark-uint4"))):
         with pytest.raises(moe.UnsupportedError, match=r"moe-runtime does not know|packed integers of quark"):
             from_pretrained(folder(name), **keywords)
