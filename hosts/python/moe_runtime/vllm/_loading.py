@@ -1,0 +1,61 @@
+"""How loaded parameters pass from vLLM to us."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import Options
+from .._engines.parameters import release
+from .._engines.schemes import Scheme, make_valid
+
+ADVICE = 'use vLLM\'s reload_weights or its weight transfer, or turn the plugin off with VLLM_PLUGINS=""'
+
+
+@dataclass(frozen=True)
+class Loading:
+    options: Options
+    dummy: bool
+
+    def claim(self, module: nn.Module, scheme: Scheme, tensors: dict[str, Tensor], *, first: bool) -> bool:
+        """Takes these tensors away from the module. False if nothing was loaded since they were last taken."""
+        if not any(tensor.numel() for tensor in tensors.values()):
+            return False
+        if self.dummy and first:
+            make_valid(scheme, tensors)
+        for name in tensors:
+            parameter = getattr(module, name)
+            release(parameter, ADVICE)
+            # A reload may take a layer for complete before these arrive.
+            if scheme.ignores(name):
+                parameter.weight_loader = lambda *arguments, **keywords: True
+        return True
+
+
+def load_once_for_gate_and_up(layer: nn.Module) -> None:
+    """Some parameters are written for the gate and again, with the same values, for up.
+
+    A reload counts what is written to tell when a layer is complete, and would hand it to us before its last tensors.
+    """
+    stock = weakref.WeakMethod(
+        layer.weight_loader
+    )  # vLLM keeps a parameter's attributes for as long as its layer lives
+
+    def load(
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> Any:
+        loader = stock()
+        assert loader is not None
+        return shard_id == "w3" or loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
+
+    vars(load)["supports_moe_loading"] = True
+    for name, parameter in layer.named_parameters(recurse=False):
+        one_scale = name == "w13_input_scale" and parameter.ndim == 1
+        if one_scale or name in ("w13_weight_shape", "w13_g_idx", "w13_weight_g_idx"):
+            parameter.weight_loader = load
