@@ -1,0 +1,86 @@
+"""Runs fixtures over four ranks on the CPU, split in each of vLLM's ways. It forks, so that vLLM is imported once."""
+
+import multiprocessing.connection
+import sys
+import tempfile
+from pathlib import Path
+
+import checkpoints
+import moe_runtime
+import torch
+from blocks import TOLERANCE, Fixture, error
+from safetensors.torch import save_file
+from vllm import distributed
+
+RANKS = 4
+UNEVEN = {"ct-int4": 768, "gptq": 768, "awq": 768, "fp8-block": 768, "ct-nvfp4": 96, "gpt-oss-mxfp4": 320}
+
+
+def check(what, fixture, output, expected, parts):
+    assert fixture.block.runs == 1, what
+    assert parts in fixture.runner.routed_experts.quant_method.describe(), what
+    assert error(output, expected) <= TOLERANCE, (what, error(output, expected))
+    if torch.distributed.get_rank() == 0:
+        print(f"passed: {what}", flush=True)
+
+
+def write_uneven(folder):
+    """Models whose groups four ranks cannot share evenly. The library's own reader gives the expected output."""
+    for name, width in UNEVEN.items():
+        checkpoints.write(name, folder / name, width=width, shared_width=512)
+        x = torch.randn(8, checkpoints.HIDDEN).bfloat16().float()
+        layer = moe_runtime.Checkpoint(folder / name).load(0, dtype="f32", threads=1)
+        save_file({"hidden_states": x, "expected": layer.run(x, torch.empty_like(x))}, folder / name / "io.safetensors")
+
+
+def tensor_parallel(team, folder):
+    # The last has one group, which leaves three ranks nothing.
+    for name in "mixtral", "deepseek-v3", "gpt-oss", "ct-int4-channel", "ct-int4-group":
+        fixture = Fixture(name, tensor_parallel_size=RANKS, **team)
+        check(f"{name} by tensor", fixture, fixture.run(), fixture.expected, "(router")
+    for name, width in UNEVEN.items():
+        fixture = Fixture(folder / name, tensor_parallel_size=RANKS, **team)
+        assert fixture.runner.moe_config.intermediate_size_per_partition * RANKS != width
+        check(f"{name} in uneven shares", fixture, fixture.run(), fixture.expected, "MoE layers")
+
+
+def expert_parallel(team):
+    for name in "deepseek-v3", "gpt-oss-mxfp4", "ct-int4-group":
+        fixture = Fixture(name, tensor_parallel_size=RANKS, enable_expert_parallel=True, **team)
+        assert -1 in fixture.block.experts.expert_map
+        check(f"{name} by expert", fixture, fixture.run(), fixture.expected, "(router")
+
+
+def data_parallel(team):
+    """Each rank has its own two tokens."""
+    rank = team["rank"]
+    for by_expert in False, True:
+        changes = {"data_parallel_size": RANKS, "data_parallel_rank": rank, "data_parallel_index": rank}
+        changes |= {"world_size": 1, "is_moe_model": True, "enable_expert_parallel": by_expert}
+        fixture = Fixture("ct-int4-group", config_changes={"parallel_config": changes}, **team)
+        output = fixture.run(fixture.input.chunk(RANKS)[rank], num_tokens_across_dp=torch.full((RANKS,), 2))
+        what = f"data parallel, by {'expert' if by_expert else 'tensor'}"
+        check(what, fixture, output, fixture.expected.chunk(RANKS)[rank], "(experts")
+
+
+def run(rank, folder):
+    team = {"rank": rank, "ranks": RANKS, "store": folder / "store"}
+    # The first fixture makes the ranks meet, so the others do not read these before they are written.
+    if rank == 0:
+        write_uneven(folder)
+    tensor_parallel(team, folder)
+    expert_parallel(team)
+    distributed.destroy_model_parallel()
+    data_parallel(team)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=run, args=(rank, Path(folder)), daemon=True) for rank in range(RANKS)]
+        for process in ranks:
+            process.start()
+        # The others would wait for ever for a rank that has failed.
+        while any(process.is_alive() for process in ranks) and not any(process.exitcode for process in ranks):
+            multiprocessing.connection.wait([process.sentinel for process in ranks if process.is_alive()])
+        sys.exit(any(process.exitcode != 0 for process in ranks))
