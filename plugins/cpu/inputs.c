@@ -151,7 +151,7 @@ static void encode_pair(const cpu_inputs *inputs, const cpu_batch *batch, uint32
     uint32_t num_outliers = 0;
 
     /* Spans are of even length, since a short one would say little about what is an outlier. */
-    const uint64_t spans = moe_ceil_div(layout->padded_cols, CPU_SPAN_COLS);
+    const uint64_t spans = 1 + (layout->padded_cols - 1) / CPU_SPAN_COLS;
     const uint32_t span_cols = (uint32_t)moe_round_up(moe_ceil_div(layout->padded_cols, spans), CPU_PANEL_ROWS);
     for (uint32_t col = 0; col < layout->padded_cols; col += span_cols) {
         _Alignas(CPU_LINE_BYTES) float values[CPU_SPAN_COLS];

@@ -195,12 +195,14 @@ static void pack_groups(const cpu_projection *projection, const panel_rows *band
     }
 }
 
+/* The codes come first, at the start of the arena. */
 static panel_rows place_band(const cpu_pack_spec *spec, const cpu_layout *layout, cpu_arena *arena)
 {
     /* An odd number of cache lines, or the 32 rows of a column could all fall in one set of the cache. */
     const uint64_t lines = moe_ceil_div(layout->codes_bytes / CPU_PANEL_ROWS, CPU_LINE_BYTES) | 1;
     panel_rows band = {.stride = lines * CPU_LINE_BYTES, .groups = moe_format_groups(&spec->format, spec->cols)};
-    band.codes = cpu_take(arena, CPU_PANEL_ROWS * band.stride);
+    band.codes = arena->base;
+    arena->used = CPU_PANEL_ROWS * band.stride;
     band.scales = cpu_take(arena, sizeof(float) * CPU_PANEL_ROWS * layout->groups);
     band.zeros = cpu_take(arena, layout->zeros_bytes);
     band.values = cpu_take(arena, is_decoded(spec) ? sizeof(float) * spec->cols : 0);
@@ -247,9 +249,9 @@ static moe_status pack_panel(const void *context, const moe_tile *tile, moe_erro
         MOE_TRY(read_decoded(projection, tile, &band, error));
 
     pack_codes(layout, &band, tile->to[CODES]);
-    if (layout->element == MOE_FP8_E4M3)
+    if (band.scales && layout->element == MOE_FP8_E4M3)
         spoil_scales_of_nans(layout, &band);
-    if (layout->groups)
+    if (band.scales)
         pack_groups(projection, &band, tile->to[SCALES], tile->to[ZEROS]);
     if (tile->to[HEADER])
         pack_header(spec, tile, &read);

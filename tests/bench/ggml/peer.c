@@ -133,10 +133,9 @@ void peer_begin(peer *layer, uint32_t tokens)
     struct ggml_tensor *down =
         ggml_mul_mat_id(c, layer->matrices[MOE_ROLE_DOWN], ggml_swiglu_split(c, gate, up), layer->ids);
     struct ggml_tensor *weighted = ggml_mul(c, down, layer->routing_weights);
-    for (uint32_t slot = 0; slot < s->top_k; slot++) {
-        struct ggml_tensor *part =
-            ggml_view_2d(c, weighted, s->hidden, tokens, weighted->nb[2], slot * weighted->nb[1]);
-        layer->output = slot ? ggml_add(c, layer->output, part) : part;
+    for (uint32_t k = 0; k < s->top_k; k++) {
+        struct ggml_tensor *part = ggml_view_2d(c, weighted, s->hidden, tokens, weighted->nb[2], k * weighted->nb[1]);
+        layer->output = k ? ggml_add(c, layer->output, part) : part;
     }
     ggml_set_output(layer->output);
 
