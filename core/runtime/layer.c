@@ -37,11 +37,12 @@ static moe_status prepare_op(moe_layer *layer, const moe_op *op, const moe_weigh
         status = moe_source_check(&source, device, layer->arena.options.stream, error);
     if (status == MOE_OK)
         status = moe_source_prepare(&source, op->backend, &op->config, &layer->arena, &step.prepared, error);
-    moe_source_close(&source);
-    if (status == MOE_OK) {
+    if (status == MOE_OK)
         add_step(layer, step);
+    status = moe_source_finish(&source, status, error);
+    moe_source_close(&source);
+    if (status == MOE_OK)
         moe_progress_add(progress, UINT64_MAX);
-    }
     return status;
 }
 

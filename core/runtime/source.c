@@ -1,6 +1,7 @@
 #include "runtime/source.h"
 
 #include "base/error.h"
+#include "base/mapping.h"
 #include "base/numeric.h"
 #include "base/threads.h"
 #include "runtime/download.h"
@@ -107,8 +108,8 @@ static moe_status open_matrix(void *context, uint64_t index, uint32_t worker, mo
         return MOE_OK;
     char name[64];
     const moe_need need = moe_op_need(source->op, matrix->role);
-    return moe_stored_open(&matrix->stored, &matrix->view, &need.expected, name_matrix(matrix, name, sizeof name),
-                           error);
+    return moe_stored_open(&matrix->stored, &matrix->view, &need.expected,
+                           matrix->view.name ? NULL : name_matrix(matrix, name, sizeof name), error);
 }
 
 static moe_status survey_matrix(void *context, uint64_t index, uint32_t worker, moe_error *error)
@@ -178,6 +179,14 @@ moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weigh
 {
     MOE_TRY(moe_source_fetch(source, op, weights, MOE_ALL_SLOTS, num_threads, error));
     return moe_source_check(source, NULL, NULL, error);
+}
+
+moe_status moe_source_finish(const moe_source *source, moe_status status, moe_error *error)
+{
+    moe_finished_files files = {0};
+    for (const moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++)
+        MOE_TRY(moe_finish_reading(&matrix->view, &files, error));
+    return status;
 }
 
 void moe_source_drop_staging(moe_source *source)

@@ -57,6 +57,9 @@ moe_status moe_source_check(moe_source *source, moe_device *device, void *stream
 /* Copies the arrays that are on the device to the host. */
 moe_status moe_source_download(moe_source *source, moe_device *device, moe_error *error);
 
+/* For when all has been read, or reading has ended with `status`. A mapped file that changed meanwhile is the error. */
+moe_status moe_source_finish(const moe_source *source, moe_status status, moe_error *error);
+
 void moe_source_close(moe_source *source);
 
 void moe_source_drop_staging(moe_source *source);

@@ -44,8 +44,12 @@ static moe_status replace(moe_layer *layer, const moe_step *steps, uint32_t coun
         if (status == MOE_OK)
             status = moe_source_check(&sources[i], device, stream, &cause);
     }
-    for (int dry_run = 1; dry_run >= 0 && status == MOE_OK; dry_run--)
-        status = refill(steps, sources, count, dry_run, &cause);
+    for (int dry_run = 1; dry_run >= 0; dry_run--) {
+        if (status == MOE_OK)
+            status = refill(steps, sources, count, dry_run, &cause);
+        for (uint32_t i = 0; i < count; i++)
+            status = moe_source_finish(&sources[i], status, &cause);
+    }
     for (uint32_t i = 0; i < count; i++)
         moe_source_close(&sources[i]);
     free(sources);

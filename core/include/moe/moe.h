@@ -204,9 +204,9 @@ MOE_API moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *a
  * queued on `stream`, makes the change, and blocks until it is complete: runs that were queued there before see the old
  * layer, and later ones the new. So they cannot be captured, and no other thread or stream may be using the layer.
  *
- * Weights are checked before anything is written, and bad ones leave the layer as it was. Only after MOE_ERROR_MEMORY
- * or MOE_ERROR_DEVICE may what was to be replaced be unspecified, until it is set again. As in moe_layer_prepare,
- * `weights` gives whole matrices in the config's formats, and the layer takes its rank's share. */
+ * Weights are checked before anything is written, and bad ones leave the layer as it was. Only after MOE_ERROR_MEMORY,
+ * MOE_ERROR_IO or MOE_ERROR_DEVICE may what was to be replaced be unspecified, until it is set again. As in
+ * moe_layer_prepare, `weights` gives whole matrices in the config's formats, and the layer takes its rank's share. */
 
 /* Replaces a routed expert, which must be one of this rank's. */
 MOE_API moe_status moe_layer_set_expert(moe_layer *layer, uint32_t expert, const moe_weights *weights, void *stream,

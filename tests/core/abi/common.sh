@@ -25,7 +25,7 @@ releases() {
 # Copies today's headers to include/moe, and lists them in all.h.
 gather_headers() {
     mkdir -p include/moe
-    cp "$source"/{core,nccl}/include/moe/*.h include/moe
+    cp "$source"/{core,hosts/nccl}/include/moe/*.h include/moe
     (cd include && printf '#include <%s>\n' moe/*.h) >all.h
 }
 
