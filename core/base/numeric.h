@@ -156,6 +156,23 @@ MOE_INLINE uint8_t moe_e8m0_encode(float power_of_two)
     return (uint8_t)(moe_f32_bits(power_of_two) >> 23);
 }
 
+/* The nearest value of a scale type. For MOE_E8M0, the power of two at or below the magnitude. */
+MOE_INLINE float moe_round_to(moe_dtype type, float value)
+{
+    switch (type) {
+    case MOE_BF16:
+        return moe_bf16_decode(moe_bf16_encode(value));
+    case MOE_F16:
+        return moe_f16_decode(moe_f16_encode(value));
+    case MOE_FP8_E4M3:
+        return moe_fp8_e4m3_decode(moe_fp8_e4m3_encode(value));
+    case MOE_E8M0:
+        return moe_e8m0_decode(moe_e8m0_encode(value));
+    default:
+        return value;
+    }
+}
+
 /* For MOE_F16 or MOE_BF16. */
 MOE_INLINE float moe_half_decode(moe_dtype type, uint16_t code)
 {

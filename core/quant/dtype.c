@@ -84,22 +84,6 @@ void moe_pack_nibbles(uint8_t *restrict to, const uint8_t *restrict from, size_t
         to[count / 2] = from[count - 1];
 }
 
-float moe_round_to(moe_dtype type, float value)
-{
-    switch (type) {
-    case MOE_BF16:
-        return moe_bf16_decode(moe_bf16_encode(value));
-    case MOE_F16:
-        return moe_f16_decode(moe_f16_encode(value));
-    case MOE_FP8_E4M3:
-        return moe_fp8_e4m3_decode(moe_fp8_e4m3_encode(value));
-    case MOE_E8M0:
-        return moe_e8m0_decode(moe_e8m0_encode(value));
-    default:
-        return value;
-    }
-}
-
 moe_status moe_convert(moe_dtype to_type, void *to, moe_dtype from_type, const void *from, uint64_t count,
                        moe_error *error)
 {

@@ -30,7 +30,4 @@ void moe_encode_floats(moe_dtype type, void *restrict to, const float *restrict 
 /* Packs `count` values below 16 into a canonical row. */
 void moe_pack_nibbles(uint8_t *restrict to, const uint8_t *restrict from, size_t count);
 
-/* The nearest value of a scale type. For MOE_E8M0, the power of two at or below the magnitude. */
-float moe_round_to(moe_dtype type, float value);
-
 #endif

@@ -64,6 +64,10 @@ static void gather_blocks(moe_gathers *gathers, const moe_window *window, const 
                                     .block = MOE_MAX(view->format.block_cols, 1),
                                     .count = moe_format_groups(format, window->stored_cols.count),
                                     .padded = band->groups};
+    if (gather.cols.step == gather.cols.block) { /* the usual case, which needs no division */
+        gather.cols.offset /= gather.cols.block;
+        gather.cols.step = gather.cols.block = 1;
+    }
     moe_gather scales = gather;
     scales.from = view->scales;
     scales.to = (void *)band->scales;

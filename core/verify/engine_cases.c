@@ -204,21 +204,23 @@ static void add_in_place(case_list *list, const char *format, const char *other)
 #undef ADD_IN_PLACE
 }
 
-/* Neither the tokens nor the groups of a row are a multiple of 4. */
+/* Neither the tokens nor the groups of a row are a multiple of 4. In a narrow expert, one large activation at a tie
+ * between two FP8 codes can move a whole row by more than it is allowed. */
 static void add_fp8_codes(case_list *list, const char *format, const char *name, moe_scale_layout layout)
 {
 #define ADD_CODES(what, more_flags, ...)                                                                               \
     add_case(list, format,                                                                                             \
              (test_case){.layer_flags = MOE_LAYER_INPUT_CODES | (more_flags), .scale_layout = layout, __VA_ARGS__},    \
              "input-codes/%s-" what, name)
-    ADD_CODES("plain", 0, .hidden = 640, .tokens = {1, 2, 7, 8, 9, 33, 129});
+    ADD_CODES("plain", 0, .hidden = 640, .intermediate = 320, .tokens = {1, 2, 7, 8, 9, 33, 129});
     ADD_CODES("odd-sizes", MOE_LAYER_QUANTIZE_INPUTS, .hidden = 203, .intermediate = 45, .dtype = MOE_F16,
               .routing = ROUTING_SOME_SKIPPED, .tokens = {3, 43});
     ADD_CODES("tp2-ep2", MOE_LAYER_WEIGHT_ON_INPUT, .hidden = 256, .tp = 2, .ep = 2, .tokens = {3, 43});
     ADD_CODES("graph", 0, .hidden = 256, .tokens = {1, 21}, .flags = CASE_REPLAY);
     ADD_CODES("whole-block-in-place", 0, .hidden = 256, WHOLE_BLOCK, .flags = CASE_FUSED | CASE_IN_PLACE,
               .shared = SHARED(128, format, .flags = MOE_SHARED_GATED));
-    ADD_CODES("mutable", 0, .hidden = 256, .num_ids = 6, .updates = UPDATE_EXPERTS, .tokens = {3, 43});
+    ADD_CODES("mutable", 0, .hidden = 256, .intermediate = 320, .num_ids = 6, .updates = UPDATE_EXPERTS,
+              .tokens = {3, 43});
     if (layout == MOE_SCALES_TRANSPOSED || layout == MOE_SCALES_PACKED)
         ADD_CODES("many-batches", 0, .experts = MOE_MAX_TOP_K, .top_k = MOE_MAX_TOP_K, .hidden = 136, .intermediate = 8,
                   .tokens = {2075}, .flags = CASE_LARGE);

@@ -20,14 +20,14 @@ struct tile_results : tile_place {
 
     // ---- Split items ----
 
-    MOE_DEVICE float4 *partials(const job &j, uint32_t part) const
+    MOE_DEVICE float4 *partials(const job &j, uint32_t split) const
     {
-        return partials_of(args.pipeline, j, part, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
+        return partials_of(args.pipeline, j, split, lane) + warp * 16 * (PIPELINE_TILE_ROWS / 4);
     }
 
     MOE_DEVICE void publish(const job &j) const
     {
-        float4 *to = partials(j, j.part);
+        float4 *to = partials(j, j.split);
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             const float *from = sums[i / 16][i / 8 % 2] + i % 8 * 4;
@@ -41,7 +41,7 @@ struct tile_results : tile_place {
     {
         wait_for_partials(args.pipeline, j, warp, lane);
 #pragma unroll 1
-        for (uint32_t other = 0; other < j.part; other++) {
+        for (uint32_t other = 0; other < j.split; other++) {
             const float4 *from = partials(j, other);
 #pragma unroll
             for (int i = 0; i < 32; i++) {

@@ -61,11 +61,12 @@ static uint32_t chunk_groups(const moe_format *format, uint32_t cols)
     return fine_weights || moe_input_group(format) < FP8_CHUNK_COLS ? 2 : 1;
 }
 
-static fp8_matrix describe_matrix(moe_role first, const moe_format *of_first, moe_role second,
-                                  const moe_format *of_second, uint32_t rows, uint32_t cols)
+static fp8_matrix describe_matrix(const moe_op_config *config, moe_role first, const moe_format *of_first,
+                                  moe_role second, const moe_format *of_second, uint32_t rows, uint32_t cols)
 {
     const bool whole_rows = moe_format_groups(of_first, cols) == 1 && moe_format_groups(of_second, cols) == 1;
-    return (fp8_matrix){.roles = {first, second},
+    return (fp8_matrix){.config = config,
+                        .roles = {first, second},
                         .formats = {of_first, of_second},
                         .rows = rows,
                         .cols = cols,
@@ -104,10 +105,10 @@ static bool scales_by_token(const fp8_matrix *m)
 /* Lays the buffers out from `next`, and returns where they end. With stored scales, each expert has its own codes. */
 static uintptr_t carve(const fp8_experts *e, uint32_t tokens, uintptr_t next, buffers *at)
 {
-    const uint64_t rows = (uint64_t)tokens * routing_slots(&e->routing);
+    const uint64_t rows = (uint64_t)tokens * routing_pairs(&e->routing);
     at->input = take_rows(&e->first, has_stored_scale(e->first.formats[0]) ? rows : tokens, &next);
     at->activated = take_rows(&e->down, rows, &next);
-    const uint64_t few_rows = MOE_MIN(tokens, GEMV_MAX_TOKENS) * routing_slots(&e->routing);
+    const uint64_t few_rows = MOE_MIN(tokens, GEMV_MAX_TOKENS) * routing_pairs(&e->routing);
     at->unrounded = cuda_take(&next, 4 * (scales_by_token(&e->down) ? rows : few_rows) * at->activated.stride);
     at->products = cuda_take(&next, 2 * rows * e->down.tiles * PIPELINE_TILE_ROWS);
     return next;
@@ -121,33 +122,60 @@ static fp8_experts describe_experts(const moe_op_config *config)
     fp8_experts e = {
         .config = config,
         .routing = routing_describe(config),
-        .first = describe_matrix(first, &f->gate, MOE_ROLE_UP, &f->up, c->intermediate_size, c->hidden_size),
-        .down =
-            describe_matrix(MOE_ROLE_DOWN, &f->down, MOE_ROLE_DOWN, &f->down, c->hidden_size, c->intermediate_size)};
+        .first = describe_matrix(config, first, &f->gate, MOE_ROLE_UP, &f->up, c->intermediate_size, c->hidden_size),
+        .down = describe_matrix(config, MOE_ROLE_DOWN, &f->down, MOE_ROLE_DOWN, &f->down, c->hidden_size,
+                                c->intermediate_size)};
     const uint32_t many = 4096;
     buffers unused;
     e.batch_limit = batch_limit(config, moe_ceil_div(carve(&e, many, 0, &unused), many));
     return e;
 }
 
-/* An upper bound: it counts a scale for every row. */
-static uint64_t expert_bytes(const fp8_matrix *m, bool biased)
+static uint32_t count_roles(const fp8_matrix *m)
 {
-    return m->tiles * ((uint64_t)m->chunks * fp8_chunk_bytes(m) +
-                       (biased + m->whole_rows) * sizeof(float) * PIPELINE_TILE_ROWS) +
-           sizeof(float);
+    return m->roles[0] == m->roles[1] ? 1 : 2;
 }
 
+static moe_status pack_tiles(const void *context, const moe_device_tiles *tiles, moe_error *error)
+{
+    const fp8_matrix *m = context;
+    const fp8_pack_args args = {.tiles = *tiles,
+                                .slot_tiles = m->tiles,
+                                .num_roles = count_roles(m),
+                                .block_cols = {m->formats[0]->block_cols, m->formats[1]->block_cols},
+                                .chunk_bytes = fp8_chunk_bytes(m),
+                                .groups = m->groups,
+                                .scales_by_row = m->scales_by_row};
+    return cuda_pack(m->config, fp8_pack_kernel(), m->chunks, tiles->num_tiles, FP8_PACK_THREADS, &args.tiles, error);
+}
+
+static uint64_t weight_bytes(const fp8_matrix *m)
+{
+    return (uint64_t)m->tiles * m->chunks * fp8_chunk_bytes(m);
+}
+
+static moe_packer describe_packer(const fp8_matrix *m)
+{
+    const uint64_t row_floats = sizeof(float) * m->tiles * PIPELINE_TILE_ROWS;
+    return MOE_INIT(moe_packer, .tiles = m->tiles,
+                    .arrays = {[FP8_WEIGHTS] = {.slot_bytes = weight_bytes(m)},
+                               [FP8_ROW_SCALES] = {.slot_bytes = m->whole_rows ? row_floats : 0},
+                               [FP8_BIASES] = {.slot_bytes = m->config->needs & MOE_NEEDS_BIAS ? row_floats : 0},
+                               [FP8_INPUT_SCALES] = {.slot_bytes = has_stored_scale(m->formats[0]) * sizeof(float)}},
+                    .context = m, .pack_on_device = pack_tiles, .tile_rows = PIPELINE_TILE_ROWS / count_roles(m),
+                    .num_roles = count_roles(m), .roles = {m->roles[0], m->roles[1]});
+}
+
+/* It counts a scale for every row, since only the weights can tell whether their blocks line up with the tiles. */
 void fp8_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const fp8_experts e = describe_experts(config);
-    const bool biased = (config->needs & MOE_NEEDS_BIAS) != 0;
+    const moe_packer first = describe_packer(&e.first), down = describe_packer(&e.down);
     const uint32_t tokens = MOE_MIN(num_tokens, e.batch_limit);
     buffers unused;
     sizes->quantizes_inputs = 1;
-    sizes->resident_bytes =
-        routing_experts(&e.routing) * (expert_bytes(&e.first, biased) + expert_bytes(&e.down, biased)) +
-        routing_bytes(config);
+    sizes->slot_bytes = moe_packer_bytes(&first) + moe_packer_bytes(&down);
+    sizes->flags = MOE_SIZES_IN_PLACE | MOE_SIZES_PACKS_ON_DEVICE;
     sizes->workspace_bytes =
         batch_workspace_bytes(config, tokens) + batch_sort_bytes(config, tokens) + carve(&e, tokens, 0, &unused);
 }
@@ -165,6 +193,7 @@ static moe_status load_kernels(const fp8_experts *e, moe_error *error)
     cuda_queue queue = cuda_begin(e->config->device->index, NULL, false);
     cuda_load(&queue, fp8_quantize_kernel(e->config->dtype), 0);
     cuda_load(&queue, fp8_quantize_kernel(MOE_F32), 0);
+    cuda_load(&queue, fp8_codes_kernel(), 0);
     const uint32_t gemv_bytes = (uint32_t)e->config->device->shared_memory_bytes - GEMV_STATIC_BYTES;
     cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, false), gemv_bytes);
     cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, true), gemv_bytes);
@@ -176,16 +205,27 @@ static moe_status load_kernels(const fp8_experts *e, moe_error *error)
     return status;
 }
 
+static moe_status load_matrix(fp8_matrix *m, moe_source *source, moe_error *error)
+{
+    m->scales_by_row = m->scales_by_row && !(cuda_host->rows_share_scales(source, m->roles[0], FP8_HALF_ROWS) &&
+                                             cuda_host->rows_share_scales(source, m->roles[1], FP8_HALF_ROWS));
+    const moe_packer packer = describe_packer(m);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    m->weights = arrays[FP8_WEIGHTS];
+    m->row_scales = arrays[FP8_ROW_SCALES];
+    m->biases = arrays[FP8_BIASES];
+    m->input_scales = arrays[FP8_INPUT_SCALES];
+    return MOE_OK;
+}
+
 moe_status fp8_experts_prepare(const moe_op_config *config, moe_source *source, fp8_experts *e, moe_error *error)
 {
     *e = describe_experts(config);
-    const bool biased = (config->needs & MOE_NEEDS_BIAS) != 0;
-    moe_status status = fp8_pack(&e->first, routing_experts(&e->routing), biased, source, error);
-    if (status == MOE_OK)
-        status = fp8_pack(&e->down, routing_experts(&e->routing), biased, source, error);
-    if (status == MOE_OK)
-        status = routing_prepare(config, source, &e->routing, error);
-    return status == MOE_OK ? load_kernels(e, error) : status;
+    MOE_TRY(load_matrix(&e->first, source, error));
+    MOE_TRY(load_matrix(&e->down, source, error));
+    MOE_TRY(routing_prepare(config, source, &e->routing, error));
+    return load_kernels(e, error);
 }
 
 /* ---- Run ---- */
@@ -230,10 +270,20 @@ static fp8_epilogue first_epilogue(const moe_activation *activation)
     return activation->function == MOE_RELU2 ? FP8_RELU2 : FP8_UNGATED;
 }
 
-/* Leaves its GEMM in `args` if the same launch can go on to `down`. */
-static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gemm_args *args)
+static void stage_input(const fp8_experts *e, batch *b, const buffers *at, const moe_op_args *run)
 {
-    const moe_activation *activation = &e->config->experts->activation;
+    if (run->input_codes) {
+        const fp8_codes_args given = {.codes = run->input_codes,
+                                      .scales = run->input_scales,
+                                      .layout = run->input_scale_layout,
+                                      .global_scale = run->input_global_scale,
+                                      .first_token = b->first_token,
+                                      .run_tokens = run->num_tokens,
+                                      .output = at->input,
+                                      .cols = e->first.cols};
+        cuda_launch(&b->queue, fp8_codes_kernel(), (cuda_shape){{b->routing.tokens}, FP8_QUANTIZE_THREADS, 0}, &given);
+        return;
+    }
     const bool by_expert = at->input.stored_scale != NULL;
     const fp8_quantize_args input = {.input = b->input,
                                      .totals = by_expert ? b->sorted.totals : NULL,
@@ -242,8 +292,13 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gem
                                      .output = at->input,
                                      .cols = e->first.cols};
     quantize(b, e->config->dtype, &input);
+}
 
-    add_gemm(args, &e->first, by_expert ? NULL : b->sorted.token,
+/* Leaves its GEMM in `args` if the same launch can go on to `down`. */
+static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gemm_args *args)
+{
+    const moe_activation *activation = &e->config->experts->activation;
+    add_gemm(args, &e->first, at->input.stored_scale ? NULL : b->sorted.token,
              (fp8_operands){.input = at->input,
                             .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
                             .epilogue = first_epilogue(activation)});
@@ -257,7 +312,7 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gem
 }
 
 /* In fp16 a row is weighted before it is rounded, so that it fits wherever the sum will. */
-static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, uintptr_t workspace)
+static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, const moe_op_args *run, uintptr_t workspace)
 {
     const uint32_t tiles = e->first.tiles, tile_bytes = e->first.chunks * fp8_chunk_bytes(&e->first);
     b->tiling = (tiling){e->config->device->compute_units, FP8_TILE_TOKENS, FP8_WARPGROUP_TOKENS};
@@ -269,6 +324,7 @@ static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, uintpt
                           .product_stride = e->down.tiles * PIPELINE_TILE_ROWS,
                           .plain_silu = activation->function == MOE_SILU && !(e->config->needs & MOE_NEEDS_CLAMPS),
                           .glu = glu_of(activation)};
+    stage_input(e, b, at, run);
     run_first(e, b, at, &args);
     const fp8_operands down = {.input = at->activated,
                                .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
@@ -291,7 +347,7 @@ static void multiply_vectors(batch *b, const fp8_matrix *m, fp8_gemv_args args)
     args.chunk_bytes = fp8_chunk_bytes(m);
     args.groups = m->groups;
     args.scales_by_row = m->scales_by_row;
-    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sum_slots), &args.plan);
+    batch_gemv(b, fp8_gemv_kernel(b->config->dtype, (int)args.plan.sums_pairs), &args.plan);
 }
 
 static void run_few_tokens(const fp8_experts *e, batch *b, const buffers *at)
@@ -306,7 +362,7 @@ static void run_few_tokens(const fp8_experts *e, batch *b, const buffers *at)
                                      .epilogue = first_epilogue(activation),
                                      .glu = glu_of(activation)});
     multiply_vectors(b, &e->down,
-                     (fp8_gemv_args){.plan = {.input = {at->unrounded, 4 * width, 4 * width}, .sum_slots = 1},
+                     (fp8_gemv_args){.plan = {.input = {at->unrounded, 4 * width, 4 * width}, .sums_pairs = 1},
                                      .rule = at->activated,
                                      .output = b->output,
                                      .cols = hidden,
@@ -316,9 +372,10 @@ static void run_few_tokens(const fp8_experts *e, batch *b, const buffers *at)
 /* The matrix-vector kernels copy their input 16 bytes at a time. */
 static bool prefers_gemv(const fp8_experts *e, uint32_t tokens)
 {
+    const double slowness = 0.97; /* fitted to where the two paths cross on an H100 */
     return e->first.cols % 8 == 0 && e->down.cols % 4 == 0 &&
-           batch_prefers_gemv(e->config, tokens, expert_bytes(&e->first, false) + expert_bytes(&e->down, false),
-                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, 0.97);
+           batch_prefers_gemv(e->config, tokens, weight_bytes(&e->first) + weight_bytes(&e->down),
+                              FP8_GEMV_STAGES * FP8_GEMV_STAGE_BYTES, slowness);
 }
 
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)
@@ -328,10 +385,10 @@ moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_er
     while (batch_next(&b, args, e->batch_limit, &workspace)) {
         buffers at;
         workspace = carve(e, b.routing.tokens, workspace, &at);
-        if (prefers_gemv(e, b.routing.tokens))
+        if (!args->input_codes && prefers_gemv(e, b.routing.tokens))
             run_few_tokens(e, &b, &at);
         else
-            run_sorted(e, &b, &at, workspace);
+            run_sorted(e, &b, &at, args, workspace);
     }
     return cuda_end(&b.queue, "launching the kernels of cuda_fp8", error);
 }

@@ -6,6 +6,7 @@
 #include "cuda_fp8/kernels.h"
 
 typedef struct fp8_matrix {
+    const moe_op_config *config;
     moe_role roles[2]; /* of a tile's halves */
     const moe_format *formats[2];
     uint32_t rows, cols; /* of each source matrix */
@@ -35,8 +36,5 @@ const char *fp8_experts_probe(const moe_op_config *config, moe_error *reason);
 void fp8_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
 moe_status fp8_experts_prepare(const moe_op_config *config, moe_source *source, fp8_experts *e, moe_error *error);
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error);
-
-/* Settles scales_by_row, and puts the matrix of every expert on the device. */
-moe_status fp8_pack(fp8_matrix *m, uint32_t experts, bool biased, moe_source *source, moe_error *error);
 
 #endif

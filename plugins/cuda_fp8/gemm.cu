@@ -1,4 +1,4 @@
-// fp8_gemm: FP8 tokens times FP8 weights on wgmma, for sorted rows. Hopper only.
+// grouped_gemm_w8a8_sm90: FP8 tokens times FP8 weights on wgmma, for sorted rows. Hopper only.
 //
 // A tile is 128 tokens x 256 weight rows x 128 columns. The tokens are the A operand, 64 to a warpgroup, so a thread
 // has two tokens and needs only their two scales, and four lanes have all of a group to requantize.
@@ -8,7 +8,8 @@ namespace
 {
 
 template <int Groups, bool ByRow>
-__global__ __launch_bounds__(PIPELINE_THREADS, 1) void fp8_gemm(const __grid_constant__ fp8_gemm_args args)
+__global__ __launch_bounds__(PIPELINE_THREADS,
+                             1) void grouped_gemm_w8a8_sm90(const __grid_constant__ fp8_gemm_args args)
 {
 #if MOE_HOPPER
     fp8_ring r(args.pipeline);
@@ -44,7 +45,7 @@ __global__ __launch_bounds__(PIPELINE_THREADS, 1) void fp8_gemm(const __grid_con
 
 const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row)
 {
-    void (*const kernels[2][2])(fp8_gemm_args) = {{fp8_gemm<1, false>, fp8_gemm<1, true>},
-                                                  {fp8_gemm<2, false>, fp8_gemm<2, true>}};
+    void (*const kernels[2][2])(fp8_gemm_args) = {{grouped_gemm_w8a8_sm90<1, false>, grouped_gemm_w8a8_sm90<1, true>},
+                                                  {grouped_gemm_w8a8_sm90<2, false>, grouped_gemm_w8a8_sm90<2, true>}};
     return reinterpret_cast<const void *>(kernels[groups - 1][scales_by_row != 0]);
 }

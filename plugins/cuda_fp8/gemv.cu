@@ -1,4 +1,5 @@
-// fp8_gemv: the matrix-vector kernel of common/cuda/gemv.h for FP8 weights. A unit is 8 rows of each half of a tile.
+// grouped_gemv_w8a8_sm90: the matrix-vector kernel of common/cuda/gemv.h for FP8 weights. A unit is 8 rows of each half
+// of a tile.
 //
 // Each warp quantizes its own chunks of the token, four values a lane. Codes are multiplied as fp16, which holds them
 // exactly. A lane takes 16 neighbouring columns of each 64; that shuffles them, but alike for A and B.
@@ -12,11 +13,11 @@ namespace
 #if MOE_HOPPER
 MOE_DEVICE uint2 widen_codes(uint32_t word)
 {
-    uint2 pairs;
+    uint2 words;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(pairs.x), "=r"(pairs.y)
+        : "=r"(words.x), "=r"(words.y)
         : "r"(word));
-    return pairs;
+    return words;
 }
 
 // A stage is the codes, then each lane's scale, then the token. The second launch's token is f32.
@@ -53,7 +54,7 @@ struct stream {
         const uint32_t at =
             (own.expert() * a.plan.tiles + blockIdx.z) * PIPELINE_TILE_ROWS + t % 2 * FP8_HALF_ROWS + output();
         row_scale = a.row_scales ? __ldg(a.row_scales + at) : 1;
-        bias = a.biases && own.part == 0 ? __ldg(a.biases + at) : 0;
+        bias = a.biases && own.split == 0 ? __ldg(a.biases + at) : 0;
     }
 
     MOE_DEVICE uint32_t output() const
@@ -80,9 +81,9 @@ struct stream {
             token.fetch(stage + token_at + task.lane * 16, chunk, chunk * token_bytes);
     }
 
-    static MOE_DEVICE float4 unpack_4(uint2 pairs)
+    static MOE_DEVICE float4 unpack_4(uint2 words)
     {
-        const float2 low = T::unpack(pairs.x), high = T::unpack(pairs.y);
+        const float2 low = T::unpack(words.x), high = T::unpack(words.y);
         return {low.x, low.y, high.x, high.y};
     }
 
@@ -107,7 +108,7 @@ struct stream {
         if (task.lane == 0)
             of_warps[task.warp] = largest;
         __syncthreads();
-        largest = task.lane < args.plan.parts ? of_warps[task.warp - task.part + task.lane] : 0;
+        largest = task.lane < args.plan.splits ? of_warps[task.warp - task.split + task.lane] : 0;
         token_scale = scale_for(args.rule, __uint_as_float(__reduce_max_sync(all_lanes, largest)));
     }
 
@@ -166,14 +167,15 @@ struct stream {
     MOE_DEVICE float total() const
     {
         const float both = (sum + __shfl_xor_sync(all_lanes, sum, 2)) * row_scale;
-        return Second ? (both + bias) * task.slot.output_weight : both * task.slot.input_weight + bias;
+        return Second ? (both + bias) * task.pair.output_weight : both * task.pair.input_weight + bias;
     }
 };
 #endif
 
 // This fits gemv_registers unasked. Given that limit, ptxas would spill.
 template <typename T, bool Second>
-__global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_constant__ fp8_gemv_args args)
+__global__ __launch_bounds__(32 *
+                             GEMV_MAX_WARPS) void grouped_gemv_w8a8_sm90(const __grid_constant__ fp8_gemv_args args)
 {
 #if MOE_HOPPER
     extern __shared__ __align__(16) uint8_t shared[];
@@ -207,7 +209,7 @@ __global__ __launch_bounds__(32 * GEMV_MAX_WARPS) void fp8_gemv(const __grid_con
 template <typename T>
 const void *kernel_of(bool second)
 {
-    return reinterpret_cast<const void *>(second ? fp8_gemv<T, true> : fp8_gemv<T, false>);
+    return reinterpret_cast<const void *>(second ? grouped_gemv_w8a8_sm90<T, true> : grouped_gemv_w8a8_sm90<T, false>);
 }
 
 } // namespace

@@ -12,6 +12,7 @@
 
 #include "common/cuda/gemv.h"
 #include "common/cuda/glu.h"
+#include "moe/plugin.h"
 
 #ifdef __CUDACC__
 #define MOE_FP8_FUNCTION __host__ __device__ static inline
@@ -34,6 +35,7 @@ enum {
         FP8_TILE_TOKENS * PIPELINE_TOKEN_BYTES + FP8_CODE_BYTES + FP8_MAX_SCALE_BYTES + FP8_TOKEN_SCALE_BYTES + 1024,
     FP8_STAGES = 4,
     FP8_QUANTIZE_THREADS = 256,
+    FP8_PACK_THREADS = PIPELINE_TILE_ROWS,
     FP8_GEMV_UNITS = FP8_HALF_ROWS / 8,
     FP8_GEMV_CODE_BYTES = FP8_CODE_BYTES / FP8_GEMV_UNITS,
     FP8_GEMV_SCALE_BYTES = 32 * 4,
@@ -115,10 +117,42 @@ typedef struct fp8_quantize_args {
     uint32_t cols;
 } fp8_quantize_args;
 
+/* The input as the host has quantized it. Launch with a block for each token. */
+typedef struct fp8_codes_args {
+    const uint8_t *codes; /* this and the next: of the whole run */
+    const void *scales;
+    moe_scale_layout layout;
+    float global_scale;
+    uint32_t first_token, run_tokens;
+    fp8_rows output;
+    uint32_t cols;
+} fp8_codes_args;
+
+/* A slot's arrays. */
+enum {
+    FP8_WEIGHTS,
+    FP8_ROW_SCALES,
+    FP8_BIASES,
+    FP8_INPUT_SCALES
+};
+
+/* Launch with chunks x tiles x slots. */
+typedef struct fp8_pack_args {
+    moe_device_tiles tiles;
+    uint32_t slot_tiles;
+    uint32_t num_roles;
+    uint32_t block_cols[2]; /* of the formats of a tile's halves */
+    uint32_t chunk_bytes;
+    uint32_t groups;
+    uint32_t scales_by_row;
+} fp8_pack_args;
+
 /* `groups` is the number of scales along a chunk: 1 or 2. */
 const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row);
 const void *fp8_gemv_kernel(moe_dtype type, int second);
 const void *fp8_quantize_kernel(moe_dtype input_type);
+const void *fp8_codes_kernel(void);
+const void *fp8_pack_kernel(void);
 
 MOE_END_DECLS
 

@@ -1,5 +1,5 @@
-// The mainloop of fp8_gemm. The tensor cores add FP8 products with fewer bits than fp32 has. So each group of columns
-// is summed apart, then scaled and added in fp32, while the other warpgroup has the tensor cores.
+// The mainloop of grouped_gemm_w8a8_sm90. The tensor cores add FP8 products with fewer bits than fp32 has. So each
+// group of columns is summed apart, then scaled and added in fp32, while the other warpgroup has the tensor cores.
 #pragma once
 
 #include "cuda_fp8/stage.cuh"

@@ -74,7 +74,32 @@ __global__ __launch_bounds__(FP8_QUANTIZE_THREADS) void quantize_rows(const __gr
         wait_for_previous_kernel();
 }
 
+// Pads the host's codes to whole chunks, and puts their scales in rows. It runs beside the sort, as quantize_rows does.
+__global__ __launch_bounds__(FP8_QUANTIZE_THREADS) void copy_codes(const __grid_constant__ fp8_codes_args args)
+{
+    let_next_kernel_start();
+    const fp8_rows &out = args.output;
+    const uint32_t row = blockIdx.x, token = args.first_token + row;
+    const uint8_t *from = args.codes + static_cast<uint64_t>(token) * args.cols;
+    uint8_t *to = out.codes + row * out.stride;
+    const uint32_t whole = args.cols % 16 == 0 ? args.cols : 0;
+    for (uint32_t col = 16 * threadIdx.x; col < whole; col += 16 * FP8_QUANTIZE_THREADS)
+        *reinterpret_cast<uint4 *>(to + col) = *reinterpret_cast<const uint4 *>(from + col);
+    for (uint32_t col = whole + threadIdx.x; col < out.stride; col += FP8_QUANTIZE_THREADS)
+        to[col] = col < args.cols ? from[col] : 0;
+    for (uint32_t group = threadIdx.x; group < out.groups; group += FP8_QUANTIZE_THREADS)
+        out.scales[row * out.groups + group] =
+            args.global_scale * moe_fp8_code_scale(args.scales, args.layout, args.run_tokens, args.cols, token, group);
+    if (row == 0)
+        wait_for_previous_kernel();
+}
+
 } // namespace
+
+const void *fp8_codes_kernel(void)
+{
+    return reinterpret_cast<const void *>(copy_codes);
+}
 
 const void *fp8_quantize_kernel(moe_dtype input_type)
 {

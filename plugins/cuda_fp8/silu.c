@@ -13,7 +13,7 @@ moe_status silu_prepare(const moe_op_config *config, silu_op *op, moe_error *err
 {
     cuda_queue queue = cuda_begin(config->device->index, NULL, false);
     *op = (silu_op){.config = config, .kernel = silu_kernel(config->silu_quantize)};
-    op->chained = cuda_load(&queue, op->kernel, 0);
+    op->pdl = cuda_load(&queue, op->kernel, 0);
     /* Loads in flight wait in the L1 cache, so this kernel wants that rather than shared memory. */
     CUDA_TRY(&queue, cudaFuncSetAttribute(op->kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                           cudaSharedmemCarveoutDefault));
@@ -27,7 +27,7 @@ moe_status silu_run(const silu_op *op, const moe_op_args *args, moe_error *error
                             moe_scale_groups(config->scale_layout, moe_silu_groups(config));
     const uint64_t blocks = moe_ceil_div(scales * config->group_size / SILU_THREAD_VALUES, SILU_THREADS);
     const silu_args argument = {args->input, args->output, args->output_scales, args->num_tokens, *config};
-    cuda_queue queue = cuda_begin(op->config->device->index, args->stream, op->chained);
+    cuda_queue queue = cuda_begin(op->config->device->index, args->stream, op->pdl);
     cuda_launch(&queue, op->kernel, (cuda_shape){.blocks = {(uint32_t)blocks}, .threads = SILU_THREADS}, &argument);
     return cuda_end(&queue, "launching SiLU-mul-quantize", error);
 }

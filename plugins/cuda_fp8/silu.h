@@ -7,7 +7,7 @@
 typedef struct silu_op {
     const moe_op_config *config;
     const void *kernel;
-    bool chained;
+    bool pdl;
 } silu_op;
 
 const char *silu_probe(const moe_op_config *config, moe_error *reason);

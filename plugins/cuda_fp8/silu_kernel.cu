@@ -90,7 +90,7 @@ __global__ __launch_bounds__(SILU_THREADS, resident_blocks) void silu_quantize(c
     const uint32_t col = group * Group + threadIdx.x % lanes * run_values;
     const int count = token < args.tokens ? static_cast<int>(config.width - col) : 0;
     const uint64_t row = static_cast<uint64_t>(token) * config.width;
-    join_chain();
+    wait_and_let_next_start();
 
     const run gates = load_run<Aligned>(args.input + 2 * row + col, count);
     const run ups = load_run<Aligned>(args.input + 2 * row + col + config.width, count);

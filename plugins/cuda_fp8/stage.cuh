@@ -1,4 +1,4 @@
-// What a stage of fp8_gemm holds beside its tokens, and how that is filled.
+// What a stage of grouped_gemm_w8a8_sm90 holds beside its tokens, and how that is filled.
 #pragma once
 
 #include "common/cuda/mma.cuh"

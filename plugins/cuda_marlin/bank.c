@@ -1,8 +1,6 @@
 /* From a config to a prepared bank. Probe, measure and prepare all start from describe_bank. */
 #include "cuda_marlin/bank.h"
 
-#include <stdlib.h>
-
 #include "base/numeric.h"
 
 /* CODING_COUNT if there is none. */
@@ -69,7 +67,8 @@ const char *bank_probe(const moe_op_config *config, moe_error *reason)
 static projection describe_projection(const moe_op_config *config, moe_role role, const moe_format *format,
                                       uint32_t rows, uint32_t cols, bool interleaved)
 {
-    projection p = {.role = role,
+    projection p = {.config = config,
+                    .role = role,
                     .interleaved = interleaved,
                     .biased = (config->needs & MOE_NEEDS_BIAS) != 0,
                     .format = *format,
@@ -139,19 +138,44 @@ static bank describe_largest(const moe_op_config *config)
     return describe_bank(config, !(config->needs & MOE_NEEDS_COLUMN_ORDER));
 }
 
-static uint64_t projection_bytes(const bank *b, const projection *p)
+static moe_status pack_tiles(const void *context, const moe_device_tiles *tiles, moe_error *error)
 {
-    const uint64_t order_bytes =
-        b->config->needs & MOE_NEEDS_COLUMN_ORDER && p->role != MOE_ROLE_DOWN ? 4 * p->cols : 0;
-    return routing_experts(&b->routing) * (p->packed.expert_bytes + order_bytes);
+    const projection *p = context;
+    const pack_args args = {.tiles = *tiles,
+                            .packed = p->packed,
+                            .coding = p->coding,
+                            .dtype = p->config->dtype,
+                            .element = p->format.element,
+                            .scale_type = p->format.scale_type,
+                            .interleaved = p->interleaved,
+                            .cols = p->cols,
+                            .block_cols = p->format.block_cols,
+                            .group_cols = p->group_cols,
+                            .groups = p->groups};
+    const uint32_t strips = MOE_MIN(tiles->num_tiles * TILE_STRIPS, p->packed.strips - tiles->first_tile * TILE_STRIPS);
+    return cuda_pack(p->config, pack_kernel(), strips, (uint32_t)moe_ceil_div(p->packed.chunks, PACK_BLOCK_CHUNKS),
+                     PACK_THREADS, &args.tiles, error);
+}
+
+static moe_packer describe_packer(const projection *p)
+{
+    const bool ordered = p->config->needs & MOE_NEEDS_COLUMN_ORDER && p->role != MOE_ROLE_DOWN;
+    const uint32_t roles = p->interleaved ? 2 : 1;
+    return MOE_INIT(moe_packer, .tiles = tile_count(&p->packed),
+                    .arrays = {[PACKED_TILES] = {.slot_bytes = p->packed.expert_bytes},
+                               [PACKED_ORDER] = {.slot_bytes = ordered ? sizeof(int32_t) * p->cols : 0}},
+                    .context = p, .pack_on_device = pack_tiles, .tile_rows = TILE_ROWS / roles, .num_roles = roles,
+                    .roles = {p->role, MOE_ROLE_UP});
 }
 
 void bank_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const bank b = describe_largest(config);
-    sizes->resident_bytes = projection_bytes(&b, &b.last) + routing_bytes(config);
-    for (uint32_t i = 0; i < b.num_first; i++)
-        sizes->resident_bytes += projection_bytes(&b, &b.first[i]);
+    for (uint32_t i = 0; i <= b.num_first; i++) {
+        const moe_packer packer = describe_packer(i < b.num_first ? &b.first[i] : &b.last);
+        sizes->slot_bytes += moe_packer_bytes(&packer);
+    }
+    sizes->flags = MOE_SIZES_IN_PLACE | MOE_SIZES_PACKS_ON_DEVICE;
     const uint32_t tokens = MOE_MIN(num_tokens, b.batch_limit);
     sizes->workspace_bytes =
         batch_workspace_bytes(config, tokens) + batch_sort_bytes(config, tokens) + bank_buffer_bytes(&b, tokens);
@@ -167,6 +191,8 @@ static bool orders_agree(const moe_op_config *config, moe_source *source)
     const moe_experts_config *e = config->experts;
     if (!(config->needs & MOE_NEEDS_COLUMN_ORDER) || !e || e->activation.flags & MOE_ACTIVATION_UNGATED)
         return true;
+    if (config->needs & MOE_NEEDS_MUTABLE)
+        return false;
     for (uint32_t expert = 0; expert < e->num_experts + e->num_shared; expert++) {
         const int32_t *gate = cuda_host->column_order(source, MOE_ROLE_GATE, expert);
         const int32_t *up = cuda_host->column_order(source, MOE_ROLE_UP, expert);
@@ -177,34 +203,14 @@ static bool orders_agree(const moe_op_config *config, moe_source *source)
     return true;
 }
 
-static moe_status upload_orders(projection *p, uint32_t experts, moe_source *source, moe_error *error)
+static moe_status load_projection(projection *p, moe_source *source, moe_error *error)
 {
-    const uint64_t count = (uint64_t)experts * p->cols;
-    int32_t *orders = malloc(count * sizeof *orders);
-    if (!orders)
-        return cuda_host->fail(error, MOE_ERROR_MEMORY, "column orders: out of host memory");
-    for (uint32_t expert = 0; expert < experts; expert++) {
-        const int32_t *order = cuda_host->column_order(source, p->role, expert);
-        for (uint32_t col = 0; col < p->cols; col++)
-            orders[(uint64_t)expert * p->cols + col] = input_column(order, col);
-    }
-    const moe_status status = cuda_keep(source, orders, count * sizeof *orders, (const void **)&p->order, error);
-    free(orders);
-    return status;
-}
-
-static moe_status prepare_projection(const bank *b, projection *p, moe_source *source, moe_error *error)
-{
-    const uint32_t experts = routing_experts(&b->routing);
-    void *memory = NULL;
-    moe_status status =
-        cuda_host->allocate(source, MOE_MEMORY_DEVICE, experts * p->packed.expert_bytes, &memory, error);
-    p->packed.data = memory;
-    if (status == MOE_OK)
-        status = pack_projection(p, b->config->dtype, experts, source, memory, error);
-    if (status == MOE_OK && b->config->needs & MOE_NEEDS_COLUMN_ORDER && p->role != MOE_ROLE_DOWN)
-        status = upload_orders(p, experts, source, error);
-    return status;
+    const moe_packer packer = describe_packer(p);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    p->packed.data = arrays[PACKED_TILES];
+    p->order = arrays[PACKED_ORDER];
+    return MOE_OK;
 }
 
 static moe_status load_kernels(bank *b, moe_error *error)
@@ -219,6 +225,8 @@ static moe_status load_kernels(bank *b, moe_error *error)
         cuda_load(&queue, gemv_kernel(config->dtype, v, 1), shared_bytes);
         cuda_load(&queue, gemv_kernel(config->dtype, v, 2), shared_bytes);
     }
+    if (!b->num_first)
+        cuda_load(&queue, linear_kernel(config->dtype, b->last.variant), shared_bytes);
     cuda_load(&queue, gather_kernel(), 0);
     cuda_load(&queue, activate_kernel(config->dtype), 0);
     return cuda_end(&queue, "loading the kernels of cuda_marlin", error);
@@ -228,8 +236,8 @@ moe_status bank_prepare(const moe_op_config *config, moe_source *source, bank *b
 {
     *b = describe_bank(config, orders_agree(config, source));
     b->batch_limit = describe_largest(config).batch_limit; /* the workspace was sized for this */
-    moe_status status = load_kernels(b, error);
-    for (uint32_t i = 0; i <= b->num_first && status == MOE_OK; i++)
-        status = prepare_projection(b, i < b->num_first ? &b->first[i] : &b->last, source, error);
-    return status == MOE_OK ? routing_prepare(config, source, &b->routing, error) : status;
+    MOE_TRY(load_kernels(b, error));
+    for (uint32_t i = 0; i <= b->num_first; i++)
+        MOE_TRY(load_projection(i < b->num_first ? &b->first[i] : &b->last, source, error));
+    return routing_prepare(config, source, &b->routing, error);
 }

@@ -6,6 +6,7 @@
 #include "cuda_marlin/kernels.h"
 
 typedef struct projection {
+    const moe_op_config *config;
     moe_role role; /* MOE_ROLE_GATE if interleaved */
     bool interleaved;
     bool biased;
@@ -44,25 +45,23 @@ const char *bank_probe(const moe_op_config *config, moe_error *reason);
 void bank_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
 moe_status bank_prepare(const moe_op_config *config, moe_source *source, bank *b, moe_error *error);
 
-/* ---- pack.c ---- */
-
-/* Repacks a projection of all the experts into `to`, which is device memory. */
-moe_status pack_projection(const projection *p, moe_dtype dtype, uint32_t experts, moe_source *source, uint8_t *to,
-                           moe_error *error);
-
 /* ---- tiling.c ---- */
 
-/* Whether the sorted path takes wide_gemm rather than narrow_gemm. */
-bool prefers_wide(const bank *b, uint32_t tokens);
-tiling choose_tiling(const bank *b, bool wide, uint32_t tokens);
+/* Whether the sorted path takes gemm.cuh's kernel for prefill rather than that for decode. */
+bool prefers_prefill(const bank *b, uint32_t tokens);
+tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens);
 
 /* Sets the stages and the burst, given the bytes of a stage. */
-void choose_stages(const bank *b, coding c, bool wide, pipeline_args *pipeline);
+void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipeline);
 
 bool prefers_gemv(const bank *b, uint32_t tokens);
 
 /* How many of a strip's two fragments a block of the second matrix-vector launch takes. */
 uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens);
+
+/* Whether so many tokens take the kernel of linear.cu, and the most warps that its blocks are to have. */
+bool prefers_linear(const bank *b, uint32_t tokens);
+uint32_t choose_linear_warps(const bank *b, uint32_t tokens, uint32_t warp_bytes);
 
 /* ---- run.c ---- */
 
@@ -70,9 +69,9 @@ uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens);
 uint64_t bank_buffer_bytes(const bank *b, uint32_t tokens);
 moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error);
 
-static inline const void *gemm_kernel(moe_dtype type, variant v, bool wide)
+static inline const void *gemm_kernel(moe_dtype type, variant v, bool prefill)
 {
-    return type == MOE_BF16 ? gemm_kernel_bf16(v, wide) : gemm_kernel_fp16(v, wide);
+    return type == MOE_BF16 ? gemm_kernel_bf16(v, prefill) : gemm_kernel_fp16(v, prefill);
 }
 
 #endif

@@ -3,9 +3,10 @@
 // The weights are the A operand and the tokens are N, so an expert with 3 tokens pads to 8, and each job has its own N.
 // A tile is 256 weight rows, a strip for each warp, with fp32 sums. There are two kernels:
 //
-//     wide_gemm      up to 144 tokens on wgmma; before Hopper, up to 64 on mma.sync
-//     narrow_gemm    Hopper only: up to 32 tokens on mma.sync. With so few, the latency of decoding is the limit, and
-//                    this kernel is small enough for two blocks, and so twice the warps, on each multiprocessor.
+//     prefill    up to 144 tokens on wgmma; before Hopper, up to 64 on mma.sync
+//     decode     Hopper only: up to 32 tokens on mma.sync. With so few, the latency of dequantizing is the limit, and
+//     this
+//                kernel is small enough for two blocks, and so twice the warps, on each multiprocessor.
 #pragma once
 
 #include "common/cuda/partials.cuh"
@@ -34,14 +35,14 @@ struct job_sums {
         return {sums[0][4 * n + i], sums[0][4 * n + 2 + i], sums[1][4 * n + i], sums[1][4 * n + 2 + i]};
     }
 
-    MOE_DEVICE float4 *partials(uint32_t part) const
+    MOE_DEVICE float4 *partials(uint32_t split) const
     {
-        return partials_of(args.pipeline, j, part, lane) + warp * args.pipeline.slot_tokens * (STRIP_ROWS / 4);
+        return partials_of(args.pipeline, j, split, lane) + warp * args.pipeline.partial_tokens * (STRIP_ROWS / 4);
     }
 
     MOE_DEVICE void publish() const
     {
-        float4 *to = partials(j.part);
+        float4 *to = partials(j.split);
 #pragma unroll
         for (int i = 0; i < N / 4; i++)
             if (has_token(i / 2 * 8 + i % 2))
@@ -53,7 +54,7 @@ struct job_sums {
     {
         wait_for_partials(args.pipeline, j, warp, lane);
 #pragma unroll(N <= 8 ? 4 : 1)
-        for (uint32_t other = 0; other < j.part; other++) {
+        for (uint32_t other = 0; other < j.split; other++) {
             const float4 *from = partials(other);
 #pragma unroll
             for (int i = 0; i < N / 4; i++) {
@@ -167,20 +168,20 @@ struct job_sums {
 };
 
 // Runs a job with the least N that holds it.
-template <typename T, coding C, int Groups, bool Wide, int N>
+template <typename T, coding C, int Groups, bool Prefill, int N>
 MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j)
 {
-    constexpr int step = gemm_token_unit(MOE_HOPPER, Wide);
-    if constexpr (N < gemm_max_tokens(MOE_HOPPER, Wide)) {
+    constexpr int step = gemm_token_unit(MOE_HOPPER, Prefill);
+    if constexpr (N < gemm_max_tokens(MOE_HOPPER, Prefill)) {
         if (j.rows > N)
-            return run_job<T, C, Groups, Wide, N + step>(args, r, jobs, j);
+            return run_job<T, C, Groups, Prefill, N + step>(args, r, jobs, j);
     }
     uint32_t thread = threadIdx.x;
     pin(thread); // what is derived from it for one N must not hold registers during another
     const uint32_t warp = thread / 32, lane = thread % 32;
     mainloop<T, C, Groups, N> loop(r, args.weights[j.gemm], j, warp, lane);
 #if MOE_HOPPER
-    if constexpr (Wide)
+    if constexpr (Prefill)
         loop.run_by_warpgroup();
     else
 #endif
@@ -188,45 +189,47 @@ MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jo
     job_sums<T, N, MOE_HOPPER ? N - step : 0>{args, jobs.current(), warp, lane, loop.sums, loop.factors}.finish();
 }
 
-template <typename T, coding C, int Groups, bool Wide>
+template <typename T, coding C, int Groups, bool Prefill>
 MOE_DEVICE void run_block(const gemm_args &args)
 {
-    constexpr int max_tokens = gemm_max_tokens(MOE_HOPPER, Wide);
+    constexpr int max_tokens = gemm_max_tokens(MOE_HOPPER, Prefill);
     ring_of<C> r(args.pipeline);
     r.start();
 
     const uint32_t warp = uniform(threadIdx.x / 32);
     if (warp < PIPELINE_WARPS) {
-        take_registers<Wide ? 224 : 96>();
+        take_registers<Prefill ? 224 : 96>();
         job j;
         for (job_list jobs; r.next_job(jobs, j);) {
-            run_job<T, C, Groups, Wide, MOE_HOPPER ? gemm_token_unit(true, Wide) : max_tokens>(args, r, jobs, j);
+            run_job<T, C, Groups, Prefill, MOE_HOPPER ? gemm_token_unit(true, Prefill) : max_tokens>(args, r, jobs, j);
             __syncwarp();
             jobs.mark_stored();
         }
     } else {
-        give_up_registers<Wide ? 56 : 48>();
+        give_up_registers<Prefill ? 56 : 48>();
         feed_ring<max_tokens, weight_loader<C>>(r, args, warp);
     }
 }
 
 template <typename T, coding C, int Groups>
-__global__ __launch_bounds__(PIPELINE_THREADS, 1) void wide_gemm(const __grid_constant__ gemm_args args)
+__global__ __launch_bounds__(PIPELINE_THREADS,
+                             1) void grouped_gemm_wna16_prefill_sm80(const __grid_constant__ gemm_args args)
 {
     run_block<T, C, Groups, true>(args);
 }
 
 template <typename T, coding C, int Groups>
-__global__ __launch_bounds__(PIPELINE_THREADS, 2) void narrow_gemm(const __grid_constant__ gemm_args args)
+__global__ __launch_bounds__(PIPELINE_THREADS,
+                             2) void grouped_gemm_wna16_decode_sm90(const __grid_constant__ gemm_args args)
 {
     if constexpr (MOE_HOPPER)
         run_block<T, C, Groups, false>(args);
 }
 
 template <typename T>
-const void *gemm_kernel_of(variant v, bool wide)
+const void *gemm_kernel_of(variant v, bool prefill)
 {
-    void (*const kernels[2][VARIANT_COUNT])(gemm_args) = {{FOR_EACH_VARIANT(narrow_gemm, T)},
-                                                          {FOR_EACH_VARIANT(wide_gemm, T)}};
-    return reinterpret_cast<const void *>(kernels[wide][v]);
+    void (*const kernels[2][VARIANT_COUNT])(gemm_args) = {{FOR_EACH_VARIANT(grouped_gemm_wna16_decode_sm90, T)},
+                                                          {FOR_EACH_VARIANT(grouped_gemm_wna16_prefill_sm80, T)}};
+    return reinterpret_cast<const void *>(kernels[prefill][v]);
 }

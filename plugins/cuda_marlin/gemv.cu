@@ -1,8 +1,8 @@
-// grouped_gemv: the matrix-vector kernel of common/cuda/gemv.h for packed weights. A unit is a strip, or one of its two
-// fragments where strips would be too few to occupy the device.
+// grouped_gemv_wna16_sm80: the matrix-vector kernel of common/cuda/gemv.h for packed weights. A unit is a strip, or one
+// of its two fragments where strips would be too few to occupy the device.
 #include "common/cuda/gemv.cuh"
 #include "common/cuda/mma.cuh"
-#include "cuda_marlin/decode.cuh"
+#include "cuda_marlin/dequantize.cuh"
 #include "cuda_marlin/epilogue.cuh"
 
 namespace
@@ -90,7 +90,7 @@ struct stream {
         if (unrounded())
             round_token(from + token_at);
         const group_offsets<Groups> groups(C, CHUNK_STEPS, record_bytes);
-        decoder<T, C, Groups> w;
+        dequantizer<T, C, Groups> w;
         w.template load<Fragments>(from + task.lane * 16, from + code_bytes, groups, fragment);
         uint32_t b[2 * CHUNK_STEPS];
         load_matrices(b, from + token_at + task.lane / 8 * 16);
@@ -100,7 +100,7 @@ struct stream {
 #pragma unroll
             for (int f = 0; f < Fragments; f++) {
                 uint32_t a[4];
-                w.decode(a, f, step);
+                w.dequantize(a, f, step);
                 mma<T>(sums[f], a, b + 2 * step);
             }
         }
@@ -108,7 +108,7 @@ struct stream {
 };
 
 template <typename T, coding C, int Groups, int Fragments>
-__global__ __maxnreg__(gemv_registers) void grouped_gemv(const __grid_constant__ gemv_args args)
+__global__ __maxnreg__(gemv_registers) void grouped_gemv_wna16_sm80(const __grid_constant__ gemv_args args)
 {
     extern __shared__ __align__(16) uint8_t shared[];
     const packed_matrix &m = args.weights;
@@ -122,13 +122,13 @@ __global__ __maxnreg__(gemv_registers) void grouped_gemv(const __grid_constant__
         return __ldg(reinterpret_cast<const float *>(s.tile + s.strips * section_at + s.strip * bytes) + index);
     };
     const float factor = own_float(m.factors_at, FACTOR_BYTES, task.lane % 2);
-    const float bias = task.part == 0 && has_biases(&m) ? own_float(m.biases_at, BIAS_BYTES, task.lane) : 0;
+    const float bias = task.split == 0 && has_biases(&m) ? own_float(m.biases_at, BIAS_BYTES, task.lane) : 0;
     task.start(s);
     task.finish(s);
 
-    const bool last = args.plan.sum_slots;
-    const float scale = last ? __uint_as_float((s.exponent - 14) << 23) : task.slot.input_weight;
-    const float weight = last ? task.slot.output_weight : 1;
+    const bool last = args.plan.sums_pairs;
+    const float scale = last ? __uint_as_float((s.exponent - 14) << 23) : task.pair.input_weight;
+    const float weight = last ? task.pair.output_weight : 1;
     const float *first = s.sums[0], *second = s.sums[Fragments - 1];
     const float2 halves = task.lane / 2 % 2 ? float2{second[0], second[2]} : float2{first[0], first[2]};
     const float own = (task.lane % 2 ? halves.y : halves.x) * (factor * scale) + bias;
@@ -149,9 +149,9 @@ __global__ __maxnreg__(gemv_registers) void grouped_gemv(const __grid_constant__
 }
 
 template <typename T, coding C, int Groups>
-constexpr auto by_strip = grouped_gemv<T, C, Groups, 2>;
+constexpr auto by_strip = grouped_gemv_wna16_sm80<T, C, Groups, 2>;
 template <typename T, coding C, int Groups>
-constexpr auto by_fragment = grouped_gemv<T, C, Groups, 1>;
+constexpr auto by_fragment = grouped_gemv_wna16_sm80<T, C, Groups, 1>;
 
 } // namespace
 

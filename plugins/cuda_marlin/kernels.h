@@ -5,6 +5,7 @@
 #include "common/cuda/gemv.h"
 #include "common/cuda/glu.h"
 #include "cuda_marlin/layout.h"
+#include "moe/plugin.h"
 
 MOE_BEGIN_DECLS
 
@@ -51,15 +52,15 @@ enum {
 };
 
 /* The most tokens in a tile. */
-LAYOUT_FUNCTION uint32_t gemm_max_tokens(int hopper, int wide)
+LAYOUT_FUNCTION uint32_t gemm_max_tokens(int hopper, int prefill)
 {
-    return !hopper ? 64 : wide ? (uint32_t)PIPELINE_MAX_TOKENS : 32;
+    return !hopper ? 64 : prefill ? (uint32_t)PIPELINE_MAX_TOKENS : 32;
 }
 
 /* A tile's tokens are padded to a multiple of this. */
-LAYOUT_FUNCTION uint32_t gemm_token_unit(int hopper, int wide)
+LAYOUT_FUNCTION uint32_t gemm_token_unit(int hopper, int prefill)
 {
-    return hopper && wide ? 16 : 8;
+    return hopper && prefill ? 16 : 8;
 }
 
 /* What a stage of the ring holds: see stage.cuh. */
@@ -101,6 +102,47 @@ typedef struct gemv_args {
     uint32_t f32_input; /* for fp16 only */
 } gemv_args;
 
+/* ---- The linear op for a few tokens: linear.cu, with the arguments of a second matrix-vector launch ---- */
+
+enum {
+    LINEAR_STAGES = 2,
+    LINEAR_MAX_WARPS = 16,
+    LINEAR_TOKEN_BYTES = 2 * CHUNK_COLS + 16 /* so that the same columns of eight tokens lie in different banks */
+};
+
+LAYOUT_FUNCTION uint32_t linear_stage_bytes(coding c, uint32_t tokens)
+{
+    return strip_code_bytes(c) + CHUNK_STEPS * strip_group_bytes(c) + (tokens + 7) / 8 * 8 * LINEAR_TOKEN_BYTES;
+}
+
+/* ---- Packing: pack.cu ---- */
+
+enum {
+    PACK_THREADS = 256,
+    PACK_BLOCK_CHUNKS = 64 /* a block for a whole strip of a long row would leave most of the device idle */
+};
+
+/* A slot's arrays. */
+enum {
+    PACKED_TILES,
+    PACKED_ORDER
+};
+
+/* Launch with the tiles' strips x any number of blocks x slots. */
+typedef struct pack_args {
+    moe_device_tiles tiles;
+    packed_matrix packed;
+    coding coding;
+    moe_dtype dtype; /* of the activations */
+    moe_dtype element;
+    moe_dtype scale_type;
+    uint32_t interleaved;
+    uint32_t cols;
+    uint32_t block_cols; /* of the format */
+    uint32_t group_cols; /* this and the next: as packed */
+    uint32_t groups;
+} pack_args;
+
 /* ---- Kernels for the uncommon cases, a block for each row: rows.cu ---- */
 
 enum {
@@ -130,9 +172,11 @@ typedef struct activate_args {
     glu_args glu;
 } activate_args;
 
-const void *gemm_kernel_bf16(variant v, int wide);
-const void *gemm_kernel_fp16(variant v, int wide);
+const void *gemm_kernel_bf16(variant v, int prefill);
+const void *gemm_kernel_fp16(variant v, int prefill);
 const void *gemv_kernel(moe_dtype type, variant v, uint32_t fragments);
+const void *linear_kernel(moe_dtype type, variant v);
+const void *pack_kernel(void);
 const void *gather_kernel(void);
 const void *activate_kernel(moe_dtype type);
 

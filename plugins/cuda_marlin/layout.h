@@ -3,7 +3,7 @@
  * A strip is 32 rows: two 16-row tensor-core fragments, which one warp multiplies. A chunk is 64 columns: four steps
  * of 16. A tile is 8 strips, and the last of a matrix may have fewer. An expert is its tiles in order, and a tile is
  *
- *     codes    [chunk][strip][fragment][piece][lane] 16 bytes, ready to be the A operand: see decode.cuh
+ *     codes    [chunk][strip][fragment][piece][lane] 16 bytes, ready to be the A operand: see dequantize.cuh
  *     groups   [group][strip] the scales of its 32 rows, then their zero points
  *     factors  [strip] 4 floats, of which the first two multiply the sums of the fragments' low and high halves
  *     biases   [strip][32] floats, if there are any
@@ -77,6 +77,12 @@ LAYOUT_FUNCTION uint32_t strip_code_bytes(coding c)
 LAYOUT_FUNCTION uint32_t strip_group_bytes(coding c)
 {
     return STRIP_ROWS * (scale_bytes(c) + zero_bytes(c));
+}
+
+/* Moves the bits under `mask` from one place to another, in each half of a word. */
+LAYOUT_FUNCTION uint32_t move_bits(uint32_t word, int from, int to, uint32_t mask)
+{
+    return (to >= from ? word << (to - from) : word >> (from - to)) & mask * 0x10001 << to;
 }
 
 /* Where an FP4 code for A register `reg` lies in its 16 bits: three magnitude bits and, apart from them, a sign. The

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/mma.cuh"
-#include "cuda_marlin/decode.cuh"
+#include "cuda_marlin/dequantize.cuh"
 #include "cuda_marlin/stage.cuh"
 
 template <typename T, coding C, int Groups, int N>
@@ -13,7 +13,7 @@ struct mainloop {
     const job &j;
     uint32_t warp, lane, codes_at;
     group_offsets<Groups> groups;
-    decoder<T, C, Groups> codes;
+    dequantizer<T, C, Groups> codes;
     float sums[2][N / 2] = {};
     float2 factors;
 
@@ -46,7 +46,7 @@ struct mainloop {
     {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            codes.decode(a[i / 2][i % 2], i % 2, first_step + i / 2);
+            codes.dequantize(a[i / 2][i % 2], i % 2, first_step + i / 2);
     }
 
     MOE_DEVICE void read_factors(uint32_t weights)

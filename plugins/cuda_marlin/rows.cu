@@ -6,7 +6,7 @@ namespace
 
 __global__ __launch_bounds__(ROW_MAX_THREADS) void gather_rows(const __grid_constant__ gather_args args)
 {
-    join_chain();
+    wait_and_let_next_start();
     const uint32_t row = blockIdx.x;
     if (row >= args.sorted.totals->rows)
         return;
@@ -54,11 +54,11 @@ MOE_DEVICE float overflow_scale(const activate_args &args, uint32_t first)
     return __uint_as_float((max(exponent, 127U + 14) - 14) << 23);
 }
 
-// Rows that no slot fills hold anything, and nothing reads what is made of them.
+// Rows that no pair fills hold anything, and nothing reads what is made of them.
 template <typename T>
 __global__ __launch_bounds__(ROW_MAX_THREADS) void activate_rows(const __grid_constant__ activate_args args)
 {
-    join_chain();
+    wait_and_let_next_start();
     const uint32_t first = blockIdx.x * args.stride;
     float inverse = 1;
     if constexpr (!T::is_bf16) {

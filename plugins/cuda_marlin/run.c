@@ -1,6 +1,7 @@
-/* Queues a bank's kernels. The usual chains are
+/* Queues a bank's kernels. The usual sequences are
  *
  *     a few tokens    gemv (gate and up, activated) -> gemv (down, summed)
+ *                     or for a linear op, one launch of its own
  *     more            sort -> gemm (gate and up, activated; then down) -> combine
  *
  * `gather` comes before a GEMM whose input needs reordering or padding. `activate` comes before the GEMM of
@@ -20,7 +21,7 @@ typedef struct run {
     const bank *b;
     batch batch;
     buffers at;
-    bool wide;
+    bool prefill;
 } run;
 
 static uint32_t padded(uint32_t cols)
@@ -33,17 +34,23 @@ static bool activates_apart(const bank *b)
     return b->num_first && (!b->fused || b->config->dtype == MOE_F16);
 }
 
+/* A linear op's rows are its tokens, so its GEMM can write them where they belong, unless they have padding. */
+static bool writes_output(const bank *b)
+{
+    return !b->num_first && b->last.rows % STRIP_ROWS == 0 && !(b->config->needs & MOE_NEEDS_ACCUMULATE);
+}
+
 /* Lays the buffers out from `next`, and returns where they end. */
 static uintptr_t carve(const bank *b, uint32_t tokens, uintptr_t next, buffers *at)
 {
-    const uint64_t rows = (uint64_t)tokens * routing_slots(&b->routing);
+    const uint64_t rows = (uint64_t)tokens * routing_pairs(&b->routing);
     const uint64_t width = b->num_first ? padded(b->last.cols) : 0;
     at->gathered = cuda_take(&next, b->gathers ? 2 * rows * padded(bank_input_cols(b)) : 0);
     for (uint32_t i = 0; i < b->num_first && activates_apart(b); i++)
         at->unrounded[i] = cuda_take(&next, 4 * rows * width);
     at->row_scale = cuda_take(&next, 4 * rows);
     at->activated = cuda_take(&next, 2 * rows * width);
-    at->products = cuda_take(&next, 2 * rows * padded(b->last.rows));
+    at->products = cuda_take(&next, writes_output(b) ? 0 : 2 * rows * padded(b->last.rows));
     return next;
 }
 
@@ -83,7 +90,7 @@ static epilogue last_epilogue(const run *r)
 {
     const bank *b = r->b;
     const bool rescaled = b->num_first && b->config->dtype == MOE_F16;
-    return (epilogue){.output = r->at.products,
+    return (epilogue){.output = writes_output(b) ? r->batch.output : r->at.products,
                       .row_scale = rescaled ? r->at.row_scale : NULL,
                       .row_weight = rescaled ? r->batch.sorted.output_weight : NULL,
                       .stride = padded(b->last.rows),
@@ -139,8 +146,8 @@ static void add_gemm(run *r, gemm_args *args, const projection *p, epilogue e)
 /* Leaves `args` empty, for the next launch. */
 static void launch_gemms(run *r, gemm_args *args, const projection *p)
 {
-    choose_stages(r->b, p->coding, r->wide, &args->pipeline);
-    batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, p->variant, r->wide), &args->pipeline);
+    choose_stages(r->b, p->coding, r->prefill, &args->pipeline);
+    batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, p->variant, r->prefill), &args->pipeline);
     *args = (gemm_args){0};
 }
 
@@ -156,11 +163,34 @@ static void launch_gemv(run *r, const projection *p, epilogue e)
                                .chunks = p->packed.chunks,
                                .stages = gemv_stages(p->coding, fragments),
                                .warp_bytes = gemv_warp_bytes(p->coding, fragments, b->config->dtype),
-                               .sum_slots = last},
+                               .sums_pairs = last},
                       .weights = p->packed,
                       .epilogue = e,
                       .f32_input = f32_input};
     batch_gemv(&r->batch, gemv_kernel(b->config->dtype, p->variant, fragments), &args.plan);
+}
+
+static void launch_linear(run *r)
+{
+    const bank *b = r->b;
+    const projection *p = &b->last;
+    const uint32_t tokens = r->batch.routing.tokens, warp_bytes = LINEAR_STAGES * linear_stage_bytes(p->coding, tokens);
+    const uint32_t split_chunks = (uint32_t)moe_ceil_div(p->packed.chunks, choose_linear_warps(b, tokens, warp_bytes));
+    const gemv_args args = {.plan = {.routing = r->batch.routing,
+                                     .input = input_of(r, p),
+                                     .chunks = p->packed.chunks,
+                                     .warp_bytes = warp_bytes,
+                                     .sums_pairs = 1,
+                                     .splits = (uint32_t)moe_ceil_div(p->packed.chunks, split_chunks),
+                                     .split_chunks = split_chunks,
+                                     .early_stages = LINEAR_STAGES,
+                                     .accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0,
+                                     .trigger = TRIGGER_AT_END},
+                            .weights = p->packed,
+                            .epilogue = {.output = r->batch.output, .stride = p->rows}};
+    const cuda_shape shape = {
+        {tile_strips(&p->packed, 0), 1, tile_count(&p->packed)}, 32 * args.plan.splits, args.plan.splits * warp_bytes};
+    cuda_launch(&r->batch.queue, linear_kernel(b->config->dtype, p->variant), shape, &args);
 }
 
 static void run_few_tokens(run *r)
@@ -175,8 +205,8 @@ static void run_sorted(run *r, uintptr_t workspace)
 {
     const bank *b = r->b;
     const packed_matrix *m = b->num_first ? &b->first[0].packed : &b->last.packed;
-    r->wide = prefers_wide(b, r->batch.routing.tokens);
-    r->batch.tiling = choose_tiling(b, r->wide, r->batch.routing.tokens);
+    r->prefill = prefers_prefill(b, r->batch.routing.tokens);
+    r->batch.tiling = choose_tiling(b, r->prefill, r->batch.routing.tokens);
     batch_sort(&r->batch, workspace,
                (weight_tiles){m->data, m->expert_bytes, tile_strips(m, 0) * m->strip_bytes, tile_count(m)});
     gemm_args args = {0};
@@ -190,7 +220,8 @@ static void run_sorted(run *r, uintptr_t workspace)
     const epilogue last = last_epilogue(r);
     add_gemm(r, &args, &b->last, last);
     launch_gemms(r, &args, &b->last);
-    batch_combine(&r->batch, last.output, last.stride, last.row_weight != NULL);
+    if (!writes_output(b))
+        batch_combine(&r->batch, last.output, last.stride, last.row_weight != NULL);
 }
 
 moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error)
@@ -199,7 +230,9 @@ moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error)
     uintptr_t workspace = 0;
     while (batch_next(&r.batch, args, b->batch_limit, &workspace)) {
         workspace = carve(b, r.batch.routing.tokens, workspace, &r.at);
-        if (prefers_gemv(b, r.batch.routing.tokens))
+        if (prefers_linear(b, r.batch.routing.tokens))
+            launch_linear(&r);
+        else if (prefers_gemv(b, r.batch.routing.tokens))
             run_few_tokens(&r);
         else
             run_sorted(&r, workspace);

@@ -2,39 +2,41 @@
 #include "base/numeric.h"
 #include "cuda_marlin/bank.h"
 
-bool prefers_wide(const bank *b, uint32_t tokens)
+bool prefers_prefill(const bank *b, uint32_t tokens)
 {
-    /* Past this, many experts would need a second narrow tile, and so a second pass over their weights. */
-    const double most_narrow_rows = 24;
+    /* Past this, many experts would need a second decode tile, and so a second pass over their weights. */
+    const double most_decode_rows = 24;
     return !b->hopper || b->config->needs & MOE_NEEDS_BATCH_INVARIANCE ||
-           routing_expert_rows(&b->routing, tokens) > most_narrow_rows;
+           routing_expert_rows(&b->routing, tokens) > most_decode_rows;
 }
 
-tiling choose_tiling(const bank *b, bool wide, uint32_t tokens)
+tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
 {
-    const uint32_t unit = gemm_token_unit(b->hopper, wide);
-    return (tiling){.blocks = b->config->device->compute_units * (wide ? 1 : 2),
-                    .tile_tokens = MOE_MIN((uint32_t)moe_round_up(tokens, unit), gemm_max_tokens(b->hopper, wide)),
+    const uint32_t unit = gemm_token_unit(b->hopper, prefill);
+    return (tiling){.blocks = b->config->device->compute_units * (prefill ? 1 : 2),
+                    .tile_tokens = MOE_MIN((uint32_t)moe_round_up(tokens, unit), gemm_max_tokens(b->hopper, prefill)),
                     .token_unit = unit};
 }
 
 /* About 64 KB of weights in flight for each multiprocessor keep memory busy, and more only lengthens its queues. Memory
  * serves the short chunks of 4-bit weights a little faster in bursts. */
-void choose_stages(const bank *b, coding c, bool wide, pipeline_args *pipeline)
+void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipeline)
 {
     const uint64_t reserved = 1024, shared_bytes = b->config->device->shared_memory_bytes;
-    const uint64_t room = (wide ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
+    const uint64_t room = (prefill ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
     const bool short_chunks = code_bits(c) == 4;
-    const uint32_t wanted = wide ? (short_chunks ? PIPELINE_MAX_STAGES : 4) : (short_chunks ? 6 : 3);
+    const uint32_t wanted = prefill ? (short_chunks ? PIPELINE_MAX_STAGES : 4) : (short_chunks ? 6 : 3);
     pipeline->stages = (uint32_t)MOE_MIN(room / pipeline->stage_bytes, wanted);
-    pipeline->burst = !wide && pipeline->stages == 6 ? 4 : 1;
+    pipeline->burst = !prefill && pipeline->stages == 6 ? 4 : 1;
 }
 
 bool prefers_gemv(const bank *b, uint32_t tokens)
 {
     const projection *p = &b->last;
     const uint32_t fragments = choose_gemv_fragments(b, tokens);
-    const double slowness = p->coding == CODING_FP4 ? 0.92 : 0.88;
+    /* Fitted to where the two paths cross on an H100. FP4 takes more instructions to dequantize. */
+    const double fp4_slowness = 0.92, other_slowness = 0.88;
+    const double slowness = p->coding == CODING_FP4 ? fp4_slowness : other_slowness;
     return !b->gathers && (!b->num_first || b->fused) &&
            batch_prefers_gemv(b->config, tokens, b->first[0].packed.expert_bytes + p->packed.expert_bytes,
                               gemv_warp_bytes(p->coding, fragments, b->config->dtype), slowness);
@@ -43,4 +45,30 @@ bool prefers_gemv(const bank *b, uint32_t tokens)
 uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens)
 {
     return b->last.packed.strips * tokens < b->config->device->compute_units ? 1 : 2;
+}
+
+/* The most strips that a multiprocessor gets. */
+static uint32_t strip_share(const bank *b)
+{
+    return (uint32_t)moe_ceil_div(b->last.packed.strips, b->config->device->compute_units);
+}
+
+/* Each block reads all the tokens. On an H200, the sorted path is faster once a multiprocessor reads more than this of
+ * them, and the matrix-vector kernel is faster for one token. */
+bool prefers_linear(const bank *b, uint32_t tokens)
+{
+    const uint64_t most_token_bytes = 512 << 10;
+    return !b->num_first && !b->gathers && !(b->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && tokens > 1 &&
+           tokens <= GEMV_MAX_TOKENS && 2ULL * strip_share(b) * tokens * b->last.cols <= most_token_bytes;
+}
+
+/* Blocks that share a multiprocessor should all run at once. With over eight tokens, adding up the warps' sums then
+ * costs more than further warps gain. */
+uint32_t choose_linear_warps(const bank *b, uint32_t tokens, uint32_t warp_bytes)
+{
+    const uint32_t few_warps = 4, reserved_bytes = 1024;
+    const uint32_t share = MOE_MIN(strip_share(b), LINEAR_MAX_WARPS / few_warps);
+    const uint32_t wanted = share > 1 && tokens > 8 ? few_warps : LINEAR_MAX_WARPS / share;
+    const uint64_t fitting = (b->config->device->shared_memory_bytes / share - reserved_bytes) / warp_bytes;
+    return (uint32_t)MOE_MAX(MOE_MIN(wanted, fitting), 1);
 }

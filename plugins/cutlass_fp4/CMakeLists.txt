@@ -36,11 +36,11 @@ function(fp4_kernels target archs)
 endfunction()
 
 # All but the entry point, for the tests too.
-add_library(moe_fp4 STATIC experts.c gemms.c pack.c)
+add_library(moe_fp4 STATIC experts.c gemms.c)
 target_link_libraries(moe_fp4 PUBLIC moe_cuda)
 
 set(archs 90 ${blackwells})
-fp4_kernels(moe_fp4_rows "${archs}" activate.cu gather.cu)
+fp4_kernels(moe_fp4_rows "${archs}" activate.cu gather.cu pack.cu)
 fp4_kernels(moe_fp4_hopper 90 gemm_hopper.cu)
 foreach(target moe_fp4_rows moe_fp4_hopper)
   target_link_libraries(${target} PRIVATE moe_headers)

@@ -67,7 +67,8 @@ const char *fp4_experts_probe(const moe_op_config *config, moe_error *reason)
 static fp4_matrix describe_matrix(const moe_op_config *config, const moe_format *format, moe_role first_role,
                                   uint32_t num_roles, uint32_t rows, uint32_t cols)
 {
-    fp4_matrix m = {.weights = {.rows = num_roles * (uint32_t)moe_round_up(rows, FP4_PADDING),
+    fp4_matrix m = {.config = config,
+                    .weights = {.rows = num_roles * (uint32_t)moe_round_up(rows, FP4_PADDING),
                                 .cols = (uint32_t)moe_round_up(cols, FP4_PADDING),
                                 .kind = moe_block_inputs(format)},
                     .first_role = first_role,
@@ -95,7 +96,7 @@ fp4_experts fp4_experts_describe(const moe_op_config *config)
                                  c->intermediate_size, c->hidden_size),
         .down = describe_matrix(config, &c->format.down, MOE_ROLE_DOWN, 1, c->hidden_size, c->intermediate_size)};
     e.batch_limit =
-        batch_limit(config, routing_slots(&e.routing) * (row_bytes(&e.first.weights) + row_bytes(&e.down.weights)));
+        batch_limit(config, routing_pairs(&e.routing) * (row_bytes(&e.first.weights) + row_bytes(&e.down.weights)));
     /* So that the blocks of `gather` can all be resident. */
     e.batch_limit = MOE_MIN(e.batch_limit, config->device->compute_units * (FP4_GATHER_THREADS / MOE_MAX(c->top_k, 1)));
     return e;
@@ -162,7 +163,7 @@ static fp4_gemm_args gemm_args(const fp4_experts *e, const buffers *at, const fp
 /* Lays the buffers out from `next`, and returns where they end. */
 static uintptr_t carve(const fp4_experts *e, uint32_t tokens, uintptr_t next, buffers *at)
 {
-    const uint64_t rows = (uint64_t)tokens * routing_slots(&e->routing);
+    const uint64_t rows = (uint64_t)tokens * routing_pairs(&e->routing);
     *at = (buffers){.num_groups = (uint32_t)MOE_MIN(rows, routing_experts(&e->routing))};
     at->first = take_product(&e->first.weights, rows, at->num_groups, &next);
     at->down = take_product(&e->down.weights, rows, at->num_groups, &next);
@@ -179,21 +180,43 @@ static uintptr_t carve(const fp4_experts *e, uint32_t tokens, uintptr_t next, bu
     return next;
 }
 
-static uint64_t expert_bytes(const fp4_weights *w, bool biased)
+static moe_status pack_tiles(const void *context, const moe_device_tiles *tiles, moe_error *error)
 {
-    return fp4_code_bytes(w) + fp4_scale_bytes(w) + (biased ? sizeof(float) * w->rows : 0);
+    const fp4_matrix *m = context;
+    const moe_expert_format *f = &m->config->experts->format;
+    const fp4_pack_args args = {
+        .tiles = *tiles,
+        .weights = m->weights,
+        .num_roles = m->num_roles,
+        .cols = m->cols,
+        .block_cols = {m->first_role == MOE_ROLE_DOWN ? f->down.block_cols : f->gate.block_cols, f->up.block_cols}};
+    return cuda_pack(m->config, fp4_pack_kernel(), m->weights.cols / FP4_PADDING, tiles->num_tiles * m->num_roles,
+                     FP4_PACK_THREADS, &args.tiles, error);
+}
+
+static moe_packer describe_packer(const fp4_matrix *m)
+{
+    const fp4_weights *w = &m->weights;
+    const uint64_t rows = w->rows;
+    return MOE_INIT(
+        moe_packer, .tiles = w->rows / m->num_roles / FP4_PADDING,
+        .arrays = {[FP4_CODES] = {.slot_bytes = rows * w->cols / 2},
+                   [FP4_SCALES] = {.slot_bytes = rows * moe_block_count(w->kind, w->cols)},
+                   [FP4_BIASES] = {.slot_bytes = m->config->needs & MOE_NEEDS_BIAS ? sizeof(float) * rows : 0},
+                   [FP4_FACTORS] = {.slot_bytes = sizeof(fp4_factors)}},
+        .context = m, .pack_on_device = pack_tiles, .tile_rows = FP4_PADDING, .num_roles = m->num_roles,
+        .roles = {m->first_role, MOE_ROLE_UP});
 }
 
 void fp4_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const fp4_experts e = fp4_experts_describe(config);
-    const bool biased = (config->needs & MOE_NEEDS_BIAS) != 0;
+    const moe_packer first = describe_packer(&e.first), down = describe_packer(&e.down);
     const uint32_t tokens = MOE_MIN(num_tokens, e.batch_limit);
-    const uint64_t each =
-        expert_bytes(&e.first.weights, biased) + expert_bytes(&e.down.weights, biased) + sizeof(fp4_factors);
     buffers unused;
     sizes->quantizes_inputs = 1;
-    sizes->resident_bytes = routing_experts(&e.routing) * each + routing_bytes(config);
+    sizes->slot_bytes = moe_packer_bytes(&first) + moe_packer_bytes(&down);
+    sizes->flags = MOE_SIZES_IN_PLACE | MOE_SIZES_PACKS_ON_DEVICE;
     sizes->workspace_bytes = batch_workspace_bytes(config, tokens) + carve(&e, tokens, 0, &unused);
 }
 
@@ -238,12 +261,25 @@ static moe_status load_kernels(const fp4_experts *e, moe_error *error)
     return loaded == MOE_OK ? status : loaded;
 }
 
+static moe_status load_matrix(fp4_matrix *m, moe_source *source, moe_error *error)
+{
+    const moe_packer packer = describe_packer(m);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    m->weights.codes = arrays[FP4_CODES];
+    m->weights.scales = arrays[FP4_SCALES];
+    m->weights.factors = arrays[FP4_FACTORS];
+    m->biases = arrays[FP4_BIASES];
+    return MOE_OK;
+}
+
 moe_status fp4_experts_prepare(const moe_op_config *config, moe_source *source, fp4_experts *e, moe_error *error)
 {
     *e = fp4_experts_describe(config);
     MOE_TRY(routing_prepare(config, source, &e->routing, error));
     MOE_TRY(load_kernels(e, error));
-    return fp4_pack(e, source, error);
+    MOE_TRY(load_matrix(&e->first, source, error));
+    return load_matrix(&e->down, source, error);
 }
 
 /* ---- Run ---- */
@@ -260,7 +296,6 @@ static void gather(const fp4_experts *e, batch *b, const buffers *at, const moe_
                             .staging = stages ? at->staging : (fp4_staging){0},
                             .first = at->first,
                             .down = at->down,
-                            .factors = e->factors,
                             .input = b->input,
                             .input_cols = e->first.cols,
                             .block_tokens = (uint32_t)moe_ceil_div(r->tokens, e->config->device->compute_units),

@@ -6,6 +6,7 @@
 #include "cutlass_fp4/gemms.h"
 
 typedef struct fp4_matrix {
+    const moe_op_config *config;
     fp4_weights weights;
     moe_role first_role; /* it is this role's matrix, and then that of the next if there are two */
     uint32_t num_roles;
@@ -18,20 +19,8 @@ typedef struct fp4_experts {
     const moe_op_config *config;
     routing routing;
     fp4_matrix first, down;
-    const fp4_factors *factors; /* on the device */
     uint32_t batch_limit;
 } fp4_experts;
-
-/* Of one expert. */
-static inline uint64_t fp4_code_bytes(const fp4_weights *w)
-{
-    return (uint64_t)w->rows * w->cols / 2;
-}
-
-static inline uint64_t fp4_scale_bytes(const fp4_weights *w)
-{
-    return (uint64_t)w->rows * moe_block_count(w->kind, w->cols);
-}
 
 const char *fp4_experts_probe(const moe_op_config *config, moe_error *reason);
 
@@ -41,8 +30,5 @@ fp4_experts fp4_experts_describe(const moe_op_config *config);
 void fp4_experts_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
 moe_status fp4_experts_prepare(const moe_op_config *config, moe_source *source, fp4_experts *e, moe_error *error);
 moe_status fp4_experts_run(const fp4_experts *e, const moe_op_args *args, moe_error *error);
-
-/* Puts the matrices, biases and factors of every expert on the device. */
-moe_status fp4_pack(fp4_experts *e, moe_source *source, moe_error *error);
 
 #endif

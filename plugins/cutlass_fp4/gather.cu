@@ -147,13 +147,13 @@ MOE_DEVICE void copy_run(const fp4_gather_args &args, counters c, const place *p
     second.measure();
     float global_scale = NAN;
     uint32_t source = 0;
-    for (uint32_t slot = 0; slot < r.top_k + r.num_shared; slot++) {
+    for (uint32_t pair = 0; pair < r.top_k + r.num_shared; pair++) {
         place to;
-        if (slot < r.top_k) {
-            to = places[slot];
+        if (pair < r.top_k) {
+            to = places[pair];
         } else {
-            const uint32_t expert = r.num_experts + slot - r.top_k, row = c.next[expert] + token;
-            to = {static_cast<int32_t>(row), row + c.scale_shift[expert], args.factors[expert].input};
+            const uint32_t expert = r.num_experts + pair - r.top_k, row = c.next[expert] + token;
+            to = {static_cast<int32_t>(row), row + c.scale_shift[expert], args.first.weights.factors[expert].input};
         }
         if (to.row < 0)
             continue;
@@ -222,7 +222,7 @@ MOE_DEVICE void gather(const fp4_gather_args &args)
 
     // Reading the ids first brings them to the cache for all blocks. Memory then stays busy during the sort.
     const choice picked = threadIdx.x < tokens * r.top_k
-                              ? read_slot(r, first_token + threadIdx.x / r.top_k, threadIdx.x % r.top_k)
+                              ? read_pair(r, first_token + threadIdx.x / r.top_k, threadIdx.x % r.top_k)
                               : choice{-1, 0, 0};
     prefetch(threadIdx.x / 32);
     prefetch(threadIdx.x / 32 + warps);

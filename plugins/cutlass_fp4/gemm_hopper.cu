@@ -101,7 +101,7 @@ MOE_DEVICE void multiply(const fp4_groups &groups, uint32_t group, fp4_shape sha
 
 // The blocks take the tiles of all groups in turn.
 template <moe_block_kind Kind>
-__global__ __launch_bounds__(threads) void hopper_gemm(const __grid_constant__ fp4_gemm_args args)
+__global__ __launch_bounds__(threads) void grouped_gemm_w4a4_sm90(const __grid_constant__ fp4_gemm_args args)
 {
     const uint32_t warp = threadIdx.x / 32;
     uint32_t tile = blockIdx.x;
@@ -142,5 +142,5 @@ void plan(const fp4_gemm_args *args, fp4_launch *launch)
 
 fp4_gemm fp4_hopper_gemm(moe_block_kind kind)
 {
-    return {FP4_INSTANCE(hopper_gemm, kind), threads, 0, 1, can_implement, workspace_bytes, plan};
+    return {FP4_INSTANCE(grouped_gemm_w4a4_sm90, kind), threads, 0, 1, can_implement, workspace_bytes, plan};
 }

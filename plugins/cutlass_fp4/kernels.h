@@ -11,7 +11,7 @@
 #include "common/cuda/glu.h"
 #include "common/cuda/rows.h"
 #include "cutlass_fp4/gemm.h"
-#include "moe/scales.h"
+#include "moe/plugin.h"
 
 MOE_BEGIN_DECLS
 
@@ -19,21 +19,23 @@ enum {
     FP4_PADDING = 128,   /* rows: a tile of scales. Columns: what the copy engine needs of FP4 beside FP8. */
     FP4_PIECE_COLS = 16, /* that one thread quantizes */
     FP4_GATHER_THREADS = 1024,
-    FP4_ACTIVATE_THREADS = 256
+    FP4_ACTIVATE_THREADS = 256,
+    FP4_PACK_THREADS = 256
 };
+
+/* The global scales of one projection of an expert; 1 where its format has none. */
+typedef struct fp4_factors {
+    float weights[2]; /* of gate and up, or of the one matrix twice */
+    float input;      /* with which its input is quantized */
+} fp4_factors;
 
 /* One projection of every expert. Gate and up are one matrix, gate first. */
 typedef struct fp4_weights {
     const uint8_t *codes, *scales;
+    const fp4_factors *factors;
     uint32_t rows, cols; /* of an expert, padded */
     moe_block_kind kind; /* of its input; the weights have the same blocks */
 } fp4_weights;
-
-/* The global scales of an expert; 1 where its format has none. */
-typedef struct fp4_factors {
-    float gate, up, down;
-    float input, activation; /* with which those two are quantized */
-} fp4_factors;
 
 /* A GEMM's quantized input, and its output. */
 typedef struct fp4_product {
@@ -56,7 +58,7 @@ typedef struct fp4_staging {
     uint8_t *scales;     /* [rows][fp4_staged_bytes]; NULL in an ordinary launch */
     uint32_t *source;    /* for each row of the tiles: the row here that has its scales */
     uint32_t *tile_rows; /* for each tile down: the expert's rows from there on */
-    uint32_t *counts;    /* [blocks][experts]: routed slots, so that a block need count only its own */
+    uint32_t *counts;    /* [blocks][experts]: routed pairs, so that a block need count only its own */
 } fp4_staging;
 
 /* The input as the host has quantized it. */
@@ -68,7 +70,7 @@ typedef struct fp4_codes {
     uint32_t first_token, run_tokens;
 } fp4_codes;
 
-/* Launch with a block for every block_tokens tokens, which have no more routed slots than it has threads, and with 8
+/* Launch with a block for every block_tokens tokens, which have no more routed pairs than it has threads, and with 8
  * bytes of shared memory for each expert. */
 typedef struct fp4_gather_args {
     routing routing;
@@ -77,7 +79,6 @@ typedef struct fp4_gather_args {
     float *sum_weight; /* for each row: its output weight times down's global scales */
     fp4_staging staging;
     fp4_product first, down;
-    const fp4_factors *factors;
     const void *input;
     fp4_codes given;
     uint32_t input_cols;
@@ -99,6 +100,23 @@ typedef struct fp4_activate_args {
     glu_args glu;
 } fp4_activate_args;
 
+/* A slot's arrays. */
+enum {
+    FP4_CODES,
+    FP4_SCALES,
+    FP4_BIASES,
+    FP4_FACTORS
+};
+
+/* Launch with a block for every FP4_PADDING columns x each tile's roles x slots. */
+typedef struct fp4_pack_args {
+    moe_device_tiles tiles;
+    fp4_weights weights;
+    uint32_t num_roles;
+    uint32_t cols;          /* unpadded */
+    uint32_t block_cols[2]; /* of the roles' formats */
+} fp4_pack_args;
+
 MOE_INLINE uint32_t fp4_staged_bytes(moe_block_kind kind, uint32_t cols)
 {
     return (moe_block_count(kind, cols) + 31) / 32 * 32;
@@ -115,6 +133,7 @@ MOE_INLINE fp4_scale_tiles fp4_scale_tiles_of(moe_block_kind kind, uint32_t rows
 const void *fp4_gather_kernel(moe_block_kind kind, moe_dtype type);
 const void *fp4_gather_codes_kernel(moe_block_kind kind);
 const void *fp4_activate_kernel(moe_block_kind kind);
+const void *fp4_pack_kernel(void);
 
 /* What stands in for CUTLASS on sm_90. */
 fp4_gemm fp4_hopper_gemm(moe_block_kind kind);

@@ -9,14 +9,14 @@
 #include "cutlass_fp4/kernels.h"
 
 struct place {
-    int32_t row; // -1 if the slot is skipped
+    int32_t row; // -1 if the pair is skipped
     uint32_t scale_row;
     float global_scale;
 };
 
 // For each expert, in shared memory.
 struct counters {
-    uint32_t *next;        // the row that its next slot gets
+    uint32_t *next;        // the row that its next pair gets
     uint32_t *scale_shift; // from a row to that of its scales
 };
 
@@ -59,7 +59,7 @@ MOE_DEVICE uint32_t group_and_tiles(uint32_t rows)
     return (rows ? 1 << 16 : 0) + (rows + FP4_PADDING - 1) / FP4_PADDING;
 }
 
-// The counters arrive as count_slots leaves them. Returns, for the last thread, the groups that have rows.
+// The counters arrive as count_pairs leaves them. Returns, for the last thread, the groups that have rows.
 MOE_DEVICE uint32_t lay_out_experts(const fp4_gather_args &args, uint32_t experts, counters c)
 {
     const bool writes = blockIdx.x == gridDim.x - 1;
@@ -86,21 +86,22 @@ MOE_DEVICE uint32_t lay_out_experts(const fp4_gather_args &args, uint32_t expert
     return at.x >> 16;
 }
 
-MOE_DEVICE place settle_slot(const fp4_gather_args &args, counters c, uint32_t token, uint32_t slot,
+MOE_DEVICE place settle_pair(const fp4_gather_args &args, counters c, uint32_t token, uint32_t pair,
                              const choice &picked, uint32_t row)
 {
-    write_row(args.routing, args.sorted, token, slot, picked, row);
+    write_row(args.routing, args.sorted, token, pair, picked, row);
     if (picked.expert < 0)
         return {-1, 0, 0};
-    const fp4_factors factors = args.factors[picked.expert];
+    const fp4_factors factors = args.first.weights.factors[picked.expert],
+                      down = args.down.weights.factors[picked.expert];
     const uint32_t scale_row = row + c.scale_shift[picked.expert];
     const float input = picked.input_weight * (args.given.codes ? args.given.global_scale : factors.input);
-    args.rows[row] = {input * factors.gate, input * factors.up, factors.activation, scale_row};
-    args.sum_weight[row] = picked.output_weight * factors.down * factors.activation;
+    args.rows[row] = {input * factors.weights[0], input * factors.weights[1], down.input, scale_row};
+    args.sum_weight[row] = picked.output_weight * down.weights[0] * down.input;
     return {static_cast<int32_t>(row), scale_row, factors.input};
 }
 
-// What count_slots does, but in a cooperative launch: each block counts only its own slots, and adds up the others'.
+// What count_pairs does, but in a cooperative launch: each block counts only its own pairs, and adds up the others'.
 MOE_DEVICE void count_together(const fp4_gather_args &args, counters c, const choice &picked)
 {
     const uint32_t experts = args.routing.num_experts, blocks = gridDim.x;
@@ -130,7 +131,7 @@ MOE_DEVICE void count_together(const fp4_gather_args &args, counters c, const ch
     }
 }
 
-// Thread i has routed slot i of the block's tokens, which it has read as `picked`, and finds its place.
+// Thread i has routed pair i of the block's tokens, which it has read as `picked`, and finds its place.
 MOE_DEVICE void find_places(const fp4_gather_args &args, counters c, uint32_t first_token, uint32_t tokens,
                             const choice &picked, place *places)
 {
@@ -145,7 +146,7 @@ MOE_DEVICE void find_places(const fp4_gather_args &args, counters c, uint32_t fi
     if (args.staging.scales)
         count_together(args, c, picked);
     else
-        count_slots(r, first_token * r.top_k, c.next, c.scale_shift);
+        count_pairs(r, first_token * r.top_k, c.next, c.scale_shift);
     __syncthreads();
     const uint32_t up_to_own = lay_out_experts(args, experts, c);
     if (threadIdx.x == blockDim.x - 1)
@@ -157,12 +158,12 @@ MOE_DEVICE void find_places(const fp4_gather_args &args, counters c, uint32_t fi
     if (threadIdx.x < tokens * r.top_k) {
         const uint32_t row = picked.expert < 0 ? 0 : atomicAdd(c.next + picked.expert, 1);
         places[threadIdx.x] =
-            settle_slot(args, c, first_token + threadIdx.x / r.top_k, threadIdx.x % r.top_k, picked, row);
+            settle_pair(args, c, first_token + threadIdx.x / r.top_k, threadIdx.x % r.top_k, picked, row);
     }
     for (uint32_t i = threadIdx.x; i < tokens * r.num_shared; i += blockDim.x) {
         const uint32_t t = first_token + i / r.num_shared, s = r.top_k + i % r.num_shared;
-        const choice shared = read_slot(r, t, s);
-        settle_slot(args, c, t, s, shared, c.next[shared.expert] + t);
+        const choice shared = read_pair(r, t, s);
+        settle_pair(args, c, t, s, shared, c.next[shared.expert] + t);
     }
     __syncthreads();
 }

@@ -27,35 +27,28 @@ routing routing_describe(const moe_op_config *config)
                      .weight_on_input = (config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
 }
 
-uint64_t routing_bytes(const moe_op_config *config)
-{
-    return config->needs & MOE_NEEDS_EXPERT_MAP ? sizeof(int32_t) * config->experts->num_ids : 0;
-}
-
 moe_status routing_prepare(const moe_op_config *config, moe_source *source, routing *r, moe_error *error)
 {
     cuda_queue queue = cuda_begin(config->device->index, NULL, false);
     cuda_load(&queue, sort_kernel(), 0);
     cuda_load(&queue, combine_kernel(config->dtype), 0);
-    const moe_status status = cuda_end(&queue, "loading the sorting kernels", error);
-    if (status != MOE_OK || routing_bytes(config) == 0)
-        return status;
-    return cuda_keep(source, config->experts->expert_map, routing_bytes(config), (const void **)&r->expert_map, error);
+    MOE_TRY(cuda_end(&queue, "loading the sorting kernels", error));
+    return cuda_host->expert_map(source, &r->expert_map, error);
 }
 
 uint32_t batch_limit(const moe_op_config *config, uint64_t token_bytes)
 {
     const routing r = routing_describe(config);
     const uint64_t by_bytes = MAX_BATCH_BYTES / MOE_MAX(token_bytes, 2ULL * batch_input_cols(config));
-    return (uint32_t)MOE_MAX(MOE_MIN(by_bytes, MAX_BATCH_ROWS / routing_slots(&r)), 1);
+    return (uint32_t)MOE_MAX(MOE_MIN(by_bytes, MAX_BATCH_ROWS / routing_pairs(&r)), 1);
 }
 
 static uintptr_t carve(batch *b, uintptr_t next)
 {
-    const uint64_t rows = (uint64_t)b->routing.tokens * routing_slots(&b->routing);
+    const uint64_t rows = (uint64_t)b->routing.tokens * routing_pairs(&b->routing);
     b->sorted.totals = cuda_take(&next, sizeof(row_totals));
     b->sorted.tiles = cuda_take(&next, (routing_experts(&b->routing) + rows / 8) * sizeof(row_tile));
-    b->sorted.row_of_slot = cuda_take(&next, 4 * rows);
+    b->sorted.row_of_pair = cuda_take(&next, 4 * rows);
     b->sorted.token = cuda_take(&next, 4 * rows);
     b->sorted.expert = cuda_take(&next, 4 * rows);
     b->sorted.input_weight = cuda_take(&next, 4 * rows);
@@ -70,9 +63,9 @@ uint64_t batch_workspace_bytes(const moe_op_config *config, uint32_t tokens)
     return carve(&b, CUDA_ALIGNMENT); /* the most that aligning the workspace can cost */
 }
 
-batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool chained)
+batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool pdl)
 {
-    return (batch){.config = config, .queue = cuda_begin(config->device->index, args->stream, chained), .routing = *r};
+    return (batch){.config = config, .queue = cuda_begin(config->device->index, args->stream, pdl), .routing = *r};
 }
 
 bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *workspace)
@@ -89,7 +82,7 @@ bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *wo
     }
     if (b->config->kind == MOE_OP_EXPERTS && args->shared_weights)
         r->shared_weights = args->shared_weights + first;
-    b->rows = r->tokens * routing_slots(r);
+    b->rows = r->tokens * routing_pairs(r);
     b->input = (const uint16_t *)args->input + first * batch_input_cols(b->config);
     b->output = (uint16_t *)args->output + first * batch_output_cols(b->config);
     *workspace = carve(b, moe_round_up((uintptr_t)args->workspace, CUDA_ALIGNMENT));
@@ -98,10 +91,10 @@ bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *wo
 
 void batch_combine_with(batch *b, const void *kernel, combine_args args)
 {
-    args.row_of_slot = b->sorted.row_of_slot;
+    args.row_of_pair = b->sorted.row_of_pair;
     args.output = b->output;
     args.cols = batch_output_cols(b->config);
-    args.slots = routing_slots(&b->routing);
+    args.pairs = routing_pairs(&b->routing);
     args.accumulate = (b->config->needs & MOE_NEEDS_ACCUMULATE) != 0;
     const uint32_t across = (uint32_t)moe_ceil_div(args.cols, (uint64_t)COMBINE_THREADS * COMBINE_COLS);
     const cuda_shape shape = {{b->routing.tokens, across}, COMBINE_THREADS, 0};

@@ -44,7 +44,7 @@ static inline uint32_t routing_experts(const routing *r)
     return r->num_experts + r->num_shared;
 }
 
-static inline uint32_t routing_slots(const routing *r)
+static inline uint32_t routing_pairs(const routing *r)
 {
     return r->top_k + r->num_shared;
 }
@@ -63,10 +63,7 @@ const char *routing_probe(const moe_experts_config *experts, moe_error *reason);
 /* Without pointers or tokens. A linear op is one shared expert. */
 routing routing_describe(const moe_op_config *config);
 
-/* The device memory that routing_prepare takes. */
-uint64_t routing_bytes(const moe_op_config *config);
-
-/* Uploads the expert map, and loads the kernels that this file launches. */
+/* Finds the expert map, and loads the kernels that this file launches. */
 moe_status routing_prepare(const moe_op_config *config, moe_source *source, routing *r, moe_error *error);
 
 /* The most tokens in a batch, if the caller's own buffers take `token_bytes` for each. */
@@ -76,7 +73,7 @@ uint32_t batch_limit(const moe_op_config *config, uint64_t token_bytes);
 uint64_t batch_workspace_bytes(const moe_op_config *config, uint32_t tokens);
 
 /* Starts before the first batch. End with cuda_end on the queue. */
-batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool chained);
+batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool pdl);
 
 /* Moves on to the next batch of at most `limit` tokens, if there is one. The caller's buffers start at `*workspace`. */
 bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *workspace);
@@ -106,7 +103,7 @@ void batch_multiply(batch *b, const void *kernel, pipeline_args *args);
 bool batch_prefers_gemv(const moe_op_config *config, uint32_t tokens, uint64_t expert_bytes, uint32_t warp_bytes,
                         double slowness);
 
-/* Fills in what `plan` lacks: the caller sets its input, tiles, tile_units, chunks, stages, warp_bytes and sum_slots.
+/* Fills in what `plan` lacks: the caller sets its input, tiles, tile_units, chunks, stages, warp_bytes and sums_pairs.
  * `plan` must be the start of the kernel's argument. */
 void batch_gemv(batch *b, const void *kernel, gemv_plan *plan);
 

@@ -196,9 +196,9 @@ struct chooser {
 #pragma unroll 1
         for (uint32_t candidate = warp; candidate < count; candidate += warps) {
             const uint32_t e = list[candidate];
-            const uint32_t slot = count_greater(order(e), count, [&](uint32_t i) { return order(list[i]); });
-            if (slot < args.top_k && lane == 0)
-                notes.chosen[slot] = e;
+            const uint32_t pair = count_greater(order(e), count, [&](uint32_t i) { return order(list[i]); });
+            if (pair < args.top_k && lane == 0)
+                notes.chosen[pair] = e;
         }
         __syncthreads();
     }
@@ -214,18 +214,18 @@ struct chooser {
         return 1 / warp_sum(total);
     }
 
-    // For the first warp. Lane l has slots l and l + 32.
-    MOE_DEVICE void write_slots() const
+    // For the first warp. Lane l has pairs l and l + 32.
+    MOE_DEVICE void write_pairs() const
     {
-        static_assert(MOE_MAX_TOP_K <= 64, "two slots for each lane");
+        static_assert(MOE_MAX_TOP_K <= 64, "two pairs for each lane");
         const bool mixes = router.scoring == MOE_SCORE_SPARSEMIXER;
         float weights[2] = {};
 #pragma unroll 1
-        for (uint32_t slot = 0; slot < args.top_k && mixes; slot++) {
-            const float weight = sparsemixer_weight(notes.chosen[slot]);
+        for (uint32_t pair = 0; pair < args.top_k && mixes; pair++) {
+            const float weight = sparsemixer_weight(notes.chosen[pair]);
 #pragma unroll
             for (uint32_t i = 0; i < 2; i++)
-                if (slot == lane + 32 * i)
+                if (pair == lane + 32 * i)
                     weights[i] = weight;
         }
 #pragma unroll
@@ -275,5 +275,5 @@ MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const 
     c.list_candidates();
     c.rank_candidates();
     if (threadIdx.x < 32)
-        c.write_slots();
+        c.write_pairs();
 }

@@ -1,4 +1,4 @@
-// output[token] = the weighted sum of the token's rows, in fp32 and in the order of its slots.
+// output[token] = the weighted sum of the token's rows, in fp32 and in the order of its pairs.
 #include "common/cuda/halves.cuh"
 #include "common/cuda/rows.h"
 
@@ -8,12 +8,12 @@ namespace
 template <typename T>
 MOE_DEVICE void add_scaled(float *sums, uint4 values, float weight)
 {
-    const uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
+    const uint32_t words[4] = {values.x, values.y, values.z, values.w};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const float2 pair = T::unpack(pairs[i]);
-        sums[2 * i] += weight * pair.x;
-        sums[2 * i + 1] += weight * pair.y;
+        const float2 two = T::unpack(words[i]);
+        sums[2 * i] += weight * two.x;
+        sums[2 * i + 1] += weight * two.y;
     }
 }
 
@@ -55,18 +55,18 @@ __global__ __launch_bounds__(COMBINE_THREADS) void combine_rows(const __grid_con
 {
     constexpr uint32_t batch = 8;
     const uint32_t col = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * COMBINE_COLS;
-    const int32_t *row_of_slot = args.row_of_slot + blockIdx.x * args.slots;
+    const int32_t *row_of_pair = args.row_of_pair + blockIdx.x * args.pairs;
     const uint16_t *from = static_cast<const uint16_t *>(args.rows) + col;
     float sums[COMBINE_COLS] = {};
     let_next_kernel_start();
 
-    for (uint32_t first = 0; first < args.slots; first += batch) {
+    for (uint32_t first = 0; first < args.pairs; first += batch) {
         // No GEMM lets the next kernel start before the sort has ended, so these loads need not wait.
         int32_t rows[batch];
         float weights[batch];
 #pragma unroll
         for (uint32_t i = 0; i < batch; i++)
-            rows[i] = first + i < args.slots && col < args.cols ? __ldcg(row_of_slot + first + i) : -1;
+            rows[i] = first + i < args.pairs && col < args.cols ? __ldcg(row_of_pair + first + i) : -1;
         wait_for_previous_kernel();
 
         // These are read once, and should not push out the last rows of the GEMM, which the L2 cache still has.

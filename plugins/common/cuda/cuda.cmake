@@ -43,7 +43,8 @@ if(MOE_WERROR)
   list(APPEND options -Werror=all-warnings)
 endif()
 
-set(sources batch.c combine.cu device.c gemv.c launch.c pipeline.c rates.cu route.c route.cu sort.cu staging.c)
+set(sources batch.c combine.cu device.c gather_arrays.cu gemv.c launch.c pipeline.c rates.cu route.c route.cu sort.cu
+  staging.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 add_library(moe_cuda STATIC ${sources})
 target_include_directories(moe_cuda PUBLIC ${PROJECT_SOURCE_DIR}/plugins)

@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/numeric.h"
+#include "common/cuda/gather_arrays.h"
 #include "common/cuda/launch.h"
 #include "common/cuda/rates.h"
 #include "common/cuda/staging.h"
@@ -127,11 +129,52 @@ static moe_status download(void *device, void *to, const void *from, uint64_t by
     return cuda_end(&queue, "copying from the GPU", error);
 }
 
-static moe_status wait_for_stream(void *device, moe_error *error)
+static moe_status wait_for_own(void *device, moe_error *error)
 {
     cuda_queue queue = begin(device);
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
     return cuda_end(&queue, "waiting for the GPU", error);
+}
+
+/* Waiting for a stream that is being captured would ruin the capture. */
+static moe_status wait_for(void *device, void *stream, moe_error *error)
+{
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaStreamIsCapturing(stream, &capture));
+    if (capture == cudaStreamCaptureStatusNone)
+        CUDA_TRY(&queue, cudaStreamSynchronize(stream));
+    MOE_TRY(cuda_end(&queue, "waiting for the host's stream", error));
+    if (capture != cudaStreamCaptureStatusNone)
+        return cuda_host->fail(error, MOE_ERROR_ARGUMENT,
+                               "the stream is being captured, but loading or changing a layer has to wait for it");
+    return MOE_OK;
+}
+
+static moe_status copy(void *device, void *to, const void *from, uint64_t bytes, void *stream, moe_error *error)
+{
+    cuda_queue queue = begin(device);
+    CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream));
+    return cuda_end(&queue, "copying within the GPU", error);
+}
+
+static moe_status gather(void *opaque, const moe_gather *list, const moe_gather *on_device, uint32_t count,
+                         uint32_t *flawed, moe_error *error)
+{
+    /* Few gathers of a list are large, so each gets many more blocks than its even share of the device. */
+    const uint32_t blocks_per_multiprocessor = 128, most_gathers = UINT16_MAX;
+    const cuda_device *device = opaque;
+    uint64_t items = 1;
+    for (uint32_t i = 0; i < count; i++)
+        items = MOE_MAX(items, (uint64_t)gather_row_items(&list[i]) * list[i].rows.padded);
+    const uint64_t blocks = MOE_MIN(moe_ceil_div(items, GATHER_THREADS),
+                                    moe_ceil_div(device->multiprocessors * blocks_per_multiprocessor, count));
+    cuda_queue queue = begin(device);
+    for (uint32_t done = 0; done < count; done += most_gathers) {
+        const cuda_shape shape = {{(uint32_t)blocks, MOE_MIN(count - done, most_gathers)}, GATHER_THREADS, 0};
+        cuda_launch(&queue, gather_arrays_kernel(), shape, &(gather_arrays_args){on_device + done, flawed});
+    }
+    return cuda_end(&queue, "reading weights on the GPU", error);
 }
 
 static moe_status record(void *device, moe_work *work, void *context, void **recorded, moe_error *error)
@@ -231,9 +274,12 @@ const moe_device_table cuda_devices = {
     .stream = own_stream,
     .upload = upload,
     .download = download,
-    .wait = wait_for_stream,
+    .wait = wait_for_own,
     .record = record,
     .replay = replay,
     .free_graph = free_graph,
     .measure = measure,
+    .wait_for = wait_for,
+    .copy = copy,
+    .gather = gather,
 };

@@ -28,54 +28,55 @@ struct input_piece {
 // One warp's work. The grid is units x rows x tiles, so that the rows of an expert meet its weights in the L2 cache.
 struct gemv_task {
     const gemv_plan &plan;
-    uint32_t lane, warp, part, token, row;
-    uint32_t begin, end; // chunks; none if the slot is skipped
+    uint32_t lane, warp, split, token, row;
+    uint32_t begin, end; // chunks; none if the pair is skipped
     uint32_t stages;     // their address
-    choice slot;
+    choice pair;
 
     MOE_DEVICE gemv_task(const gemv_plan &p, const void *shared)
         : plan(p), lane(threadIdx.x % 32), warp(uniform(threadIdx.x / 32)),
           stages(shared_address(shared) + warp * p.warp_bytes)
     {
-        const uint32_t slots = p.routing.top_k + p.routing.num_shared, block_row = warp * p.per_part >> 16;
-        part = warp - block_row * p.parts;
-        token = p.sum_slots ? blockIdx.y : blockIdx.y * p.per_slot >> 16;
-        row = p.sum_slots ? token * slots + block_row : blockIdx.y;
-        begin = part * p.part_chunks;
-        end = min(begin + p.part_chunks, p.chunks);
-        if (!p.sum_slots)
+        const uint32_t pairs = p.routing.top_k + p.routing.num_shared, block_row = warp * p.per_split >> 16;
+        split = warp - block_row * p.splits;
+        token = p.sums_pairs ? blockIdx.y : blockIdx.y * p.per_pair >> 16;
+        row = p.sums_pairs ? token * pairs + block_row : blockIdx.y;
+        begin = split * p.split_chunks;
+        end = min(begin + p.split_chunks, p.chunks);
+        if (!p.sums_pairs)
             wait_for_previous_kernel();
         if (p.trigger == TRIGGER_AT_START)
             let_next_kernel_start();
-        slot = read_slot(p.routing, token, row - token * slots);
-        if (slot.expert < 0)
+        pair = read_pair(p.routing, token, row - token * pairs);
+        if (pair.expert < 0)
             end = begin;
     }
 
     MOE_DEVICE uint32_t expert() const
     {
-        return max(slot.expert, 0);
+        return max(pair.expert, 0);
     }
 
     MOE_DEVICE const uint8_t *input() const
     {
-        return static_cast<const uint8_t *>(plan.input.data) + (plan.sum_slots ? row : token) * plan.input.stride_bytes;
+        return static_cast<const uint8_t *>(plan.input.data) +
+               (plan.sums_pairs ? row : token) * plan.input.stride_bytes;
     }
 
     // A Stream has a number of `stages` and their stage_bytes, `fetch` for a chunk's weights or token, and `multiply`.
     template <typename Stream>
     MOE_DEVICE void start(const Stream &s) const
     {
-        if (plan.sum_slots) {
+        if (plan.sums_pairs) {
 #pragma unroll 1
             for (uint32_t i = 0; i < min(plan.early_stages, end - begin); i++)
-                s.fetch(stages + i * Stream::stage_bytes, begin + i, true, false);
+                s.fetch(stages + i * s.stage_bytes, begin + i, true, false);
             wait_for_previous_kernel();
         }
 #pragma unroll 1
         for (uint32_t i = 0; i < Stream::stages; i++) {
             if (begin + i < end)
-                s.fetch(stages + i * Stream::stage_bytes, begin + i, i >= plan.early_stages, true);
+                s.fetch(stages + i * s.stage_bytes, begin + i, i >= plan.early_stages, true);
             commit_copies();
         }
     }
@@ -83,7 +84,7 @@ struct gemv_task {
     template <typename Stream>
     MOE_DEVICE void finish(Stream &s) const
     {
-        const uint32_t last_stage = stages + (Stream::stages - 1) * Stream::stage_bytes;
+        const uint32_t last_stage = stages + (Stream::stages - 1) * s.stage_bytes;
         uint32_t stage = stages;
 #pragma unroll 1
         for (uint32_t next = begin + Stream::stages; next < end + Stream::stages; next++) {
@@ -96,7 +97,7 @@ struct gemv_task {
             else if (plan.trigger == TRIGGER_AFTER_LOADS)
                 let_next_kernel_start();
             commit_copies();
-            stage = stage == last_stage ? stages : stage + Stream::stage_bytes;
+            stage = stage == last_stage ? stages : stage + s.stage_bytes;
         }
         let_next_kernel_start();
     }
@@ -104,7 +105,7 @@ struct gemv_task {
     // Warp 0 gets the sum of each lane's value over the warps.
     MOE_DEVICE float block_sum(float value, uint8_t *shared) const
     {
-        reinterpret_cast<float *>(shared + warp * plan.warp_bytes)[lane] = slot.expert < 0 ? 0 : value;
+        reinterpret_cast<float *>(shared + warp * plan.warp_bytes)[lane] = pair.expert < 0 ? 0 : value;
         __syncthreads();
         float sum = 0;
 #pragma unroll 8

@@ -1,7 +1,7 @@
 /* A layer in two launches, for so few tokens that hardly any share an expert. There is no sort, since each warp reads
- * its own slot, and no separate sum, since a block of the second launch has all of a token's slots.
+ * its own pair, and no separate sum, since a block of the second launch has all of a token's pairs.
  *
- * Row token * slots + slot belongs to that slot. A block makes one unit, a few outputs of a tile of weights: of one row
+ * Row token * pairs + pair belongs to that pair. A block makes one unit, a few outputs of a tile of weights: of one row
  * in the first launch, and of one token in the second. Its warps divide the columns, and add up in a fixed order. */
 #ifndef MOE_CUDA_GEMV_H
 #define MOE_CUDA_GEMV_H
@@ -29,11 +29,11 @@ typedef struct gemv_plan {
     uint32_t chunks;
     uint32_t stages;
     uint32_t warp_bytes; /* of shared memory */
-    uint32_t sum_slots;  /* this is the second launch */
-    uint32_t parts;      /* warps that share one row's columns */
-    uint32_t part_chunks;
-    uint32_t per_part; /* this and the next: 2^16 over the number, rounded up, since divisions are slow */
-    uint32_t per_slot;
+    uint32_t sums_pairs; /* this is the second launch */
+    uint32_t splits;     /* warps that share one row's columns */
+    uint32_t split_chunks;
+    uint32_t per_split; /* this and the next: 2^16 over the number, rounded up, since divisions are slow */
+    uint32_t per_pair;
     uint32_t early_stages; /* that get their weights before the input is ready */
     uint32_t accumulate;
     gemv_trigger trigger;

@@ -39,14 +39,6 @@ const char *cuda_probe_halves(const moe_op_config *config, moe_error *reason)
                              cuda_host->dtype_name(config->dtype));
 }
 
-moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error)
-{
-    void *memory = NULL;
-    const moe_status status = cuda_host->allocate(source, MOE_MEMORY_DEVICE, bytes, &memory, error);
-    *kept = memory;
-    return status == MOE_OK ? cuda_host->upload(source, memory, from, bytes, error) : status;
-}
-
 void *cuda_take(uintptr_t *next, uint64_t bytes)
 {
     const uintptr_t start = *next;
@@ -67,9 +59,9 @@ static bool thread_has_context(void)
     return has_one;
 }
 
-cuda_queue cuda_begin(int device, void *stream, bool chained)
+cuda_queue cuda_begin(int device, void *stream, bool pdl)
 {
-    cuda_queue queue = {.stream = stream, .chained = chained, .caller_device = -1};
+    cuda_queue queue = {.stream = stream, .pdl = pdl, .caller_device = -1};
     int current = device;
     CUDA_TRY(&queue, cudaGetDevice(&current));
     if (current != device) {
@@ -105,7 +97,7 @@ void cuda_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, c
         {.id = cudaLaunchAttributeProgrammaticStreamSerialization, .val.programmaticStreamSerializationAllowed = 1}};
     cudaLaunchConfig_t config = config_of(queue, shape);
     config.attrs = attributes;
-    config.numAttrs = queue->chained;
+    config.numAttrs = queue->pdl;
     if (attribute)
         attributes[config.numAttrs++] = *attribute;
     void *arguments[] = {(void *)argument};
@@ -117,13 +109,21 @@ void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const 
     cuda_launch_with(queue, kernel, shape, NULL, argument);
 }
 
+moe_status cuda_pack(const moe_op_config *config, const void *kernel, uint32_t across, uint32_t down, uint32_t threads,
+                     const moe_device_tiles *argument, moe_error *error)
+{
+    cuda_queue queue = cuda_begin(config->device->index, argument->stream, false);
+    cuda_launch(&queue, kernel, (cuda_shape){{across, down, argument->num_slots}, threads, 0}, argument);
+    return cuda_end(&queue, "packing weights on the GPU", error);
+}
+
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes)
 {
     struct cudaFuncAttributes attributes = {0};
     CUDA_TRY(queue, cudaFuncGetAttributes(&attributes, kernel));
     if (shared_bytes)
         CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes));
-    /* Chained kernels can share a multiprocessor only if they divide its cache alike. */
+    /* Kernels that overlap can share a multiprocessor only if they divide its cache alike. */
     CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                          cudaSharedmemCarveoutMaxShared));
     return attributes.ptxVersion == 90;

@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <stdbool.h>
 
+#include "base/try.h"
 #include "moe/plugin.h"
 
 /* Set by the plugin's entry point. */
@@ -23,9 +24,6 @@ uint32_t cuda_arch(const moe_device_info *device);
 const char *cuda_probe_ampere(const moe_op_config *config, moe_error *reason);
 const char *cuda_probe_halves(const moe_op_config *config, moe_error *reason);
 
-/* Copies host memory into device memory that lives as long as the op. */
-moe_status cuda_keep(moe_source *source, const void *from, uint64_t bytes, const void **kept, moe_error *error);
-
 enum {
     CUDA_ALIGNMENT = 256
 };
@@ -36,13 +34,13 @@ void *cuda_take(uintptr_t *next, uint64_t bytes);
 /* A run of launches on one stream. After a failure the later steps do nothing, and cuda_end reports it. */
 typedef struct cuda_queue {
     cudaStream_t stream;
-    bool chained; /* each kernel may start before the last has ended: see ptx.cuh */
+    bool pdl; /* programmatic dependent launch: each kernel may start before the last has ended */
     cudaError_t result;
     int caller_device; /* to restore; -1 if there is nothing to restore */
 } cuda_queue;
 
 /* Makes the device current on this thread, until cuda_end. */
-cuda_queue cuda_begin(int device, void *stream, bool chained);
+cuda_queue cuda_begin(int device, void *stream, bool pdl);
 moe_status cuda_end(cuda_queue *queue, const char *doing, moe_error *error);
 
 /* Runs a runtime call unless an earlier step failed. */
@@ -61,13 +59,17 @@ void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const 
 void cuda_launch_with(cuda_queue *queue, const void *kernel, cuda_shape shape, const cudaLaunchAttribute *attribute,
                       const void *argument);
 
+/* For pack_on_device: launches `across` x `down` blocks for each slot. `argument` is the start of the kernel's. */
+moe_status cuda_pack(const moe_op_config *config, const void *kernel, uint32_t across, uint32_t down, uint32_t threads,
+                     const moe_device_tiles *argument, moe_error *error);
+
 static inline cudaLaunchAttribute cuda_clusters_of(uint32_t blocks)
 {
     return (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {blocks, 1, 1}};
 }
 
 /* Loads a kernel now, so that no run has to, and lets it have `shared_bytes` of dynamic shared memory if that is not 0.
- * Returns whether the driver chose its Hopper build, which alone uses wgmma and may be chained. */
+ * Returns whether the driver chose its Hopper build, which alone uses wgmma and programmatic dependent launch. */
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes);
 
 #endif

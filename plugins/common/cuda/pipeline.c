@@ -3,21 +3,22 @@
 #include "common/cuda/batch.h"
 
 enum {
-    MAX_PARTIAL_SLOTS = 512,
-    PARTIAL_TOKENS = 192, /* for each multiprocessor */
+    /* These two bound the workspace for split-K: tiles of partial sums, and their tokens for each multiprocessor. */
+    MAX_PARTIAL_TILES = 512,
+    PARTIAL_TOKENS = 192,
     /* The counters are each launch's tickets, a set of flags for each GEMM of a launch, and pipeline_args.finished. */
     FLAGS_AT = 32,
-    SET_FLAGS = MAX_PARTIAL_SLOTS * PIPELINE_WARPS,
+    SET_FLAGS = MAX_PARTIAL_TILES * PIPELINE_WARPS,
     FINISHED_AT = FLAGS_AT + PIPELINE_MAX_GEMMS * SET_FLAGS
 };
 
 enum {
-    FEW_ROWS = 2048,
+    FEW_ROWS = 2048, /* up to here the sort takes small blocks, and leaves the device idle enough to prefetch */
     PREFETCH_BYTES = 64 << 10 /* for each multiprocessor: about what memory delivers while the sort runs */
 };
 
-/* The schedule finds no more parts of an item worth their cost. */
-static uint64_t most_parts(uint64_t chunks)
+/* The schedule finds no more splits of an item worth their cost. */
+static uint64_t most_splits(uint64_t chunks)
 {
     return 1 + (uint64_t)sqrt((double)chunks / 2);
 }
@@ -25,15 +26,15 @@ static uint64_t most_parts(uint64_t chunks)
 /* For one GEMM. */
 static uint64_t partial_floats(const batch *b)
 {
-    const uint64_t by_tokens = MAX_PARTIAL_SLOTS * moe_round_up(b->routing.tokens, 32);
+    const uint64_t by_tokens = MAX_PARTIAL_TILES * moe_round_up(b->routing.tokens, 32);
     const uint64_t by_device = PARTIAL_TOKENS * b->config->device->compute_units;
-    /* No matrix has more rows or columns than this, so a small layer has few parts of few items. */
+    /* No matrix has more rows or columns than this, so a small layer has few splits of few items. */
     const bool linear = b->config->kind == MOE_OP_LINEAR;
     const uint32_t width = linear ? batch_output_cols(b->config) : b->config->experts->intermediate_size;
     const uint64_t side = MOE_MAX(batch_input_cols(b->config), 2 * width);
-    const uint64_t tile_tokens = (uint64_t)b->routing.tokens * routing_slots(&b->routing) +
+    const uint64_t tile_tokens = (uint64_t)b->routing.tokens * routing_pairs(&b->routing) +
                                  (uint64_t)routing_experts(&b->routing) * PIPELINE_MAX_TOKENS;
-    const uint64_t by_layer = tile_tokens * moe_ceil_div(side, PIPELINE_TILE_ROWS) * most_parts(side / 64);
+    const uint64_t by_layer = tile_tokens * moe_ceil_div(side, PIPELINE_TILE_ROWS) * most_splits(side / 64);
     return MOE_MIN(MOE_MIN(by_tokens, by_device), by_layer) * PIPELINE_TILE_ROWS;
 }
 
@@ -59,18 +60,18 @@ uint64_t batch_sort_bytes(const moe_op_config *config, uint32_t tokens)
 void batch_sort(batch *b, uintptr_t workspace, weight_tiles first)
 {
     carve(b, workspace);
-    const uint32_t slots = b->routing.tokens * b->routing.top_k, threads = b->rows <= FEW_ROWS ? 256 : 1024;
-    const uint32_t block_slots = MOE_MIN((uint32_t)moe_round_up(slots / 64 + 1, 128), threads);
+    const uint32_t pairs = b->routing.tokens * b->routing.top_k, threads = b->rows <= FEW_ROWS ? 256 : 1024;
+    const uint32_t block_pairs = MOE_MIN((uint32_t)moe_round_up(pairs / 64 + 1, 128), threads);
     const sort_args args = {.routing = b->routing,
                             .sorted = b->sorted,
                             .tile_rows = b->tiling.tile_tokens,
-                            .blocks = MOE_MAX((uint32_t)moe_ceil_div(slots, block_slots), 1),
-                            .block_slots = block_slots,
+                            .blocks = MOE_MAX((uint32_t)moe_ceil_div(pairs, block_pairs), 1),
+                            .block_pairs = block_pairs,
                             .num_counters = counter_count(b),
                             .counters = b->counters,
                             .weights = first,
                             .prefetch_bytes = MOE_MIN(first.tile_bytes, PREFETCH_BYTES)};
-    const bool prefetches = b->queue.chained && b->rows <= FEW_ROWS;
+    const bool prefetches = b->queue.pdl && b->rows <= FEW_ROWS;
     const uint32_t extra = prefetches ? MOE_MIN(b->config->device->compute_units, b->rows * first.tiles) : 0;
     cuda_launch(&b->queue, sort_kernel(),
                 (cuda_shape){{args.blocks + extra}, threads, 8 * routing_experts(&b->routing)}, &args);
@@ -86,9 +87,9 @@ static void assign_memory(batch *b, pipeline_args *args)
     args->finished = b->counters + FINISHED_AT;
     args->partials = b->partials;
     args->flags = b->counters + FLAGS_AT;
-    args->slot_tokens = MOE_MIN((uint32_t)moe_round_up(b->rows, 16), b->tiling.tile_tokens);
-    const uint64_t slots = partial_floats(b) / PIPELINE_TILE_ROWS / args->slot_tokens;
-    args->partial_slots = (uint32_t)MOE_MIN(slots, MAX_PARTIAL_SLOTS);
+    args->partial_tokens = MOE_MIN((uint32_t)moe_round_up(b->rows, 16), b->tiling.tile_tokens);
+    const uint64_t partials = partial_floats(b) / PIPELINE_TILE_ROWS / args->partial_tokens;
+    args->partial_tiles = (uint32_t)MOE_MIN(partials, MAX_PARTIAL_TILES);
 }
 
 /* Any number of blocks would do the work. This is enough for the most tickets that there can be. */
@@ -97,7 +98,7 @@ static uint32_t blocks_to_launch(const batch *b, const pipeline_args *args)
     const uint64_t row_tiles = MOE_MIN(routing_experts(&b->routing), b->rows) + b->rows / b->tiling.tile_tokens;
     uint64_t tickets = 0;
     for (uint32_t i = 0; i < args->num_gemms; i++)
-        tickets += row_tiles * args->gemms[i].weight_tiles * most_parts(args->gemms[i].chunks);
+        tickets += row_tiles * args->gemms[i].weight_tiles * most_splits(args->gemms[i].chunks);
     return (uint32_t)MOE_MIN(tickets, b->tiling.blocks);
 }
 

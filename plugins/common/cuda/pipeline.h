@@ -15,7 +15,7 @@ enum {
     PIPELINE_MAX_TOKENS = 144,
     PIPELINE_TOKEN_BYTES = 128,
     PIPELINE_MAX_GEMMS = 2,
-    PIPELINE_MAX_PARTS = 32,
+    PIPELINE_MAX_SPLITS = 32,
     PIPELINE_MAX_STAGES = 8,
     PIPELINE_JOBS_BYTES = 1024 /* of shared memory, before the stages */
 };
@@ -42,11 +42,11 @@ typedef struct pipeline_args {
     const row_tile *tiles;
     uint32_t *tickets;  /* a counter, from 0 */
     uint32_t *finished; /* rows times tiles of the first of two GEMMs, from 0: in all, and then of each expert */
-    float *partials;    /* [gemms][partial_slots][slot_tokens * PIPELINE_TILE_ROWS] */
-    uint32_t *flags;    /* [gemms][partial_slots][PIPELINE_WARPS], zero before and after */
+    float *partials;    /* [gemms][partial_tiles][partial_tokens * PIPELINE_TILE_ROWS] */
+    uint32_t *flags;    /* [gemms][partial_tiles][PIPELINE_WARPS], zero before and after */
     uint32_t may_split;
-    uint32_t partial_slots;
-    uint32_t slot_tokens;
+    uint32_t partial_tiles;
+    uint32_t partial_tokens;
     uint32_t tile_tokens;
     uint32_t token_unit; /* an expert's rows are dealt out to its tiles in multiples of this */
     uint32_t stages;

@@ -1,5 +1,5 @@
-// The PTX that the CUDA kernels share: asynchronous copies, barriers and launch chaining. Shared memory is named by its
-// 32-bit address throughout.
+// The PTX that the CUDA kernels share: asynchronous copies, barriers and dependent launch. Shared memory is named by
+// its 32-bit address throughout.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,9 @@
 
 constexpr uint32_t all_lanes = 0xffffffff;
 
-// ---- Launch chaining ----
+// ---- Programmatic dependent launch ----
 // On Hopper a kernel starts while the one before it still runs. It must not touch what that one writes or reads until
-// wait_for_previous_kernel returns, and every kernel must call it, or the chain would break for its successors.
+// wait_for_previous_kernel returns, and every kernel must call it, or its successors could overtake that one.
 
 MOE_DEVICE void wait_for_previous_kernel()
 {
@@ -35,7 +35,7 @@ MOE_DEVICE void let_next_kernel_start()
 }
 
 // In this order, the next kernel may read at once whatever was written before this one.
-MOE_DEVICE void join_chain()
+MOE_DEVICE void wait_and_let_next_start()
 {
     wait_for_previous_kernel();
     let_next_kernel_start();

@@ -1,13 +1,11 @@
 #include "common/cuda/route.h"
 
-#include <stdlib.h>
-
 #include "base/numeric.h"
 
 enum {
     FEW_TOKENS = 256,    /* up to here, small blocks keep more of the GPU busy */
-    AT_ONCE_TOKENS = 32, /* and up to here, one launch does both steps */
-    AT_ONCE_ROWS = 1536, /* whose shared memory this bounds */
+    FUSED_TOKENS = 32,   /* and up to here, one launch does both steps */
+    FUSED_ROWS = 1536,   /* whose shared memory this bounds */
     BATCH_TOKENS = 16384 /* bounds the workspace */
 };
 
@@ -27,15 +25,47 @@ static router_matrix describe_matrix(const moe_op_config *config)
                            .stride = (uint32_t)moe_round_up(route->hidden_size, LOGITS_STEP_COLS)};
 }
 
-static uint64_t matrix_bytes(const router_matrix *m)
+enum {
+    PLANES,
+    BIASES
+};
+
+/* A tile is LOGITS_LARGE_ROWS rows of one plane. Each plane holds what the ones before it rounded away. */
+static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error *error)
 {
-    return sizeof(uint16_t) * m->planes * m->rows * m->stride;
+    const cuda_route *self = context;
+    const moe_route_config *route = self->config->route;
+    const moe_dtype dtype = self->config->dtype;
+    const uint32_t experts = router_rows(route), cols = route->hidden_size;
+    const uint32_t top = tile->index * LOGITS_LARGE_ROWS % self->matrix.rows;
+    const uint32_t plane = tile->index * LOGITS_LARGE_ROWS / self->matrix.rows;
+    float *values = tile->scratch, *biases = tile->to[BIASES];
+    for (uint32_t row = top; row < MOE_MIN(top + LOGITS_LARGE_ROWS, experts + route->shared_gate); row++) {
+        MOE_TRY(cuda_host->read_values(tile->source, row < experts ? MOE_ROLE_ROUTER : MOE_ROLE_SHARED_WEIGHT, 0,
+                                       row < experts ? row : 0, 1, values, error));
+        uint16_t *to = (uint16_t *)tile->to[PLANES] + (size_t)(row - top) * self->matrix.stride;
+        for (uint32_t earlier = 0; earlier < plane; earlier++)
+            for (uint32_t col = 0; col < cols; col++)
+                values[col] -= moe_round_to(dtype, values[col]);
+        MOE_TRY(cuda_host->convert(dtype, to, MOE_F32, values, cols, error));
+    }
+    if (!biases || !route->router)
+        return MOE_OK;
+    if (route->router->flags & MOE_ROUTER_CHOICE_BIAS)
+        MOE_TRY(cuda_host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, biases + experts, error));
+    return cuda_host->read_bias(tile->source, MOE_ROLE_ROUTER, 0, biases, error);
 }
 
-/* One more than is needed, so that a shared gate alone still has some. */
-static uint64_t bias_count(const moe_route_config *route)
+static moe_packer describe_packer(const cuda_route *route)
 {
-    return 2ULL * router_rows(route) + 1;
+    const router_matrix *m = &route->matrix;
+    const uint32_t tiles = m->planes * m->rows / LOGITS_LARGE_ROWS;
+    const uint64_t tile_bytes = sizeof(uint16_t) * LOGITS_LARGE_ROWS * m->stride;
+    /* One more than is needed, so that a shared gate alone still has some. */
+    const uint64_t bias_bytes = sizeof(float) * (2 * router_rows(route->config->route) + 1);
+    return MOE_INIT(moe_packer, .tiles = tiles,
+                    .arrays = {[PLANES] = {tiles * tile_bytes, tile_bytes}, [BIASES] = {bias_bytes, bias_bytes}},
+                    .context = route, .pack = pack_tile, .scratch_bytes = sizeof(float) * m->stride);
 }
 
 const char *cuda_route_probe(const moe_op_config *config, moe_error *reason)
@@ -49,42 +79,10 @@ const char *cuda_route_probe(const moe_op_config *config, moe_error *reason)
 void cuda_route_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const router_matrix m = describe_matrix(config);
-    sizes->resident_bytes = matrix_bytes(&m) + sizeof(float) * bias_count(config->route);
-    const uint64_t packet_bytes = PACKET_BYTES_PER_ROW * AT_ONCE_MAX_PARTS * MOE_MIN(num_tokens, AT_ONCE_TOKENS);
+    const moe_packer packer = describe_packer(&(cuda_route){.config = config, .matrix = m});
+    sizes->slot_bytes = moe_packer_bytes(&packer);
+    const uint64_t packet_bytes = PACKET_BYTES_PER_ROW * FUSED_MAX_SPLITS * MOE_MIN(num_tokens, FUSED_TOKENS);
     sizes->workspace_bytes = m.rows * MOE_MAX(sizeof(float) * MOE_MIN(num_tokens, BATCH_TOKENS), packet_bytes);
-}
-
-static moe_status read_weights(const moe_route_config *route, moe_source *source, float *values, float *biases,
-                               moe_error *error)
-{
-    const uint32_t experts = router_rows(route);
-    moe_status status = MOE_OK;
-    if (route->shared_gate)
-        status = cuda_host->read_values(source, MOE_ROLE_SHARED_WEIGHT, 0, 0, 1,
-                                        values + (uint64_t)experts * route->hidden_size, error);
-    if (status != MOE_OK || !route->router)
-        return status;
-    status = cuda_host->read_values(source, MOE_ROLE_ROUTER, 0, 0, experts, values, error);
-    if (status == MOE_OK)
-        status = cuda_host->read_bias(source, MOE_ROLE_ROUTER, 0, biases, error);
-    if (status == MOE_OK && route->router->flags & MOE_ROUTER_CHOICE_BIAS)
-        status = cuda_host->read_values(source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, biases + experts, error);
-    return status;
-}
-
-/* Each plane holds what the ones before it rounded away. */
-static void fill_planes(const moe_op_config *config, const router_matrix *m, const float *values, uint16_t *planes)
-{
-    const uint32_t rows = router_rows(config->route) + config->route->shared_gate, cols = config->route->hidden_size;
-    for (uint64_t row = 0; row < rows; row++)
-        for (uint64_t col = 0; col < cols; col++) {
-            float left = values[row * cols + col];
-            for (uint64_t plane = 0; plane < m->planes; plane++) {
-                const uint64_t at = (plane * m->rows + row) * m->stride + col;
-                moe_store_float(config->dtype, planes, at, left);
-                left -= moe_load_float(config->dtype, planes, at);
-            }
-        }
 }
 
 static moe_status load_kernels(cuda_route *route, moe_error *error)
@@ -92,44 +90,33 @@ static moe_status load_kernels(cuda_route *route, moe_error *error)
     cuda_queue queue = cuda_begin(route->config->device->index, NULL, false);
     cuda_load(&queue, logits_kernel(route->config->dtype, 0), 0);
     cuda_load(&queue, logits_kernel(route->config->dtype, 1), 0);
-    cuda_load(&queue, at_once_kernel(route->config->dtype), 0);
-    route->chained = cuda_load(&queue, choose_kernel(), 0);
+    cuda_load(&queue, fused_route_kernel(route->config->dtype), 0);
+    route->pdl = cuda_load(&queue, choose_kernel(), 0);
     return cuda_end(&queue, "loading the routing kernels", error);
 }
 
 moe_status cuda_route_prepare(const moe_op_config *config, moe_source *source, cuda_route *route, moe_error *error)
 {
     *route = (cuda_route){.config = config, .matrix = describe_matrix(config)};
-    const uint64_t bytes = matrix_bytes(&route->matrix), num_biases = bias_count(config->route);
-    const uint64_t num_values = (uint64_t)route->matrix.rows * config->route->hidden_size;
-    float *values = calloc(1, sizeof(float) * (num_values + num_biases) + bytes);
-    if (!values)
-        return cuda_host->fail(error, MOE_ERROR_MEMORY, "repacking the router: out of host memory");
-    float *biases = values + num_values;
-    uint16_t *planes = (uint16_t *)(biases + num_biases);
-
-    moe_status status = read_weights(config->route, source, values, biases, error);
-    if (status == MOE_OK) {
-        fill_planes(config, &route->matrix, values, planes);
-        status = cuda_keep(source, planes, bytes, (const void **)&route->matrix.data, error);
-    }
-    if (status == MOE_OK)
-        status = cuda_keep(source, biases, sizeof(float) * num_biases, (const void **)&route->biases, error);
-    free(values);
-    return status == MOE_OK ? load_kernels(route, error) : status;
+    const moe_packer packer = describe_packer(route);
+    void *arrays[MOE_PACKER_ARRAYS];
+    MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    route->matrix.data = arrays[PLANES];
+    route->biases = arrays[BIASES];
+    return load_kernels(route, error);
 }
 
 /* The columns are cut so that each multiprocessor has about one block, and each warp two steps at least. */
-static void launch_at_once(const cuda_route *route, at_once_args args, cuda_queue *queue)
+static void launch_fused(const cuda_route *route, fused_route_args args, cuda_queue *queue)
 {
     const router_matrix *m = &route->matrix;
     const uint32_t whole = (uint32_t)moe_ceil_div(args.logits.tokens, LOGITS_SMALL_TOKENS) * args.row_blocks;
-    const uint32_t most_parts = MOE_MIN(m->stride / (2 * AT_ONCE_WARPS * LOGITS_STEP_COLS), AT_ONCE_MAX_PARTS);
-    args.parts = MOE_MAX(MOE_MIN(route->config->device->compute_units / whole, most_parts), 1);
-    const cuda_shape shape = {{whole * args.parts + args.logits.tokens},
-                              32 * AT_ONCE_WARPS,
-                              CHOOSE_FIXED_BYTES + AT_ONCE_BYTES_PER_ROW * m->rows};
-    cuda_launch(queue, at_once_kernel(route->config->dtype), shape, &args);
+    const uint32_t most_splits = MOE_MIN(m->stride / (2 * FUSED_WARPS * LOGITS_STEP_COLS), FUSED_MAX_SPLITS);
+    args.splits = MOE_MAX(MOE_MIN(route->config->device->compute_units / whole, most_splits), 1);
+    const cuda_shape shape = {{whole * args.splits + args.logits.tokens},
+                              32 * FUSED_WARPS,
+                              CHOOSE_FIXED_BYTES + FUSED_BYTES_PER_ROW * m->rows};
+    cuda_launch(queue, fused_route_kernel(route->config->dtype), shape, &args);
 }
 
 static void launch_batch(const cuda_route *route, const moe_op_args *args, uint64_t first, uint32_t tokens,
@@ -148,9 +135,9 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
                                 .cols = r->hidden_size,
                                 .first_row = begin / block_rows * block_rows};
     const uint32_t row_blocks = (uint32_t)moe_ceil_div(end - logits.first_row, block_rows);
-    if (begin != end && tokens <= MOE_MIN(AT_ONCE_TOKENS, config->device->compute_units / 2) &&
-        route->matrix.rows <= AT_ONCE_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
-        launch_at_once(route, (at_once_args){logits, *choose, args->workspace, .row_blocks = row_blocks}, queue);
+    if (begin != end && tokens <= MOE_MIN(FUSED_TOKENS, config->device->compute_units / 2) &&
+        route->matrix.rows <= FUSED_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
+        launch_fused(route, (fused_route_args){logits, *choose, args->workspace, .row_blocks = row_blocks}, queue);
         return;
     }
     const cuda_shape shape = {
@@ -168,7 +155,7 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
 moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_error *error)
 {
     const moe_route_config *r = route->config->route;
-    cuda_queue queue = cuda_begin(route->config->device->index, args->stream, route->chained);
+    cuda_queue queue = cuda_begin(route->config->device->index, args->stream, route->pdl);
     for (uint64_t first = 0; first < args->num_tokens; first += BATCH_TOKENS) {
         const uint32_t tokens = (uint32_t)MOE_MIN(args->num_tokens - first, BATCH_TOKENS);
         choose_args choose = {.sums = args->workspace,

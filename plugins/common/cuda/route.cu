@@ -1,4 +1,4 @@
-// The router's kernels: router_logits and then choose_experts, or for a few tokens, route_at_once alone.
+// The router's kernels: router_logits and then choose_experts, or for a few tokens, route_fused alone.
 //
 // Logits are fp32. The matrix is small, so operands go straight from memory to the tensor cores. A lane loads 8
 // neighbouring columns of a row at once; that shuffles the columns, but alike for A and B, so the sums are the same.
@@ -83,7 +83,7 @@ MOE_DEVICE void join_and_multiply(float (&sums)[Fragments][Octets][4], const log
     for (uint32_t col = begin; col < m.stride && Fragments == 1; col += col_step)
         asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(top + col),
                      "l"(top + col + 8 * m.stride));
-    join_chain();
+    wait_and_let_next_start();
     if (args.cols % 8 == 0)
         multiply_steps<T, true>(sums, args, row, token, begin, col_step);
     else
@@ -124,31 +124,40 @@ __global__ __launch_bounds__(32 * LOGITS_WARPS,
 __global__ __launch_bounds__(CHOOSE_MAX_THREADS) void choose_experts(const __grid_constant__ choose_args args)
 {
     uint8_t *shared = dynamic_shared_memory();
-    join_chain();
+    wait_and_let_next_start();
     choose_for_token(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, args.biases, shared);
 }
 
-// In route_at_once, a block that multiplies hands its sums to one that chooses in packets: those of rows g and g + 8,
-// and this tag. There is no launch before it that could clear the workspace, so the tag is four NaNs that no arithmetic
-// makes, and whoever reads a packet wipes it.
-constexpr uint2 packet_tag = {0xffd37fa9, 0x7fe5ff97};
+// In route_fused, a block that multiplies hands its sums to one that chooses in packets: those of rows g and g + 8, and
+// a state. No launch before it could clear the workspace, so neither side trusts a packet until it has written it:
+//
+//     the receiver   writes WANTED, waits for SENT, and writes RECEIVED
+//     the sender     writes SENT, and waits for another state. If that is WANTED it was too early, and sends again.
+//
+// Receivers ask long before the sums are ready, and the senders' wait is hidden by the choice.
+enum packet_state : uint32_t {
+    WANTED,
+    SENT,
+    RECEIVED
+};
 
-MOE_DEVICE uint4 *packets_of(const at_once_args &args, uint32_t token, uint32_t part)
+MOE_DEVICE uint4 *packets_of(const fused_route_args &args, uint32_t token, uint32_t split)
 {
-    return static_cast<uint4 *>(args.packets) + (token * args.parts + part) * args.row_blocks * 8;
+    return static_cast<uint4 *>(args.packets) + (token * args.splits + split) * args.row_blocks * 8;
 }
 
 template <typename T>
-MOE_DEVICE void send_sums(const at_once_args &args)
+MOE_DEVICE void send_sums(const fused_route_args &args)
 {
-    __shared__ float2 warp_sums[2][AT_ONCE_WARPS][32];
+    __shared__ float2 warp_sums[2][FUSED_WARPS][32];
     const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
-    const uint32_t part = blockIdx.x % args.parts, row_block = blockIdx.x / args.parts % args.row_blocks;
-    const uint32_t first_token = blockIdx.x / args.parts / args.row_blocks * LOGITS_SMALL_TOKENS;
+    const uint32_t block = blockIdx.x - args.logits.tokens;
+    const uint32_t split = block % args.splits, row_block = block / args.splits % args.row_blocks;
+    const uint32_t first_token = block / args.splits / args.row_blocks * LOGITS_SMALL_TOKENS;
     float sums[1][1][4] = {};
     join_and_multiply<T>(sums, args.logits, args.logits.first_row + row_block * LOGITS_SMALL_ROWS + g, first_token + g,
-                         (part * AT_ONCE_WARPS + warp) * LOGITS_STEP_COLS + 8 * t,
-                         args.parts * AT_ONCE_WARPS * LOGITS_STEP_COLS);
+                         (split * FUSED_WARPS + warp) * LOGITS_STEP_COLS + 8 * t,
+                         args.splits * FUSED_WARPS * LOGITS_STEP_COLS);
     warp_sums[0][warp][lane] = {sums[0][0][0], sums[0][0][2]};
     warp_sums[1][warp][lane] = {sums[0][0][1], sums[0][0][3]};
     __syncthreads();
@@ -158,49 +167,60 @@ MOE_DEVICE void send_sums(const at_once_args &args)
     float2 sum = {0, 0};
     for (const auto &of_warp : warp_sums[warp])
         sum = {sum.x + of_warp[lane].x, sum.y + of_warp[lane].y};
-    store_whole(packets_of(args, token, part) + row_block * 8 + g,
-                {__float_as_uint(sum.x), __float_as_uint(sum.y), packet_tag.x, packet_tag.y});
+    uint4 *place = packets_of(args, token, split) + row_block * 8 + g;
+    const uint4 packet = {__float_as_uint(sum.x), __float_as_uint(sum.y), SENT, 0};
+    store_whole(place, packet);
+    uint32_t state = SENT;
+    while (state == SENT)
+        state = load_whole(place).z;
+    if (state == WANTED)
+        store_whole(place, packet);
 }
 
-// Waits for one packet of each part, and adds them in order.
-MOE_DEVICE float2 receive_sums(const at_once_args &args, uint32_t token, uint32_t index)
+// Waits for one packet of each split, and adds them in order.
+MOE_DEVICE float2 receive_sums(const fused_route_args &args, uint32_t token, uint32_t index)
 {
-    uint4 *places[AT_ONCE_MAX_PARTS], packets[AT_ONCE_MAX_PARTS];
+    uint4 *places[FUSED_MAX_SPLITS], packets[FUSED_MAX_SPLITS];
 #pragma unroll
-    for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++)
-        places[part] = packets_of(args, token, min(part, args.parts - 1)) + index;
+    for (uint32_t split = 0; split < FUSED_MAX_SPLITS; split++)
+        places[split] = packets_of(args, token, min(split, args.splits - 1)) + index;
     for (uint32_t differences = 1; differences != 0;) {
 #pragma unroll
-        for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++)
-            packets[part] = load_whole(places[part]);
+        for (uint32_t split = 0; split < FUSED_MAX_SPLITS; split++)
+            packets[split] = load_whole(places[split]);
         differences = 0;
 #pragma unroll
         for (const uint4 &packet : packets)
-            differences |= (packet.z ^ packet_tag.x) | (packet.w ^ packet_tag.y);
+            differences |= packet.z ^ SENT;
     }
     float2 sum = {0, 0};
 #pragma unroll
-    for (uint32_t part = 0; part < AT_ONCE_MAX_PARTS; part++) {
-        if (part < args.parts)
-            sum = {sum.x + __uint_as_float(packets[part].x), sum.y + __uint_as_float(packets[part].y)};
-        store_whole(places[part], {0, 0, 0, 0});
+    for (uint32_t split = 0; split < FUSED_MAX_SPLITS; split++) {
+        if (split < args.splits) {
+            sum = {sum.x + __uint_as_float(packets[split].x), sum.y + __uint_as_float(packets[split].y)};
+            store_whole(places[split], {0, 0, RECEIVED, 0});
+        }
     }
     return sum;
 }
 
-// The blocks that wait are too few to keep the others from the GPU: route.c allows one for two multiprocessors.
+// The receivers come first, so no sender waits for a block that has yet to start. They are too few to keep the senders
+// from the GPU: route.c allows one for two multiprocessors.
 template <typename T>
-__global__ __maxnreg__(56) void route_at_once(const __grid_constant__ at_once_args args)
+__global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_args args)
 {
-    const uint32_t senders = gridDim.x - args.logits.tokens, token = blockIdx.x - senders,
-                   rows = args.logits.matrix.rows;
-    if (blockIdx.x < senders)
+    const uint32_t token = blockIdx.x, rows = args.logits.matrix.rows;
+    if (token >= args.logits.tokens)
         return send_sums<T>(args);
 
     float *sums = reinterpret_cast<float *>(dynamic_shared_memory()), *biases = sums + rows;
     for (uint32_t i = threadIdx.x; i < 2 * args.choose.experts; i += blockDim.x)
         biases[i] = __ldg(args.choose.biases + i);
-    join_chain();
+    wait_and_let_next_start();
+    for (uint32_t i = threadIdx.x; i < args.row_blocks * 8; i += blockDim.x) {
+        for (uint32_t split = 0; split < args.splits; split++)
+            store_whole(packets_of(args, token, split) + i, {0, 0, WANTED, 0});
+    }
     for (uint32_t i = threadIdx.x; i < args.row_blocks * 8; i += blockDim.x) {
         const float2 sum = receive_sums(args, token, i);
         const uint32_t row = args.logits.first_row + i / 8 * LOGITS_SMALL_ROWS + i % 8;
@@ -230,7 +250,7 @@ const void *choose_kernel(void)
     return reinterpret_cast<const void *>(choose_experts);
 }
 
-const void *at_once_kernel(moe_dtype type)
+const void *fused_route_kernel(moe_dtype type)
 {
-    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_at_once<bf16> : route_at_once<fp16>);
+    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_fused<bf16> : route_fused<fp16>);
 }

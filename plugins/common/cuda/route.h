@@ -9,7 +9,7 @@ typedef struct cuda_route {
     const moe_op_config *config;
     router_matrix matrix;
     const float *biases; /* of the logits, and then for the choice */
-    bool chained;
+    bool pdl;
 } cuda_route;
 
 const char *cuda_route_probe(const moe_op_config *config, moe_error *reason);

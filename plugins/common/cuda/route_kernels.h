@@ -17,9 +17,9 @@ enum {
     CHOOSE_FIXED_BYTES = 1024, /* of shared memory */
     CHOOSE_BYTES_PER_EXPERT = 10,
     CHOOSE_MAX_THREADS = 128,
-    AT_ONCE_WARPS = 16,
-    AT_ONCE_MAX_PARTS = 4,
-    AT_ONCE_BYTES_PER_ROW = CHOOSE_BYTES_PER_EXPERT + 12, /* a sum and two biases */
+    FUSED_WARPS = 16,
+    FUSED_MAX_SPLITS = 4,
+    FUSED_BYTES_PER_ROW = CHOOSE_BYTES_PER_EXPERT + 12, /* a sum and two biases */
     PACKET_BYTES_PER_ROW = 8
 };
 
@@ -56,17 +56,17 @@ typedef struct choose_args {
     moe_router router;
 } choose_args;
 
-/* Launch with token blocks x row_blocks x parts blocks that multiply, all small, and then one for each token that
- * chooses. The pointers to the sums are not used. */
-typedef struct at_once_args {
+/* Launch with a block for each token that chooses, and then token blocks x row_blocks x splits small ones that
+ * multiply. The pointers to the sums are not used. */
+typedef struct fused_route_args {
     logits_args logits;
     choose_args choose;
-    void *packets; /* [tokens][parts][row_blocks][8], each of two rows */
+    void *packets; /* [tokens][splits][row_blocks][8], each of two rows */
     uint32_t row_blocks;
-    uint32_t parts; /* of the columns */
-} at_once_args;
+    uint32_t splits; /* of the columns */
+} fused_route_args;
 
-const void *at_once_kernel(moe_dtype type);
+const void *fused_route_kernel(moe_dtype type);
 const void *logits_kernel(moe_dtype type, int large);
 const void *choose_kernel(void);
 

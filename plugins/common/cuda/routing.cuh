@@ -1,4 +1,4 @@
-// Reading a token's slots.
+// Reading a token's pairs.
 #pragma once
 
 #include "common/cuda/ptx.cuh"
@@ -23,11 +23,11 @@ MOE_DEVICE choice routed_choice(const routing &r, int32_t id, float weight)
     return {expert_of_id(r, id), r.weight_on_input ? weight : 1, r.weight_on_input ? 1 : weight};
 }
 
-MOE_DEVICE choice read_slot(const routing &r, uint32_t token, uint32_t slot)
+MOE_DEVICE choice read_pair(const routing &r, uint32_t token, uint32_t pair)
 {
-    if (slot >= r.top_k)
-        return {static_cast<int32_t>(r.num_experts + slot - r.top_k), 1,
+    if (pair >= r.top_k)
+        return {static_cast<int32_t>(r.num_experts + pair - r.top_k), 1,
                 r.shared_weights ? __ldcg(r.shared_weights + token) : 1};
-    const uint32_t index = token * r.top_k + slot;
+    const uint32_t index = token * r.top_k + pair;
     return routed_choice(r, __ldcg(r.ids + index), __ldcg(r.weights + index));
 }

@@ -13,7 +13,7 @@ enum {
     COMBINE_COLS = 8 /* for each thread */
 };
 
-/* A token has top_k routed slots, then num_shared slots for the experts after the routed ones. */
+/* A token has top_k routed pairs, then num_shared pairs for the experts after the routed ones. */
 typedef struct routing {
     const int32_t *ids;
     const float *weights;
@@ -44,7 +44,7 @@ typedef struct row_totals {
 typedef struct sorted_rows {
     row_totals *totals;
     row_tile *tiles;
-    int32_t *row_of_slot; /* [tokens][slots]; -1 if skipped */
+    int32_t *row_of_pair; /* [tokens][pairs]; -1 if skipped */
     uint32_t *token;      /* this and the rest: [rows] */
     uint32_t *expert;
     float *input_weight;
@@ -59,14 +59,14 @@ typedef struct weight_tiles {
     uint32_t tiles; /* of each expert */
 } weight_tiles;
 
-/* Each of the first `blocks` sorts block_slots routed slots. It needs at least as many threads, and 8 bytes of shared
- * memory for each expert. On Hopper, each further block prefetches the start of one tile of one slot's weights. */
+/* Each of the first `blocks` sorts block_pairs routed pairs. It needs at least as many threads, and 8 bytes of shared
+ * memory for each expert. On Hopper, each further block prefetches the start of one tile of one pair's weights. */
 typedef struct sort_args {
     routing routing;
     sorted_rows sorted;
     uint32_t tile_rows;
     uint32_t blocks;
-    uint32_t block_slots;
+    uint32_t block_pairs;
     uint32_t num_counters; /* a multiple of 4 */
     uint32_t *counters;    /* zeroed for the kernels that follow */
     weight_tiles weights;
@@ -76,12 +76,12 @@ typedef struct sort_args {
 /* Launch with tokens x column blocks. */
 typedef struct combine_args {
     const void *rows;
-    const int32_t *row_of_slot;
+    const int32_t *row_of_pair;
     const float *row_weight; /* NULL means 1 */
     void *output;
     uint32_t row_stride; /* a multiple of COMBINE_COLS, in elements */
     uint32_t cols;
-    uint32_t slots;
+    uint32_t pairs;
     uint32_t accumulate;
     /* For a biased kernel: each row adds bias_weight[row] * biases[row_expert[row]], whose stride is the rows'. */
     const float *biases;

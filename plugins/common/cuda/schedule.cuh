@@ -2,13 +2,13 @@
 // who does what. But a ticket's job is a pure function of the sorted rows, and so the order of every sum is fixed.
 //
 // An item is one tile of an expert's weights times one tile of its rows. The items of the last wave would keep most
-// blocks idle, so their chunks are cut into parts:
+// blocks idle, so they are split along K, into runs of chunks:
 //
 //     items      |    0    |    1    |    2    |    3    |
 //     tickets    |    0    |    1    | 2  | 4  | 3  | 5  |
 //
-// An item's last part finishes it, adding the partial sums that the others, which started earlier, have published. So a
-// block waits only for lower tickets, which running blocks hold, and the blocks need not be resident together. The
+// An item's last split finishes it, adding the partial sums that the others, which started earlier, have published. So
+// a block waits only for lower tickets, which running blocks hold, and the blocks need not be resident together. The
 // tickets of a second GEMM follow those of the first.
 #pragma once
 
@@ -23,10 +23,10 @@ struct job {
     uint32_t rows; // 0 if there are no more jobs
     uint32_t first_chunk;
     uint32_t end_chunk;
-    uint32_t part;       // of its item
-    uint32_t first_slot; // where the partial sums of its item begin
-    bool finishes;       // it is the last part of its item
-    bool read_once;      // no other job needs these weights
+    uint32_t split;         // of its item
+    uint32_t first_partial; // where the partial sums of its item begin
+    bool finishes;          // it is the last split of its item
+    bool read_once;         // no other job needs these weights
 };
 
 MOE_DEVICE job unpack_job(uint4 words)
@@ -38,19 +38,20 @@ MOE_DEVICE job unpack_job(uint4 words)
             .rows = words.z & 0xff,
             .first_chunk = words.w & 0xffff,
             .end_chunk = words.w >> 16,
-            .part = words.z >> 8 & 0x1f,
-            .first_slot = words.z >> 16,
+            .split = words.z >> 8 & 0x1f,
+            .first_partial = words.z >> 16,
             .finishes = (words.z & 0x4000) != 0,
             .read_once = (words.z & 0x8000) != 0};
 }
 
-// Long parts end far apart. Where partial sums are small, it pays to have more parts, each shorter than the one before.
+// Long splits end far apart. Where partial sums are small, it pays to have more splits, each shorter than the one
+// before.
 constexpr uint32_t taper_tokens = 32, taper_chunks = 48;
 
 // A whole warp makes this, and all its lanes agree.
 struct schedule {
     const pipeline_args &args;
-    uint32_t gemm = 0, first_ticket = 0, first_split, split_items, parts;
+    uint32_t gemm = 0, first_ticket = 0, first_cut, split_items, splits;
     bool tapers;
 
     MOE_DEVICE explicit schedule(const pipeline_args &a) : args(a)
@@ -64,11 +65,11 @@ struct schedule {
         const uint32_t items = __ldcg(&args.totals->tiles) * g.weight_tiles;
         const bool last = gemm + 1 == args.num_gemms;
         split_items = args.may_split && (last || starves_next(items)) ? items % args.blocks : 0;
-        parts = best_parts(g.chunks);
-        tapers = last && args.tile_tokens <= taper_tokens && parts > 1 && g.chunks / parts >= taper_chunks;
+        splits = best_splits(g.chunks);
+        tapers = last && args.tile_tokens <= taper_tokens && splits > 1 && g.chunks / splits >= taper_chunks;
         if (tapers)
-            parts = min(min(2 * parts, PIPELINE_MAX_PARTS), 1 + args.partial_slots / max(split_items, 1));
-        first_split = first_ticket + items - split_items;
+            splits = min(min(2 * splits, PIPELINE_MAX_SPLITS), 1 + args.partial_tiles / max(split_items, 1));
+        first_cut = first_ticket + items - split_items;
     }
 
     // The next GEMM's jobs fill the last wave, unless most of them would have to wait for it.
@@ -77,27 +78,27 @@ struct schedule {
         return 2 * items < 3 * args.blocks && 8 * (items % args.blocks) < 5 * args.blocks;
     }
 
-    // Tapered parts shrink evenly, to about a fifth of the first.
-    MOE_DEVICE uint32_t first_chunk(uint32_t part, uint32_t chunks) const
+    // Tapered splits shrink evenly, to about a fifth of the first.
+    MOE_DEVICE uint32_t first_chunk(uint32_t split, uint32_t chunks) const
     {
-        return part * (4 * parts + (tapers ? 3 * (parts - part) : 0)) * chunks / (4 * parts * parts);
+        return split * (4 * splits + (tapers ? 3 * (splits - split) : 0)) * chunks / (4 * splits * splits);
     }
 
     MOE_DEVICE uint32_t end_ticket() const
     {
-        return first_split + split_items * parts;
+        return first_cut + split_items * splits;
     }
 
     // Each lane estimates the time of one choice, in quarters of a chunk's. Blocks come free about a quarter of a job
     // apart, publishing a partial sum takes a chunk, and adding it two and a half.
-    MOE_DEVICE uint32_t best_parts(uint32_t all_chunks) const
+    MOE_DEVICE uint32_t best_splits(uint32_t all_chunks) const
     {
-        static_assert(PIPELINE_MAX_PARTS == 32, "a lane for each");
+        static_assert(PIPELINE_MAX_SPLITS == 32, "a lane for each");
         const uint32_t others = threadIdx.x % 32, own = others + 1;
         const uint32_t waves = (split_items * own + args.blocks - 1) / args.blocks,
                        chunks = (all_chunks + others) / own;
         const uint32_t time = (4 * waves + 1) * (chunks + (others != 0)) + 10 * others;
-        const bool possible = own <= all_chunks && split_items * others <= args.partial_slots;
+        const bool possible = own <= all_chunks && split_items * others <= args.partial_tiles;
         return __reduce_min_sync(all_lanes, possible ? time * 32 + others : UINT32_MAX) % 32 + 1;
     }
 
@@ -112,13 +113,13 @@ struct schedule {
         if (ticket >= end_ticket())
             return {0, 0, 0, 0};
         const pipeline_gemm &g = args.gemms[gemm];
-        uint32_t item = ticket - first_ticket, part = 0, first = 0, end = g.chunks, slot = 0;
-        if (ticket >= first_split) {
-            part = (ticket - first_split) / split_items;
-            item -= part * split_items;
-            first = first_chunk(part, g.chunks);
-            end = first_chunk(part + 1, g.chunks);
-            slot = gemm * args.partial_slots + (first_ticket + item - first_split) * (parts - 1);
+        uint32_t item = ticket - first_ticket, split = 0, first = 0, end = g.chunks, partial = 0;
+        if (ticket >= first_cut) {
+            split = (ticket - first_cut) / split_items;
+            item -= split * split_items;
+            first = first_chunk(split, g.chunks);
+            end = first_chunk(split + 1, g.chunks);
+            partial = gemm * args.partial_tiles + (first_ticket + item - first_cut) * (splits - 1);
         }
         // An expert's row tiles vary fastest, so that blocks that run together share their weights in the L2 cache.
         const uint4 words = __ldcg(reinterpret_cast<const uint4 *>(args.tiles + item / g.weight_tiles));
@@ -131,7 +132,8 @@ struct schedule {
         const uint32_t bottom = min((tile + 1) * units / row_tiles * unit, expert.rows);
         expert_rows = expert.rows;
         return {expert.expert | local / row_tiles << 16, expert.first_row + top,
-                (bottom - top) | part << 8 | gemm << 13 | (end == g.chunks) << 14 | (row_tiles == 1) << 15 | slot << 16,
+                (bottom - top) | split << 8 | gemm << 13 | (end == g.chunks) << 14 | (row_tiles == 1) << 15 |
+                    partial << 16,
                 first | end << 16};
     }
 };

@@ -43,7 +43,7 @@ struct progress {
     // unless they may have to wait for another block.
     MOE_DEVICE void job_dealt(const job_list &jobs, const job &j)
     {
-        const bool puts_off = j.gemm != 0 && j.part == 0 && j.end_chunk <= args.stages + lead_chunks;
+        const bool puts_off = j.gemm != 0 && j.split == 0 && j.end_chunk <= args.stages + lead_chunks;
         if (!puts_off || __all_sync(all_lanes, barrier_test(unreported.address + job_list::stored, unreported.parity)))
             report();
         if (j.gemm + 1 < args.num_gemms && j.finishes) {
@@ -96,7 +96,7 @@ MOE_DEVICE void deal_jobs(const pipeline_args &args)
             break;
 
         const bool has_drawn = early;
-        early = ticket + early_waves * args.blocks < s.first_split;
+        early = ticket + early_waves * args.blocks < s.first_cut;
         if (!early)
             barrier_wait(job_list::nearly_done(), odd_job);
         ticket = uniform(has_drawn ? drawn : draw_ticket(args));

@@ -1,4 +1,4 @@
-// The steps of a counting sort of slots by expert, for sort.cu and for kernels that sort on their way.
+// The steps of a counting sort of pairs by expert, for sort.cu and for kernels that sort on their way.
 #pragma once
 
 #include "common/cuda/routing.cuh"
@@ -23,8 +23,8 @@ MOE_DEVICE uint2 block_prefix(uint2 value)
             sum.y - value.y + __reduce_add_sync(all_lanes, earlier.y)};
 }
 
-// Counts each expert's slots before slot `own`, the block's first, into `next`, and the rest into `later`.
-MOE_DEVICE void count_slots(const routing &r, uint32_t own, uint32_t *next, uint32_t *later)
+// Counts each expert's pairs before pair `own`, the block's first, into `next`, and the rest into `later`.
+MOE_DEVICE void count_pairs(const routing &r, uint32_t own, uint32_t *next, uint32_t *later)
 {
     constexpr uint32_t batch = 8;
     const uint32_t total = r.tokens * r.top_k;
@@ -43,10 +43,10 @@ MOE_DEVICE void count_slots(const routing &r, uint32_t own, uint32_t *next, uint
     }
 }
 
-MOE_DEVICE void write_row(const routing &r, const sorted_rows &out, uint32_t token, uint32_t slot, const choice &c,
+MOE_DEVICE void write_row(const routing &r, const sorted_rows &out, uint32_t token, uint32_t pair, const choice &c,
                           uint32_t row)
 {
-    out.row_of_slot[token * (r.top_k + r.num_shared) + slot] = c.expert < 0 ? -1 : static_cast<int32_t>(row);
+    out.row_of_pair[token * (r.top_k + r.num_shared) + pair] = c.expert < 0 ? -1 : static_cast<int32_t>(row);
     if (c.expert < 0)
         return;
     out.token[row] = token;
@@ -68,9 +68,9 @@ MOE_DEVICE uint32_t lanes_of_expert(int32_t expert)
 }
 
 // The warps take rows in turn, and within a warp the lanes take them in order.
-MOE_DEVICE uint32_t take_row(int32_t expert, uint32_t *next, uint32_t slots_left)
+MOE_DEVICE uint32_t take_row(int32_t expert, uint32_t *next, uint32_t pairs_left)
 {
-    const uint32_t lane = threadIdx.x % 32, turns = (min(slots_left, blockDim.x) + 31) / 32;
+    const uint32_t lane = threadIdx.x % 32, turns = (min(pairs_left, blockDim.x) + 31) / 32;
     const uint32_t peers = threadIdx.x / 32 < turns ? lanes_of_expert(expert) : all_lanes, leader = __ffs(peers) - 1;
     uint32_t first = 0;
     for (uint32_t turn = 0; turn < turns; turn++) {

@@ -26,21 +26,21 @@ routing routing_describe(const moe_op_config *config)
     return (routing){0};
 }
 
-static gemv_plan launch(const moe_device_info *device, uint32_t tokens, uint32_t slots, gemv_plan plan)
+static gemv_plan launch(const moe_device_info *device, uint32_t tokens, uint32_t pairs, gemv_plan plan)
 {
     const moe_op_config config = {.device = device};
-    batch b = {.config = &config, .routing = {.tokens = tokens, .top_k = slots}, .rows = tokens * slots};
+    batch b = {.config = &config, .routing = {.tokens = tokens, .top_k = pairs}, .rows = tokens * pairs};
     launched = (cuda_shape){0};
     batch_gemv(&b, NULL, &plan);
     assert_int_not_equal(launched.threads, 0);
     return plan;
 }
 
-static void check_plan(const moe_device_info *device, uint32_t tokens, uint32_t slots, gemv_plan plan)
+static void check_plan(const moe_device_info *device, uint32_t tokens, uint32_t pairs, gemv_plan plan)
 {
-    plan = launch(device, tokens, slots, plan);
-    assert_in_range(plan.chunks, (plan.parts - 1) * plan.part_chunks + 1, plan.parts * plan.part_chunks);
-    assert_int_equal(launched.threads, 32 * plan.parts * (plan.sum_slots ? slots : 1));
+    plan = launch(device, tokens, pairs, plan);
+    assert_in_range(plan.chunks, (plan.splits - 1) * plan.split_chunks + 1, plan.splits * plan.split_chunks);
+    assert_int_equal(launched.threads, 32 * plan.splits * (plan.sums_pairs ? pairs : 1));
     assert_in_range(launched.threads, 32, 32 * GEMV_MAX_WARPS);
     assert_in_range(launched.shared_bytes, launched.threads / 32 * plan.warp_bytes,
                     device->shared_memory_bytes - GEMV_STATIC_BYTES);
@@ -51,15 +51,15 @@ static void every_warp_has_chunks_and_every_block_fits(void **state)
     (void)state;
     for (uint32_t chunks = 1; chunks <= 4096; chunks += 1 + chunks / 8)
         for (uint32_t tiles = 1; tiles <= 1024; tiles += 1 + tiles / 4)
-            for (uint32_t slots = 1; slots <= 11; slots++)
+            for (uint32_t pairs = 1; pairs <= 11; pairs++)
                 for (uint32_t i = 0; i < 16; i++) {
                     const gemv_plan plan = {.tiles = tiles,
                                             .tile_units = 8,
                                             .chunks = chunks,
                                             .stages = i & 1 ? 2 : 4,
                                             .warp_bytes = i & 1 ? FP8_WARP_BYTES : INT4_WARP_BYTES,
-                                            .sum_slots = i / 2 % 2};
-                    check_plan(i & 4 ? &h100 : &small, i & 8 ? 1 : 7, slots, plan);
+                                            .sums_pairs = i / 2 % 2};
+                    check_plan(i & 4 ? &h100 : &small, i & 8 ? 1 : 7, pairs, plan);
                 }
 }
 
@@ -81,24 +81,24 @@ static void many_second_blocks_fill_fewer_stages_early(void **state)
 {
     (void)state;
     gemv_plan plan = {
-        .tiles = 28, .tile_units = 8, .chunks = 4, .stages = 4, .warp_bytes = INT4_WARP_BYTES, .sum_slots = 1};
+        .tiles = 28, .tile_units = 8, .chunks = 4, .stages = 4, .warp_bytes = INT4_WARP_BYTES, .sums_pairs = 1};
     assert_int_equal(launch(&h100, 1, 8, plan).early_stages, 4);
     assert_int_equal(launch(&h100, 4, 8, plan).early_stages, 2);
-    plan.sum_slots = 0;
+    plan.sums_pairs = 0;
     assert_int_equal(launch(&h100, 1, 8, plan).early_stages, 0);
 }
 
-static void few_slots_share_their_rows_among_more_warps(void **state)
+static void few_pairs_share_their_rows_among_more_warps(void **state)
 {
     (void)state;
     const gemv_plan down = {
-        .tiles = 20, .tile_units = 8, .chunks = 16, .stages = 4, .warp_bytes = INT4_WARP_BYTES, .sum_slots = 1};
-    for (uint32_t slots = 1; slots <= 2; slots++) {
-        launch(&h100, 1, slots, down);
+        .tiles = 20, .tile_units = 8, .chunks = 16, .stages = 4, .warp_bytes = INT4_WARP_BYTES, .sums_pairs = 1};
+    for (uint32_t pairs = 1; pairs <= 2; pairs++) {
+        launch(&h100, 1, pairs, down);
         assert_int_equal(launched.threads / 32, 8);
     }
-    assert_int_equal(launch(&h100, 4, 1, down).parts, 6);
-    assert_int_equal(launch(&h100, 1, 10, down).parts, 1);
+    assert_int_equal(launch(&h100, 4, 1, down).splits, 6);
+    assert_int_equal(launch(&h100, 1, 10, down).splits, 1);
 }
 
 int main(void)
@@ -107,6 +107,6 @@ int main(void)
         cmocka_unit_test(every_warp_has_chunks_and_every_block_fits),
         cmocka_unit_test(a_multiprocessor_takes_two_first_blocks_and_has_room_for_a_second),
         cmocka_unit_test(many_second_blocks_fill_fewer_stages_early),
-        cmocka_unit_test(few_slots_share_their_rows_among_more_warps)};
+        cmocka_unit_test(few_pairs_share_their_rows_among_more_warps)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

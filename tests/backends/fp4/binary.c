@@ -66,7 +66,7 @@ static void every_kernel_is_built_and_none_spills(void **state)
         assert_int_equal(count_of(usage.out, "gather_codes"), 3);
         assert_int_equal(count_of(usage.out, "activate_and_quantize"), 3);
         assert_int_equal(count_of(usage.out, "combine_rows"), 5);
-        assert_int_equal(count_of(usage.out, i ? "fp4_kernel_" : "hopper_gemmI"), gemms[i]);
+        assert_int_equal(count_of(usage.out, i ? "fp4_kernel_" : "grouped_gemm_w4a4_sm90I"), gemms[i]);
         if (count_of(usage.out, " STACK:0 ") != count_of(usage.out, " STACK:"))
             fail_msg("a kernel has a stack frame:\n%s", usage.out);
         process_free(&usage);

@@ -1,4 +1,4 @@
-// From packed codes to tensor-core operands, in registers. pack.c writes what this reads.
+// From packed codes to tensor-core operands, in registers. pack.cu writes what this reads.
 //
 // Nothing is converted: a code's bits are masked into the low end of a 16-bit float, where they are a subnormal (or,
 // for integers in fp16, an offset from 1024) that is proportional to the value. The packer has multiplied the scales by
@@ -35,7 +35,7 @@ struct group_offsets {
 };
 
 template <typename T, coding C, int Groups>
-struct decoder {
+struct dequantizer {
     using pair = typename T::pair;
     static constexpr int step_words = code_bits(C) / 4, group_steps = CHUNK_STEPS / Groups;
     static constexpr uint32_t integer_base = T::is_bf16 ? 0 : 0x64006400;
@@ -94,11 +94,6 @@ struct decoder {
         return out;
     }
 
-    static MOE_DEVICE uint32_t move_bits(uint32_t word, int from, int to, uint32_t mask)
-    {
-        return (to >= from ? word << (to - from) : word >> (from - to)) & mask * 0x10001 << to;
-    }
-
     static MOE_DEVICE uint32_t place_fp4(uint32_t word, int magnitude, int sign)
     {
         constexpr int to = T::is_bf16 ? 6 : 9;
@@ -124,7 +119,7 @@ struct decoder {
     }
 
     // The A operand of one step of one fragment.
-    MOE_DEVICE void decode(uint32_t *a, int fragment, int step) const
+    MOE_DEVICE void dequantize(uint32_t *a, int fragment, int step) const
     {
         const uint32_t *w = words[fragment] + step * step_words;
         const int group = step / group_steps;
