@@ -12,7 +12,6 @@ import os
 import random
 import statistics
 import sys
-import tempfile
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -108,33 +107,32 @@ def serve(pipe: Connection, model: str, variant: str, folder: Path, options: arg
 
 def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     engines, results = [], {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for entry in models:
-            model, *backends = entry.split("+")
-            folder, config = Path(scratch, model), json.loads(json.dumps(MODELS[model]))
-            if options.layers:
-                config.get("text_config", config)["num_hidden_layers"] = options.layers
-            folder.mkdir()
-            (folder / "config.json").write_text(json.dumps(config))
-            for variant in "stock", *backends, "ours":
-                pipe, theirs = multiprocessing.Pipe()
-                arguments = (theirs, model, variant, folder, options)
-                process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
-                process.start()
-                theirs.close()
-                engines.append((f"{model}.{variant}", pipe, process))
-        for _, pipe, _ in engines:
-            pipe.poll(None)
-        for name, pipe, process in engines:
-            try:
-                start_seconds = pipe.recv()
-                pipe.send(None)
-                results[name] = pipe.recv() | {"start_seconds": start_seconds}
-                print(row(name, results), flush=True)
-                (options.output / f"{name}.json").write_text(json.dumps(results[name]))
-            except (EOFError, OSError):
-                print(f"| {name} | failed: see {options.output / name}.log |", flush=True)
-            process.join()
+    for entry in models:
+        model, *backends = entry.split("+")
+        folder, config = options.output / model, json.loads(json.dumps(MODELS[model]))
+        if options.layers:
+            config.get("text_config", config)["num_hidden_layers"] = options.layers
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        for variant in "stock", *backends, "ours":
+            pipe, theirs = multiprocessing.Pipe()
+            arguments = (theirs, model, variant, folder, options)
+            process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
+            process.start()
+            theirs.close()
+            engines.append((f"{model}.{variant}", pipe, process))
+    for _, pipe, _ in engines:
+        pipe.poll(None)
+    for name, pipe, process in engines:
+        try:
+            start_seconds = pipe.recv()
+            pipe.send(None)
+            results[name] = pipe.recv() | {"start_seconds": start_seconds}
+            print(row(name, results), flush=True)
+            (options.output / f"{name}.json").write_text(json.dumps(results[name]))
+        except (EOFError, OSError):
+            print(f"| {name} | failed: see {options.output / name}.log |", flush=True)
+        process.join()
     return results
 
 

@@ -6,6 +6,7 @@ The options are vllm.LLM's. With "other", a second checkpoint, it goes on to sle
 import json
 import os
 import sys
+from unittest import mock
 
 import torch
 from checkpoints import VOCABULARY
@@ -42,6 +43,12 @@ def main(model, output, options):
     def decode():
         return log_probabilities(llm, 8, 4)
 
+    def sleep(level):
+        # vLLM asserts that the GPU has no less free memory afterwards, but other engines are starting on it.
+        with mock.patch("torch.accelerator.get_memory_info", return_value=(0, 0)):
+            llm.sleep(level)
+        llm.wake_up()
+
     result = {"prefill": log_probabilities(llm, 2, 100), "decode": decode(), "ran": what_ran()}
     result["alone"] = log_probabilities(llm, 1, 4)
     result["calls while decoding"] = what_ran()["calls"] - result["ran"]["calls"]
@@ -49,11 +56,9 @@ def main(model, output, options):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": other})
         result["other"] = decode()
         if options.get("enable_sleep_mode"):
-            llm.sleep(level=1)
-            llm.wake_up()
+            sleep(1)
             result["other after sleep"] = decode()
-            llm.sleep(level=2)
-            llm.wake_up()
+            sleep(2)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": model})
         result["reloaded"] = decode()
     torch.save(result, output)
