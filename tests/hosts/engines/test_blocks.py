@@ -14,6 +14,7 @@ import torch
 import vllm
 from blocks import DEVICE, TOLERANCE, Fixture, error
 from engine_environment import HERE, ON_GPU
+from moe_runtime._engines.policy import Declined, check_gain
 from vllm import envs
 from vllm.config import LoRAConfig
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
@@ -68,7 +69,7 @@ def test_fixture(name):
 
 
 @pytest.mark.parametrize("name", ["ct-int4-group", "awq"])
-def test_dense_projection(name):
+def test_dense_projection(name, monkeypatch):
     fixture = Fixture(name, load=False)
     assert "2 dense projections" in fixture.log[0]
     layer = fixture.model.model.layers[0].self_attn.o_proj
@@ -80,6 +81,8 @@ def test_dense_projection(name):
     expected = linear.run(x, x.new_empty(3, linear.output_size))
     assert expected.any() and torch.equal(layer(x)[0], expected) and layer.quant_method.dense.runs == 1
     assert not any(parameter.numel() for parameter in layer.parameters())
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x)[0], expected)
 
 
 @pytest.mark.parametrize("name", RELOADED)
@@ -157,6 +160,15 @@ def test_batch_invariance():
     assert torch.equal(fixture.run(fixture.input[:1]), fixture.run(fixture.input.repeat(40, 1))[:1])
 
 
+def test_a_compiled_graph_names_no_layer_of_ours(monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    fixture, graphs = Fixture("qwen3-next"), []
+    expected = fixture.run()
+    fixture.module = torch.compile(fixture.module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.equal(fixture.run(), expected) and fixture.block.runs == 2
+    assert "vllm.moe_forward(" in graphs[0].code and "moe_runtime" not in graphs[0].code
+
+
 def test_the_compile_cache_tells_models_apart():
     def key():
         return envs.compile_factors()["MOE_RUNTIME_LAYERS"]
@@ -204,6 +216,14 @@ def test_a_refusing_probe(monkeypatch):
     monkeypatch.setattr("moe_runtime.vllm._model.check_device", lambda device: None)
     monkeypatch.delenv("MOE_BACKEND", raising=False)
     assert_left("no plugin is installed")
+
+
+def test_fp8_is_not_taken_to_run_in_16_bits(monkeypatch):
+    plan = SimpleNamespace(backend="cuda_marlin", parts=[SimpleNamespace(quantizes_inputs=False, verdicts={})])
+    check_gain(plan, None)
+    monkeypatch.delenv("MOE_BACKEND", raising=False)
+    with pytest.raises(Declined, match="cuda_fp8 does not take them"):
+        check_gain(plan, "fp8-g128")
 
 
 def test_a_forced_backend_that_refuses_is_an_error(monkeypatch):

@@ -51,6 +51,13 @@ def accepted(probe: Callable[[], Plan], *, binding: bool = False) -> Plan:
     return plan
 
 
+def check_gain(plan: Plan, inputs: str | None) -> None:
+    """For a long prompt, an engine's FP8 products are faster than 16-bit ones."""
+    if not forced_backend() and (inputs or "").startswith("fp8") and not plan.parts[0].quantizes_inputs:
+        why = plan.parts[0].verdicts.get("cuda_fp8") or "it is not installed"
+        raise Declined(f"cuda_fp8 does not take them ({why}); set MOE_BACKEND={plan.backend} to try that instead")
+
+
 class Report:
     """What was taken from one model and what was left, for a line of log each."""
 

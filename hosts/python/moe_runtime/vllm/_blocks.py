@@ -121,7 +121,6 @@ def _take_shared_expert(runner: Any, method: ExpertsMethod, loading: Loading) ->
     if weighting is not None:
         weighting.quant_method = _KeepWeight()
     runner._shared_experts, runner.routed_scaling_factor = None, 1.0
-    runner._forward_entry = runner._select_forward()
 
 
 def _needs_routing(runner: Any, config: Any) -> bool:
@@ -147,3 +146,11 @@ def take_around_experts(model: nn.Module, config: Any, loading: Loading) -> None
                 _take_shared_expert(runner, method, loading)
         except Declined:
             continue
+
+
+def hide_from_compiler(model: nn.Module) -> None:
+    """On a CPU vLLM would trace into our layers, and keep on disk a graph that names this process's handles."""
+    for runner in model.modules():
+        if isinstance(runner, MoERunner) and isinstance(runner.routed_experts.quant_method, ExpertsMethod):
+            ops = torch.ops.vllm
+            runner._forward_entry = ops.moe_forward if runner.shared_experts is None else ops.moe_forward_shared

@@ -15,7 +15,7 @@ from .. import Activation
 from .._engines.block import Block, Experts, Pieces
 from .._engines.hooks import rebound
 from .._engines.parameters import tensors_of
-from .._engines.policy import Declined, accepted
+from .._engines.policy import Declined, accepted, check_gain
 from .._engines.schemes import Scheme, read_stack
 from .._engines.shares import Share, split
 from ._loading import Loading, load_once_for_gate_and_up
@@ -237,6 +237,7 @@ def take_experts(layer: Any, make_stock: Callable[[], Any], loading: Loading) ->
         if pieces["gate_up"].shape[1:] != (width * (1 + experts.gated), moe.hidden_dim):
             raise Declined(f"vLLM's {type(loader).__name__} does not load experts of this shape")
         plan = accepted(functools.partial(block.probe, pieces), binding=True)
+        check_gain(plan, scheme.inputs)
 
     method = _named(type(loader).__name__)(loader, scheme, share, block, loading)
     method.summary = f"{pieces['down'].format} on {plan.backend}"

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 from .. import Options
 from .._engines.policy import Declined, Report, check_device
 from . import _reload, logger
-from ._blocks import take_around_experts
+from ._blocks import hide_from_compiler, take_around_experts
 from ._experts import ExpertsMethod, take_experts
 from ._linear import take_projections
 from ._loading import Loading
@@ -86,6 +86,7 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
     methods = [m.quant_method for m in model.modules() if isinstance(getattr(m, "quant_method", None), ExpertsMethod)]
     if methods:
         take_around_experts(model, config, loading)
+        hide_from_compiler(model)
         for method in methods:
             report.took(method.block.name, method.describe())
         if config.kernel_config.linear_backend == "auto":
