@@ -1,79 +1,61 @@
 /* The experts op:  [sort] -> gate and up with the activation -> down -> weighted sum.
- * The linear op is its second half, for a bank of one shared expert. */
+ * The linear op is a bank of one shared expert with one matrix. */
 #include "op.h"
 
-static bool has_gate_up(const rocm_op *op)
+static void add_gemm(rocm_op *op, rocm_gemm gemm)
 {
-    return op->config->kind == MOE_OP_EXPERTS;
-}
-
-static uint32_t count_experts(const rocm_op *op)
-{
-    return op->config->experts->num_experts + op->config->experts->num_shared;
-}
-
-/* Never f16, whose range an activation can pass although the layer's output fits it. One that is to be
- * quantized is not rounded first. */
-static moe_dtype activated_type(const moe_op_config *config)
-{
-    const bool quantized = config->experts->format.down.input_element && rocm_quantizes_inputs(config);
-    return config->dtype == MOE_F32 || quantized ? MOE_F32 : MOE_BF16;
-}
-
-/* Where the host insists on declared inputs, rounding an expert's output could decide the codes of the next op's. */
-static moe_dtype partial_type(const rocm_op *op)
-{
-    const bool exact = op->config->needs & MOE_NEEDS_QUANTIZED_INPUTS;
-    return op->config->dtype == MOE_BF16 && has_gate_up(op) && !exact ? MOE_BF16 : MOE_F32;
+    gemm.has_bias = op->config->needs & MOE_NEEDS_BIAS;
+    op->gemms[op->num_gemms++] = rocm_gemm_describe(gemm, op->config);
 }
 
 static void describe_experts(rocm_op *op)
 {
     const moe_op_config *config = op->config;
     const moe_experts_config *bank = config->experts;
+    const moe_expert_format *format = &bank->format;
     op->routing = (rocm_routing){.per_token = bank->top_k + bank->num_shared,
                                  .top_k = bank->top_k,
                                  .num_experts = bank->num_experts,
                                  .num_ids = bank->num_ids,
                                  .weight_on_input = (config->needs & MOE_NEEDS_WEIGHT_ON_INPUT) != 0};
-    const rocm_gemm gate_up = {.role = MOE_ROLE_UP,
-                               .rows = bank->intermediate_size,
-                               .cols = bank->hidden_size,
-                               .input_type = config->dtype,
-                               .gated = !(bank->activation.flags & MOE_ACTIVATION_UNGATED),
-                               .has_bias = config->needs & MOE_NEEDS_BIAS};
-    const rocm_gemm down = {.role = MOE_ROLE_DOWN,
-                            .rows = bank->hidden_size,
-                            .cols = bank->intermediate_size,
-                            .input_type = activated_type(config),
-                            .input_padded = true,
-                            .has_bias = gate_up.has_bias};
-    op->gate_up = rocm_gemm_describe(gate_up, config, &bank->format.gate, &bank->format.up);
-    op->last = rocm_gemm_describe(down, config, &bank->format.down, &bank->format.down);
+    /* Gate and up share panels only if they read the same columns in the same way. */
+    const bool gated = !(bank->activation.flags & MOE_ACTIVATION_UNGATED);
+    const bool alike =
+        !(format->up.flags & MOE_FORMAT_GROUP_MAP) && memcmp(&format->gate, &format->up, sizeof format->up) == 0;
+    /* The activation is never in f16, whose range it can pass, and is not rounded if it is to be quantized. */
+    const bool quantized = format->down.input_element && rocm_quantizes_inputs(config);
+    const moe_dtype activated = config->dtype == MOE_F32 || quantized ? MOE_F32 : MOE_BF16;
+    /* Where the host insists on declared inputs, rounding an expert's output could decide the codes of the next op's.
+     */
+    const bool rounds = config->dtype == MOE_BF16 && !(config->needs & MOE_NEEDS_QUANTIZED_INPUTS);
+    const uint32_t width = bank->intermediate_size;
+    const uint32_t hidden = bank->hidden_size;
+    if (gated && !alike)
+        add_gemm(op, (rocm_gemm){MOE_ROLE_GATE, &format->gate, width, hidden, config->dtype, MOE_F32,
+                                 .epilogue = ROCM_EPILOGUE_GATE});
+    add_gemm(op, (rocm_gemm){MOE_ROLE_UP, &format->up, width, hidden, config->dtype, activated,
+                             .epilogue = ROCM_EPILOGUE_ACTIVATE, .gated = gated && alike});
+    add_gemm(op, (rocm_gemm){MOE_ROLE_DOWN, &format->down, hidden, width, activated,
+                             .output_type = rounds ? MOE_BF16 : MOE_F32});
 }
 
 static void describe_linear(rocm_op *op)
 {
     const moe_linear_config *linear = op->config->linear;
-    const rocm_gemm matrix = {.role = MOE_ROLE_UP,
-                              .rows = linear->output_size,
-                              .cols = linear->input_size,
-                              .input_type = op->config->dtype,
-                              .has_bias = op->config->needs & MOE_NEEDS_BIAS};
     op->routing = (rocm_routing){.per_token = 1};
-    op->last = rocm_gemm_describe(matrix, op->config, &linear->format, &linear->format);
+    add_gemm(op, (rocm_gemm){MOE_ROLE_UP, &linear->format, linear->output_size, linear->input_size, op->config->dtype,
+                             .output_type = MOE_F32});
 }
 
 /* ---- The workspace ---- */
 
-/* Offsets into the workspace. The two GEMMs take turns with the staging. */
+/* Offsets into the workspace. The GEMMs take turns with the staging. */
 typedef struct layout {
     uint64_t num_tiles;
     uint64_t tiles;
     uint64_t order;
     uint64_t staging;
-    uint64_t activated;
-    uint64_t partials;
+    uint64_t outputs[3];
     uint64_t bytes;
 } layout;
 
@@ -84,21 +66,27 @@ static uint64_t carve(uint64_t *used, uint64_t bytes)
     return offset;
 }
 
+static uint32_t count_experts(const rocm_op *op)
+{
+    return op->routing.num_experts + op->routing.per_token - op->routing.top_k;
+}
+
 static layout lay_out(const rocm_op *op, uint32_t tokens)
 {
     const uint64_t pairs = (uint64_t)tokens * op->routing.per_token;
-    uint64_t staging = pairs * rocm_gemm_staging_bytes(&op->last);
+    uint64_t staging = 0;
     layout at = {0};
-    if (has_gate_up(op)) {
+    if (op->routing.top_k) {
         at.num_tiles = carve(&at.bytes, sizeof(uint32_t));
         at.tiles = carve(&at.bytes, (count_experts(op) + pairs / ROCM_DECODE_TILE) * sizeof(rocm_tile));
         at.order = carve(&at.bytes, pairs * sizeof(uint32_t));
-        at.activated =
-            carve(&at.bytes, pairs * rocm_row_bytes(op->last.input_type, rocm_gemm_output_cols(&op->gate_up)));
-        staging = MOE_MAX(staging, tokens * rocm_gemm_staging_bytes(&op->gate_up));
+    }
+    for (uint32_t i = 0; i < op->num_gemms; i++) {
+        const rocm_gemm *gemm = &op->gemms[i];
+        at.outputs[i] = carve(&at.bytes, pairs * rocm_row_bytes(gemm->output_type, rocm_gemm_output_cols(gemm)));
+        staging = MOE_MAX(staging, rocm_gemm_staging_bytes(gemm, tokens, op->routing.per_token));
     }
     at.staging = carve(&at.bytes, staging);
-    at.partials = carve(&at.bytes, pairs * rocm_row_bytes(partial_type(op), rocm_gemm_output_cols(&op->last)));
     return at;
 }
 
@@ -118,10 +106,10 @@ static rocm_schedule plan_schedule(const rocm_op *op, const moe_op_args *args, u
         routing->ids = args->expert_ids + (uint64_t)first * routing->top_k;
         routing->weights = args->expert_weights + (uint64_t)first * routing->top_k;
     }
-    if (has_gate_up(op) && args->shared_weights)
+    if (op->config->experts && args->shared_weights)
         routing->shared_weights = args->shared_weights + first;
 
-    schedule.tile_pairs = rocm_gemm_share_tile(has_gate_up(op) ? &op->gate_up : &op->last, &op->last, routing);
+    schedule.tile_pairs = rocm_choose_tile(op->gemms, op->num_gemms, routing);
     if (routing->top_k) {
         const bool few = tokens * routing->per_token <= ROCM_LANES && schedule.tile_pairs == ROCM_DECODE_TILE;
         schedule.kind = few ? ROCM_SCHEDULE_BALLOT : ROCM_SCHEDULE_SORTED;
@@ -145,33 +133,25 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         MOE_TRY(rocm_launch(&queue, rocm_sort_pairs, grid, &schedule, error));
     }
 
-    rocm_rows rows = rocm_rows_from(args->input, dtype, has_gate_up(op) ? op->gate_up.cols : op->last.cols, first);
-    if (has_gate_up(op)) {
-        rocm_gemm_params gate_up = {
-            .schedule = schedule,
-            .input = rows,
-            .output = {workspace + at.activated, NULL, rocm_gemm_output_cols(&op->gate_up), op->last.input_type},
-            .activation = op->config->experts->activation,
-            .activate = 1,
-            .pairs_per_row = op->routing.per_token};
-        if (gate_up.activation.limit == 0)
-            gate_up.activation.limit = INFINITY;
-        MOE_TRY(rocm_gemm_run(&queue, &op->gate_up, gate_up, workspace + at.staging, error));
-        rows = gate_up.output;
+    rocm_gemm_params params = {.schedule = schedule,
+                               .input = rocm_rows_from(args->input, dtype, op->gemms->cols, first)};
+    if (op->config->experts)
+        params.activation = op->config->experts->activation;
+    if (params.activation.limit == 0)
+        params.activation.limit = INFINITY;
+    for (uint32_t i = 0; i < op->num_gemms; i++) {
+        const rocm_gemm *gemm = &op->gemms[i];
+        params.output = (rocm_rows){workspace + at.outputs[i], NULL, rocm_gemm_output_cols(gemm), gemm->output_type};
+        MOE_TRY(rocm_gemm_run(&queue, gemm, params, workspace + at.staging, error));
+        *(gemm->role == MOE_ROLE_GATE ? &params.gates : &params.input) = params.output;
     }
 
-    const rocm_gemm_params down = {
-        .schedule = schedule,
-        .input = rows,
-        .output = {workspace + at.partials, NULL, rocm_gemm_output_cols(&op->last), partial_type(op)},
-        .pairs_per_row = 1};
-    MOE_TRY(rocm_gemm_run(&queue, &op->last, down, workspace + at.staging, error));
-
+    const uint32_t cols = op->gemms[op->num_gemms - 1].rows;
     const rocm_sum_params sum = {.routing = schedule.routing,
-                                 .partials = down.output,
-                                 .output = rocm_rows_from(args->output, dtype, op->last.rows, first),
+                                 .partials = params.output,
+                                 .output = rocm_rows_from(args->output, dtype, cols, first),
                                  .accumulate = (op->config->needs & MOE_NEEDS_ACCUMULATE) != 0};
-    const rocm_grid grid = {tokens, moe_ceil_div(op->last.rows, ROCM_THREADS * ROCM_SUM_COLS), 0};
+    const rocm_grid grid = {tokens, moe_ceil_div(cols, ROCM_THREADS * ROCM_SUM_COLS), 0};
     return rocm_launch(&queue, rocm_combine_pairs, grid, &sum, error);
 }
 

@@ -13,16 +13,25 @@ enum {
     LEAST_STEPS_PER_WAVE = 2
 };
 
-/* Other FP4 matrices are slivers from a cut through a block. They are dequantized to 16 bits, which hold them exactly.
+/* A lane has one scale for its block, or in NVFP4 two. Matrices with finer groups are dequantized as they are packed.
  */
-static bool stays_fp4(const moe_format *format)
+rocm_weights rocm_weights_of(const moe_format *format)
 {
-    return format->element == MOE_FP4_E2M1 && format->block_cols % ROCM_BLOCK_COLS == 0;
+    const bool fp4 = format->element == MOE_FP4_E2M1;
+    if (fp4 && format->scale_type == MOE_FP8_E4M3 && format->block_cols % (ROCM_BLOCK_COLS / 2) == 0)
+        return ROCM_NVFP4;
+    if (!format->scale_type || format->block_cols % ROCM_BLOCK_COLS)
+        return ROCM_DENSE;
+    if (fp4)
+        return format->scale_type == MOE_E8M0 ? ROCM_MXFP4 : ROCM_DENSE;
+    return format->element == MOE_INT4 ? ROCM_INT4 : format->element == MOE_INT8 ? ROCM_INT8 : ROCM_FP8;
 }
 
-static bool is_w4a4(const moe_format *format)
+static bool can_follow(const moe_format *format)
 {
-    return stays_fp4(format) && moe_block_inputs(format) == MOE_BLOCKS_MXFP4;
+    return !format->input_element ||
+           (rocm_weights_of(format) == ROCM_MXFP4 && !(format->flags & MOE_FORMAT_GROUP_MAP) &&
+            moe_block_inputs(format) == MOE_BLOCKS_MXFP4);
 }
 
 bool rocm_quantizes_inputs(const moe_op_config *config)
@@ -31,34 +40,42 @@ bool rocm_quantizes_inputs(const moe_op_config *config)
         return false;
     /* A projection is a small part of a layer's work, and its error would reach every expert. */
     if (config->kind != MOE_OP_EXPERTS)
-        return config->kind == MOE_OP_LINEAR && config->needs & MOE_NEEDS_QUANTIZED_INPUTS &&
-               is_w4a4(&config->linear->format);
+        return config->linear && config->needs & MOE_NEEDS_QUANTIZED_INPUTS && can_follow(&config->linear->format);
     const moe_expert_format *format = &config->experts->format;
-    const bool first = is_w4a4(&format->gate) && is_w4a4(&format->up);
-    const bool second = is_w4a4(&format->down);
-    return (first || second) && (first || (!format->gate.input_element && !format->up.input_element)) &&
-           (second || !format->down.input_element);
+    return (format->gate.input_element || format->up.input_element || format->down.input_element) &&
+           can_follow(&format->gate) && can_follow(&format->up) && can_follow(&format->down);
 }
 
-rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const moe_format *first,
-                             const moe_format *second)
+/* Any other size of group is stored as the largest power of two that divides it. */
+static rocm_groups describe_groups(uint32_t group_cols, uint32_t steps)
 {
+    const uint32_t blocks_log2 = __builtin_ctz(group_cols / ROCM_BLOCK_COLS);
+    return (rocm_groups){NULL, ((steps * ROCM_STEP_COLS / ROCM_BLOCK_COLS - 1) >> blocks_log2) + 1, blocks_log2};
+}
+
+rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config)
+{
+    const moe_format *format = gemm.format;
+    gemm.config = config;
     gemm.arch = rocm_find_arch(config->device->arch);
-    gemm.mxfp4 = stays_fp4(first) && stays_fp4(second);
-    gemm.block_cols[0] = first->block_cols;
-    gemm.block_cols[1] = second->block_cols;
+    gemm.weights = rocm_weights_of(format);
+    gemm.ordered = gemm.weights != ROCM_DENSE && format->flags & MOE_FORMAT_GROUP_MAP;
     gemm.operand = gemm.input_type;
     gemm.terms = 1;
-    if (first->input_element && rocm_quantizes_inputs(config)) {
+    if (format->input_element && rocm_quantizes_inputs(config)) {
         gemm.operand = MOE_FP4_E2M1;
     } else if (gemm.input_type == MOE_F32 || (gemm.input_type == MOE_F16 && gemm.arch->flushes_f16)) {
         gemm.operand = MOE_BF16;
         gemm.terms = gemm.input_type == MOE_F32 ? ROCM_F32_TERMS : ROCM_F16_TERMS;
     }
-    gemm.fixed_order = config->needs & MOE_NEEDS_BATCH_INVARIANCE;
-    gemm.compute_units = config->device->compute_units;
     gemm.matrix.panels = rocm_gemm_output_cols(&gemm) / (gemm.gated ? ROCM_FRAGMENT_ROWS : ROCM_PANEL_ROWS);
     gemm.matrix.steps = moe_ceil_div(gemm.cols, ROCM_STEP_COLS);
+    if (gemm.weights >= ROCM_INT4) {
+        const bool has_tails =
+            format->flags & MOE_FORMAT_ZERO_POINTS || format->scale_type == MOE_F32 || format->scale_type == MOE_F16;
+        gemm.matrix.scales = describe_groups(format->block_cols, gemm.matrix.steps);
+        gemm.matrix.tails = describe_groups(has_tails ? format->block_cols : MOE_WHOLE, gemm.matrix.steps);
+    }
     return gemm;
 }
 
@@ -72,9 +89,10 @@ static bool quantizes(const rocm_gemm *gemm)
     return gemm->operand == MOE_FP4_E2M1;
 }
 
+/* Down's input is another GEMM's output, which is padded already. */
 static bool needs_padding(const rocm_gemm *gemm)
 {
-    return gemm->terms > 1 || (!gemm->input_padded && gemm->cols % ROCM_BLOCK_COLS != 0);
+    return gemm->terms > 1 || gemm->ordered || (gemm->role != MOE_ROLE_DOWN && gemm->cols % ROCM_BLOCK_COLS != 0);
 }
 
 static uint32_t staged_cols(const rocm_gemm *gemm)
@@ -82,11 +100,12 @@ static uint32_t staged_cols(const rocm_gemm *gemm)
     return gemm->matrix.steps * ROCM_STEP_COLS * gemm->terms;
 }
 
-uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm)
+uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm, uint64_t tokens, uint32_t per_token)
 {
+    const uint64_t values = tokens * (gemm->role == MOE_ROLE_DOWN || gemm->ordered ? per_token : 1) * staged_cols(gemm);
     if (needs_padding(gemm))
-        return staged_cols(gemm) * sizeof(uint16_t);
-    return quantizes(gemm) ? staged_cols(gemm) / 2 + staged_cols(gemm) / ROCM_BLOCK_COLS : 0;
+        return values * sizeof(uint16_t);
+    return quantizes(gemm) ? values / 2 + values / ROCM_BLOCK_COLS : 0;
 }
 
 /* ---- Choosing ---- */
@@ -100,30 +119,36 @@ static uint32_t mean_rows(const rocm_routing *routing)
 static uint32_t prefill_groups(const rocm_gemm *gemm)
 {
     return moe_ceil_div(gemm->matrix.panels,
-                        ROCM_WAVES * (gemm->mxfp4 ? ROCM_PREFILL_MXFP4_PANELS : ROCM_PREFILL_DENSE_PANELS));
+                        ROCM_WAVES *
+                            (gemm->weights == ROCM_DENSE ? ROCM_PREFILL_DENSE_PANELS : ROCM_PREFILL_QUANTIZED_PANELS));
 }
 
-uint32_t rocm_gemm_choose_tile(const rocm_gemm *gemm, const rocm_routing *routing)
+static uint32_t best_tile(const rocm_gemm *gemm, const rocm_routing *routing)
 {
     const uint32_t rows = mean_rows(routing);
     if (routing->tokens <= ROCM_DECODE_TILE || rows <= MOST_ROWS_FOR_DECODE)
         return ROCM_DECODE_TILE;
     /* A small matrix, such as a router's, would leave most of the chip idle in large tiles. */
     const uint64_t tiles = moe_ceil_div((uint64_t)routing->tokens * routing->per_token, ROCM_SHORT_TILE);
-    if (!routing->top_k && tiles * prefill_groups(gemm) < gemm->compute_units / 2)
+    if (!routing->top_k && tiles * prefill_groups(gemm) < gemm->config->device->compute_units / 2)
         return ROCM_DECODE_TILE;
     if (quantizes(gemm)) /* at four times the rate of 16 bits, a half-empty tile costs little */
         return rows <= MOST_ROWS_FOR_MEDIUM ? ROCM_MEDIUM_TILE : ROCM_TALL_TILE;
     return rows <= MOST_ROWS_FOR_SHORT ? ROCM_SHORT_TILE : ROCM_MEDIUM_TILE;
 }
 
-uint32_t rocm_gemm_share_tile(const rocm_gemm *first, const rocm_gemm *second, const rocm_routing *routing)
+uint32_t rocm_choose_tile(const rocm_gemm *gemms, uint32_t count, const rocm_routing *routing)
 {
-    const uint32_t tile = MOE_MIN(rocm_gemm_choose_tile(first, routing), rocm_gemm_choose_tile(second, routing));
-    return tile == ROCM_SHORT_TILE && (quantizes(first) || quantizes(second)) ? ROCM_MEDIUM_TILE : tile;
+    uint32_t tile = ROCM_TALL_TILE;
+    bool has_short = true;
+    for (uint32_t i = 0; i < count; i++) {
+        tile = MOE_MIN(tile, best_tile(&gemms[i], routing));
+        has_short &= !quantizes(&gemms[i]);
+    }
+    return tile == ROCM_SHORT_TILE && !has_short ? ROCM_MEDIUM_TILE : tile;
 }
 
-uint32_t rocm_max_tiles(const rocm_schedule *schedule)
+static uint32_t max_tiles(const rocm_schedule *schedule)
 {
     const rocm_routing *routing = &schedule->routing;
     const uint32_t pairs = routing->tokens * routing->per_token;
@@ -138,25 +163,24 @@ uint32_t rocm_max_tiles(const rocm_schedule *schedule)
 
 static uint32_t choose_split_k_log2(const rocm_gemm *gemm, const rocm_gemm_params *params)
 {
-    const uint64_t waves = (uint64_t)rocm_max_tiles(&params->schedule) * gemm->matrix.panels;
+    const uint64_t waves = (uint64_t)max_tiles(&params->schedule) * gemm->matrix.panels;
     uint32_t split_k_log2 = 0;
-    while (!gemm->fixed_order && 1U << split_k_log2 < ROCM_WAVES &&
+    while (!(gemm->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && 1U << split_k_log2 < ROCM_WAVES &&
            params->steps >> (split_k_log2 + 1) >= LEAST_STEPS_PER_WAVE &&
-           waves << split_k_log2 < (uint64_t)gemm->compute_units * WAVES_WANTED_PER_UNIT)
+           waves << split_k_log2 < (uint64_t)gemm->config->device->compute_units * WAVES_WANTED_PER_UNIT)
         split_k_log2++;
     return split_k_log2;
 }
 
 static rocm_kernel choose_kernel(const rocm_gemm *gemm, const rocm_gemm_params *params)
 {
-    static const rocm_kernel decode[][2] = {{rocm_grouped_gemm_bf16_bf16_m16, rocm_grouped_gemm_f16_f16_m16},
-                                            {rocm_grouped_gemm_mxfp4_bf16_m16, rocm_grouped_gemm_mxfp4_f16_m16}};
     static const rocm_kernel quantizing[] = {[MOE_F32] = rocm_grouped_gemm_mxfp4_mxfp4_from_f32_m16,
                                              [MOE_F16] = rocm_grouped_gemm_mxfp4_mxfp4_from_f16_m16,
                                              [MOE_BF16] = rocm_grouped_gemm_mxfp4_mxfp4_from_bf16_m16};
     const uint32_t tile = params->schedule.tile_pairs;
     if (!quantizes(gemm))
-        return decode[gemm->mxfp4][gemm->operand == MOE_F16] + tile / ROCM_SHORT_TILE;
+        return rocm_grouped_gemm_bf16_bf16_m16 +
+               (2 * gemm->weights + (gemm->operand == MOE_F16)) * ROCM_DECODER_KERNELS + tile / ROCM_SHORT_TILE;
     if (tile == ROCM_DECODE_TILE)
         return quantizing[gemm->input_type];
     return tile == ROCM_TALL_TILE ? rocm_grouped_gemm_mxfp4_mxfp4_m128 : rocm_grouped_gemm_mxfp4_mxfp4_m64;
@@ -173,8 +197,11 @@ static moe_status stage_input(const rocm_queue *queue, const rocm_gemm *gemm, ro
     if (!quantize && !needs_padding(gemm))
         return MOE_OK;
 
+    if (gemm->ordered)
+        params->pairs_per_row = 1;
     const uint32_t rows = routing->tokens * routing->per_token / params->pairs_per_row;
-    rocm_copy_params copy = {params->input, {staging, NULL, staged_cols(gemm), gemm->operand}, gemm->terms, 0};
+    rocm_copy_params copy = {
+        params->input, {staging, NULL, staged_cols(gemm), gemm->operand}, gemm->columns, *routing, gemm->terms, 0};
     if (quantize)
         copy.to.scales = (uint8_t *)staging + (uint64_t)rows * copy.to.cols / 2;
     else if (quantizes(gemm))
@@ -187,9 +214,11 @@ static moe_status stage_input(const rocm_queue *queue, const rocm_gemm *gemm, ro
 moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_gemm_params params, void *staging,
                          moe_error *error)
 {
+    params.pairs_per_row = gemm->role == MOE_ROLE_DOWN ? 1 : params.schedule.routing.per_token;
     MOE_TRY(stage_input(queue, gemm, &params, staging, error));
     params.matrix = gemm->matrix;
-    params.rounds_sums = params.activate && quantizes(gemm);
+    params.epilogue = gemm->epilogue;
+    params.rounds_sums = gemm->epilogue != ROCM_EPILOGUE_STORE && quantizes(gemm);
     params.steps = gemm->matrix.steps * gemm->terms;
     params.step_ratio = moe_ceil_div(65536, gemm->terms);
     if (params.schedule.tile_pairs == ROCM_DECODE_TILE) {
@@ -198,6 +227,6 @@ moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_ge
     } else {
         params.groups_x = prefill_groups(gemm);
     }
-    const rocm_grid grid = {params.groups_x, rocm_max_tiles(&params.schedule), 0};
+    const rocm_grid grid = {params.groups_x, max_tiles(&params.schedule), 0};
     return rocm_launch(queue, choose_kernel(gemm, &params), grid, &params, error);
 }

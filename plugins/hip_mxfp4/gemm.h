@@ -4,13 +4,25 @@
 
 #include "module.h"
 
+/* How a matrix is packed, which names its decoder. */
+typedef enum rocm_weights {
+    ROCM_DENSE,
+    ROCM_MXFP4,
+    ROCM_NVFP4,
+    ROCM_INT4,
+    ROCM_INT8,
+    ROCM_FP8
+} rocm_weights;
+
 /* All but the device pointers follows from an op's config. */
 typedef struct rocm_gemm {
     moe_role role;
-    uint32_t rows; /* outputs; a gated GEMM has a gate row and an up row for each */
+    const moe_format *format;
+    uint32_t rows; /* outputs; with `gated`, each has a gate row and an up row */
     uint32_t cols;
-    moe_dtype input_type; /* MOE_BF16, MOE_F16 or MOE_F32 */
-    bool input_padded;    /* its rows are another GEMM's output */
+    moe_dtype input_type; /* MOE_BF16, MOE_F16 or MOE_F32, as is the output's */
+    moe_dtype output_type;
+    rocm_epilogue epilogue;
     bool gated;
     bool has_bias;
     /* MOE_ROLE_ROUTER only. */
@@ -19,39 +31,33 @@ typedef struct rocm_gemm {
     uint64_t choice_bias_bytes;
     const float *choice_bias;
     /* From rocm_gemm_describe. */
+    const moe_op_config *config;
     const rocm_arch *arch;
-    bool mxfp4;             /* else the weights are packed in 16 bits */
-    uint32_t block_cols[2]; /* MXFP4: of each fragment's matrix, in whole blocks of ours */
-    moe_dtype operand;      /* what the matrix cores multiply: MOE_BF16, MOE_F16 or MOE_FP4_E2M1 */
-    uint32_t terms;         /* the operands that add up to a value of the input */
-    bool fixed_order;       /* sums must not depend on the number of tokens */
-    uint32_t compute_units;
+    rocm_weights weights;
+    bool ordered;      /* the codes are in activation order, and `columns` has each expert's */
+    moe_dtype operand; /* what the matrix cores multiply: MOE_BF16, MOE_F16 or MOE_FP4_E2M1 */
+    uint32_t terms;    /* the operands that add up to a value of the input */
     rocm_matrix matrix;
+    const uint32_t *columns;
 } rocm_gemm;
+
+rocm_weights rocm_weights_of(const moe_format *format);
 
 /* Whether an op quantizes inputs. It does so for all that its formats declare and in every run, or not at all. */
 bool rocm_quantizes_inputs(const moe_op_config *config);
 
-/* Completes a GEMM. The formats are those of a panel's two fragments. */
-rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config, const moe_format *first,
-                             const moe_format *second);
+rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config);
 
 /* The length of an output row, whose columns past `rows` are zero. */
 uint32_t rocm_gemm_output_cols(const rocm_gemm *gemm);
 
-/* The room in which one input row may be padded, split or quantized. */
-uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm);
+/* The room in which the input may be padded, reordered, split into terms or quantized. */
+uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm, uint64_t tokens, uint32_t per_token);
 
-/* The pairs in a tile that suit this many tokens. */
-uint32_t rocm_gemm_choose_tile(const rocm_gemm *gemm, const rocm_routing *routing);
+/* The pairs in a tile that suit this many tokens, for GEMMs that one sort serves. */
+uint32_t rocm_choose_tile(const rocm_gemm *gemms, uint32_t count, const rocm_routing *routing);
 
-/* The same for two GEMMs that one sort serves. */
-uint32_t rocm_gemm_share_tile(const rocm_gemm *first, const rocm_gemm *second, const rocm_routing *routing);
-
-/* The most tiles that a schedule can have. */
-uint32_t rocm_max_tiles(const rocm_schedule *schedule);
-
-/* `params` has its schedule, input, output, activation and pairs_per_row. The input's rows may have any length. */
+/* `params` has its schedule, rows and activation. The input's rows may have any length. */
 moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_gemm_params params, void *staging,
                          moe_error *error);
 

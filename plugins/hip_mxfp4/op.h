@@ -1,4 +1,5 @@
-/* The ops. Each is one or two GEMMs and a kernel that finishes their rows: a weighted sum, or the choice of experts. */
+/* The ops. Each is up to three GEMMs and a kernel that finishes their rows: a weighted sum, or the choice of experts.
+ */
 #ifndef MOE_HIP_OP_H
 #define MOE_HIP_OP_H
 
@@ -11,8 +12,8 @@ typedef struct rocm_op {
     const struct rocm_op_kind *kind;
     rocm_module *module;
     rocm_routing routing; /* without what a run supplies */
-    rocm_gemm gate_up;    /* only the experts op has it */
-    rocm_gemm last;       /* down, the linear matrix, or the router and the shared gate */
+    uint32_t num_gemms;
+    rocm_gemm gemms[3]; /* gate with up, and down; gate, up and down; or the op's one matrix */
 } rocm_op;
 
 typedef struct rocm_op_kind {

@@ -2,21 +2,26 @@
 
 #include "base/numeric.h"
 
-#include <limits.h>
-
 enum {
     CHUNK_BYTES = 16, /* what a lane loads at once */
     BLOCKS_PER_STEP = ROCM_STEP_COLS / ROCM_BLOCK_COLS,
-    E8M0_BIAS = 127
+    /* The powers of two to which a row's largest scale is brought, so that its largest weight just fits f16. */
+    MXFP4_TOP = 13,
+    NVFP4_TOP = 12,
+    GROUPED_TOP = 6,
+    /* The least scale with which every weight of an FP4 block is a normal number. */
+    F16_BOTTOM = -13,
+    BF16_BOTTOM = -125
 };
 
 /* The arrays of a slot. */
 enum {
     CODES,
     SCALES,
+    TAILS,
     FACTORS,
     BIAS,
-    CHOICE_BIAS
+    VECTOR /* the activation order, or a router's choice bias */
 };
 
 /* ---- Rows. `row` counts within the panel, and each function returns the row's factor. ---- */
@@ -27,11 +32,16 @@ static size_t lane_of(uint32_t row, uint32_t block)
     return block % BLOCKS_PER_STEP * ROCM_FRAGMENT_ROWS + row % ROCM_FRAGMENT_ROWS;
 }
 
-static void *chunk_of(const moe_tile *tile, uint32_t pieces, uint32_t row, uint32_t block, uint32_t piece)
+static uint32_t pieces_of(const rocm_gemm *gemm)
+{
+    return gemm->weights == ROCM_DENSE ? 4 : gemm->weights >= ROCM_INT8 ? 2 : 1;
+}
+
+static void *chunk_of(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t block, uint32_t piece)
 {
     const size_t step = block / BLOCKS_PER_STEP;
     return (char *)tile->to[CODES] +
-           ROCM_CODES_INDEX(pieces, step, row / ROCM_FRAGMENT_ROWS, piece, lane_of(row, block)) * CHUNK_BYTES;
+           ROCM_CODES_INDEX(pieces_of(gemm), step, row / ROCM_FRAGMENT_ROWS, piece, lane_of(row, block)) * CHUNK_BYTES;
 }
 
 /* Moves the four low nibbles to bits 0, 8, 16 and 24. */
@@ -41,7 +51,7 @@ static uint32_t spread_nibbles(uint32_t codes)
     return (pairs | pairs << 4) & 0x0f0f0f0f;
 }
 
-/* Eight codes in the order that dequantize_fp4 wants without conversion instructions. The first four have their
+/* Eight codes in the order that look_up_eight wants. The first four have their
  * magnitudes in the low bits of each byte and their signs in the top bit; the others do after a rotation right by four.
  */
 static uint32_t arrange_for_tables(uint32_t codes)
@@ -54,43 +64,97 @@ static uint32_t arrange_for_tables(uint32_t codes)
     return halves[0] | halves[1] << 4 | halves[1] >> 28;
 }
 
-/* INT_MIN for a block of zeros, whose scale means nothing. */
-static int block_exponent(const uint8_t *codes, const float *scales, uint32_t block, uint32_t block_cols)
+/* A row of a band. Its codes have room for whole steps. */
+typedef struct coded_row {
+    uint8_t *codes;
+    const float *scales;
+    const uint8_t *zeros;
+} coded_row;
+
+/* The columns of a row that a lane has under one scale. */
+typedef struct span {
+    uint32_t *words;
+    uint32_t count;
+    float scale; /* 0 if every weight is: then the stored one means nothing, and may be far from the others */
+    uint8_t zero;
+} span;
+
+static span span_at(const rocm_gemm *gemm, coded_row from, uint32_t col, uint32_t cols)
 {
-    uint64_t words[2];
-    memcpy(words, codes + (size_t)block * CHUNK_BYTES, sizeof words);
-    const bool empty = !((words[0] | words[1]) & 0x7777777777777777);
-    return empty ? INT_MIN : moe_e8m0_encode(scales[block * ROCM_BLOCK_COLS / block_cols]) - E8M0_BIAS;
+    const uint32_t group = MOE_MIN(col, gemm->cols - 1) / gemm->format->block_cols;
+    const bool integer = moe_is_integer(gemm->format->element);
+    const uint32_t word_cols = 8 / pieces_of(gemm);
+    const uint32_t ones = word_cols == 8 ? 0x11111111 : 0x01010101;
+    const uint32_t signs = integer ? 0 : ones << (32 / word_cols - 1);
+    span found = {(uint32_t *)from.codes + col / word_cols, cols / word_cols, 0, integer ? from.zeros[group] : 0};
+    for (uint32_t i = 0; i < found.count; i++, col += word_cols) {
+        if (col + word_cols > gemm->cols) { /* padding must weigh nothing */
+            const uint32_t padding = col < gemm->cols ? ~0U << (gemm->cols - col) * 32 / word_cols : ~0U;
+            found.words[i] = (found.words[i] & ~padding) | (found.zero * ones & padding);
+        }
+        found.scale = (found.words[i] & ~signs) != found.zero * ones ? from.scales[group] : found.scale;
+    }
+    return found;
 }
 
-/* Scales are stored relative to the row's largest, so that every dequantized weight is a normal number of the operand's
- * type. A block that is too small for that becomes zero: in f16 it is over 2^26 times smaller than the largest, which
- * is below the precision of the sums. */
-static float pack_mxfp4_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, const uint8_t *codes,
-                            const float *scales)
+/* A negative scale gives its sign to the codes. A block that is too small for a normal number of the operand's type
+ * becomes zero: in f16 it is over 2^25 times smaller than the largest, which is below the precision of the sums. */
+static void pack_fp4_scale(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t col, span part)
 {
-    const int top = gemm->operand == MOE_F16 ? 13 : 0;
-    const int bottom = gemm->operand == MOE_F16 ? -13 : -125;
-    const uint32_t fragment = row / ROCM_FRAGMENT_ROWS;
-    const uint32_t blocks = gemm->matrix.steps * BLOCKS_PER_STEP;
-    int largest = -E8M0_BIAS;
-    for (uint32_t block = 0; block < blocks; block++) {
-        const int exponent = block_exponent(codes, scales, block, gemm->block_cols[fragment]);
-        largest = MOE_MAX(largest, exponent);
+    const bool nv = gemm->weights == ROCM_NVFP4;
+    const bool normal = fabsf(part.scale) >= ldexpf(1, nv || gemm->operand == MOE_F16 ? F16_BOTTOM : BF16_BOTTOM);
+    for (uint32_t i = 0; i < part.count; i++) {
+        const uint32_t codes = !normal ? 0 : part.scale < 0 ? part.words[i] ^ 0x88888888 : part.words[i];
+        part.words[i] = nv || !gemm->arch->cdna4 ? arrange_for_tables(codes) : codes;
     }
+    const size_t lane = col / ROCM_STEP_COLS * ROCM_LANES + lane_of(row, col / ROCM_BLOCK_COLS);
+    const size_t index = 2 * lane + row / ROCM_FRAGMENT_ROWS;
+    const float scale = normal ? fabsf(part.scale) : 1;
+    if (nv)
+        ((uint8_t *)tile->to[SCALES])[2 * index + col / (ROCM_BLOCK_COLS / 2) % 2] = moe_f16_encode(scale) >> 7;
+    else
+        ((uint8_t *)tile->to[SCALES])[index] = moe_e8m0_encode(scale);
+}
 
-    for (uint32_t block = 0; block < blocks; block++) {
-        const int exponent = block_exponent(codes, scales, block, gemm->block_cols[fragment]);
-        if (exponent < largest - top + bottom)
-            continue;
-        uint32_t *words = memcpy(chunk_of(tile, 1, row, block, 0), codes + (size_t)block * CHUNK_BYTES, CHUNK_BYTES);
-        for (size_t i = 0; i < CHUNK_BYTES / sizeof *words && !gemm->arch->cdna4; i++)
-            words[i] = arrange_for_tables(words[i]);
-        uint8_t(*lanes)[2] = tile->to[SCALES];
-        lanes[block / BLOCKS_PER_STEP * ROCM_LANES + lane_of(row, block)][fragment] =
-            exponent - largest + top + E8M0_BIAS;
+static uint16_t *group_entry(void *array, rocm_groups groups, uint32_t row, uint32_t col)
+{
+    const size_t group = col / ROCM_BLOCK_COLS >> groups.blocks_log2;
+    return (uint16_t *)array + 2 * (group * ROCM_FRAGMENT_ROWS + row % ROCM_FRAGMENT_ROWS) + row / ROCM_FRAGMENT_ROWS;
+}
+
+/* Scales are stored relative to the row's largest, so that the weights fit the operand's type. */
+static float pack_coded_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, coded_row from)
+{
+    const uint32_t cols = gemm->matrix.steps * ROCM_STEP_COLS;
+    const uint32_t span_cols = gemm->weights == ROCM_NVFP4 ? ROCM_BLOCK_COLS / 2 : ROCM_BLOCK_COLS;
+    bool has_nan = false;
+    for (uint32_t col = 0; col < gemm->cols && gemm->weights == ROCM_FP8; col++) {
+        has_nan |= (from.codes[col] & 0x7f) == 0x7f;
+        from.codes[col] = from.codes[col] == 0x80 ? 0 : from.codes[col]; /* CDNA 3 has its NaN there */
     }
-    return ldexpf(1, largest - top);
+    float largest = 0;
+    for (uint32_t col = 0; col < cols; col += span_cols)
+        largest = fmaxf(largest, fabsf(span_at(gemm, from, col, span_cols).scale));
+    const int mxfp4_top = gemm->operand == MOE_F16 ? MXFP4_TOP : 0;
+    const int top = gemm->weights == ROCM_MXFP4 ? mxfp4_top : gemm->weights == ROCM_NVFP4 ? NVFP4_TOP : GROUPED_TOP;
+    const double multiplier = ldexp(1, largest > 0 ? top - ilogbf(largest) : 0);
+
+    for (uint32_t col = 0; col < cols; col += span_cols) {
+        span part = span_at(gemm, from, col, span_cols);
+        part.scale = (float)(part.scale * multiplier);
+        const uint32_t bits = moe_f32_bits(part.scale) + 0x80; /* rounds it to the 24 bits that are kept */
+        if (gemm->weights < ROCM_INT4) {
+            pack_fp4_scale(gemm, tile, row, col, part);
+        } else if (part.scale != 0) {
+            *group_entry(tile->to[SCALES], gemm->matrix.scales, row, col) = bits >> 16;
+            *group_entry(tile->to[TAILS], gemm->matrix.tails, row, col) = (bits & 0xff00) | part.zero;
+        }
+    }
+    for (uint32_t block = 0; block < cols / ROCM_BLOCK_COLS; block++) {
+        for (uint32_t piece = 0; piece < pieces_of(gemm); piece++, from.codes += CHUNK_BYTES)
+            memcpy(chunk_of(gemm, tile, row, block, piece), from.codes, CHUNK_BYTES);
+    }
+    return has_nan ? NAN : (float)(1 / multiplier);
 }
 
 /* The power of two that brings a row's largest finite value to the top of f16's range, where bf16 values fit too. */
@@ -106,7 +170,7 @@ static float pack_dense_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_
 {
     const float multiplier = ldexpf(1, gemm->operand == MOE_F16 ? f16_shift(values, gemm->cols) : 0);
     for (uint32_t first = 0; first < gemm->cols; first += 8) {
-        void *chunk = chunk_of(tile, ROCM_DENSE_PIECES, row, first / ROCM_BLOCK_COLS, first % ROCM_BLOCK_COLS / 8);
+        void *chunk = chunk_of(gemm, tile, row, first / ROCM_BLOCK_COLS, first % ROCM_BLOCK_COLS / 8);
         for (uint32_t i = 0; i < 8 && first + i < gemm->cols; i++)
             moe_store_float(gemm->operand, chunk, i, values[first + i] * multiplier);
     }
@@ -115,7 +179,7 @@ static float pack_dense_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_
 
 /* ---- Panels ---- */
 
-/* The scratch holds a fragment's values, or else its codes in rows of whole steps and then their scales. */
+/* The scratch holds a fragment's values, or else its codes in rows of whole steps, its scales and its zero points. */
 static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uint32_t fragment, moe_error *error)
 {
     const uint32_t first = (gemm->gated ? tile->index : 2 * tile->index + fragment) * ROCM_FRAGMENT_ROWS;
@@ -123,31 +187,42 @@ static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uin
         return MOE_OK;
     const moe_role role = gemm->gated && fragment == 0 ? MOE_ROLE_GATE : gemm->role;
     const uint32_t start = fragment * ROCM_FRAGMENT_ROWS;
-    const size_t stride = (size_t)gemm->matrix.steps * ROCM_STEP_COLS / 2;
+    const bool dense = gemm->weights == ROCM_DENSE;
+    const size_t stride = (size_t)gemm->matrix.steps * ROCM_STEP_COLS;
+    const size_t groups = moe_format_groups(gemm->format, gemm->cols);
     uint8_t *codes = tile->scratch;
     float *values = tile->scratch;
     moe_band band = MOE_INIT(moe_band, .first_row = first, .rows = MOE_MIN(gemm->rows - first, ROCM_FRAGMENT_ROWS),
-                             .codes = gemm->mxfp4 ? codes : NULL, .codes_stride_bytes = stride,
-                             .scales = gemm->mxfp4 ? (float *)(codes + ROCM_FRAGMENT_ROWS * stride) : NULL,
                              .bias = gemm->has_bias ? (float *)tile->to[BIAS] + start : NULL);
-    if (gemm->mxfp4 || gemm->has_bias)
+    if (!dense) {
+        band.codes = codes;
+        band.codes_stride_bytes = stride;
+        band.zeros = codes + ROCM_FRAGMENT_ROWS * stride;
+        band.scales = (float *)(band.zeros + ROCM_FRAGMENT_ROWS * stride);
+    }
+    if (!dense || gemm->has_bias)
         MOE_TRY(rocm_host->read_band(tile->source, role, tile->expert, &band, error));
-    if (!gemm->mxfp4)
+    if (dense)
         MOE_TRY(rocm_host->read_values(tile->source, role, tile->expert, first, band.rows, values, error));
-    for (size_t i = 0; i < band.rows; i++)
-        ((float *)tile->to[FACTORS])[start + i] =
-            gemm->mxfp4 ? pack_mxfp4_row(gemm, tile, start + i, codes + i * stride,
-                                         band.scales + i * moe_ceil_div(gemm->cols, gemm->block_cols[fragment]))
-                        : pack_dense_row(gemm, tile, start + i, values + i * gemm->cols);
+    float *factors = (float *)tile->to[FACTORS] + start;
+    for (size_t i = 0; i < band.rows; i++) {
+        if (dense)
+            factors[i] = pack_dense_row(gemm, tile, start + i, values + i * gemm->cols);
+        else
+            factors[i] = band.global_scale * pack_coded_row(gemm, tile, start + i,
+                                                            (coded_row){codes + i * stride, band.scales + i * groups,
+                                                                        band.zeros + i * groups});
+    }
     return MOE_OK;
 }
 
-/* Zeros are what padding needs, but for its scales: in the tables of CDNA 2 and 3, a scale of 0 makes no zero. */
 static moe_status pack_panel(const void *context, const moe_tile *tile, moe_error *error)
 {
     const rocm_gemm *gemm = context;
-    if (gemm->mxfp4)
-        memset(tile->to[SCALES], E8M0_BIAS, (size_t)gemm->matrix.steps * 2 * ROCM_LANES);
+    uint32_t *columns = tile->to[VECTOR];
+    const int32_t *order = columns ? rocm_host->column_order(tile->source, gemm->role, tile->expert) : NULL;
+    for (uint32_t col = 0; columns && col < gemm->matrix.steps * ROCM_STEP_COLS; col++)
+        columns[col] = order && col < gemm->cols ? (uint32_t)order[col] : col;
     MOE_TRY(pack_fragment(gemm, tile, 0, error));
     return pack_fragment(gemm, tile, 1, error);
 }
@@ -180,16 +255,20 @@ static moe_status pack_router_panel(const void *context, const moe_tile *tile, m
                 ((float *)tile->to[FACTORS])[row - first] = pack_dense_row(gemm, tile, row - first, term);
         }
     }
-    if (!tile->to[CHOICE_BIAS])
+    if (!tile->to[VECTOR])
         return MOE_OK;
-    return rocm_host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[CHOICE_BIAS], error);
+    return rocm_host->read_values(tile->source, MOE_ROLE_CHOICE_BIAS, 0, 0, 1, tile->to[VECTOR], error);
 }
 
 moe_packer rocm_packer(const rocm_gemm *gemm)
 {
     const uint64_t lanes = (uint64_t)gemm->matrix.steps * 2 * ROCM_LANES;
-    const uint64_t tile_bytes[] = {[CODES] = lanes * CHUNK_BYTES * (gemm->mxfp4 ? 1 : ROCM_DENSE_PIECES),
-                                   [SCALES] = gemm->mxfp4 ? lanes : 0,
+    const uint64_t fp4_scales = lanes * (gemm->weights == ROCM_NVFP4 ? 2 : gemm->weights == ROCM_MXFP4);
+    const uint64_t order = gemm->ordered ? sizeof(uint32_t) * gemm->matrix.steps * ROCM_STEP_COLS : 0;
+    const uint64_t tile_bytes[] = {[CODES] = lanes * CHUNK_BYTES * pieces_of(gemm),
+                                   [SCALES] =
+                                       fp4_scales + ROCM_PANEL_ROWS * sizeof(uint16_t) * gemm->matrix.scales.count,
+                                   [TAILS] = ROCM_PANEL_ROWS * sizeof(uint16_t) * gemm->matrix.tails.count,
                                    [FACTORS] = ROCM_PANEL_ROWS * sizeof(float),
                                    [BIAS] = gemm->has_bias ? ROCM_PANEL_ROWS * sizeof(float) : 0};
     moe_packer packer =
@@ -198,7 +277,7 @@ moe_packer rocm_packer(const rocm_gemm *gemm)
                  .scratch_bytes = sizeof(float) * ROCM_FRAGMENT_ROWS * ROCM_STEP_COLS * gemm->matrix.steps);
     for (size_t i = 0; i < MOE_COUNT_OF(tile_bytes); i++)
         packer.arrays[i] = (moe_packed_array){packer.tiles * tile_bytes[i], tile_bytes[i]};
-    packer.arrays[CHOICE_BIAS] = (moe_packed_array){gemm->choice_bias_bytes, gemm->choice_bias_bytes};
+    packer.arrays[VECTOR] = (moe_packed_array){order + gemm->choice_bias_bytes, order + gemm->choice_bias_bytes};
     return packer;
 }
 
@@ -208,9 +287,11 @@ moe_status rocm_load(rocm_gemm *gemm, moe_source *source, moe_error *error)
     void *arrays[MOE_PACKER_ARRAYS];
     MOE_TRY(rocm_host->load_slots(source, &packer, arrays, error));
     gemm->matrix.codes = arrays[CODES];
-    gemm->matrix.scales = arrays[SCALES];
+    gemm->matrix.scales.data = arrays[SCALES];
+    gemm->matrix.tails.data = arrays[TAILS];
     gemm->matrix.row_factors = arrays[FACTORS];
     gemm->matrix.bias = arrays[BIAS];
-    gemm->choice_bias = arrays[CHOICE_BIAS];
+    gemm->choice_bias = arrays[VECTOR];
+    gemm->columns = gemm->ordered ? arrays[VECTOR] : NULL;
     return MOE_OK;
 }

@@ -1,4 +1,4 @@
-/* hip_mxfp4: MXFP4 and 16-bit experts, and their routers, on the matrix cores of AMD Instinct GPUs. */
+/* hip_mxfp4: quantized and 16-bit experts, and their routers, on the matrix cores of AMD Instinct GPUs. */
 #include "device.h"
 #include "op.h"
 #include "pack.h"
@@ -26,9 +26,10 @@ static uint32_t pass_tokens(const rocm_op *op, uint32_t tokens)
 static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const rocm_op op = describe(config);
-    const moe_packer gate_up = rocm_packer(&op.gate_up);
-    const moe_packer last = rocm_packer(&op.last);
-    sizes->slot_bytes = moe_packer_bytes(&gate_up) + moe_packer_bytes(&last);
+    for (uint32_t i = 0; i < op.num_gemms; i++) {
+        const moe_packer packer = rocm_packer(&op.gemms[i]);
+        sizes->slot_bytes += moe_packer_bytes(&packer);
+    }
     sizes->workspace_bytes = op.kind->workspace_bytes(&op, pass_tokens(&op, num_tokens));
     sizes->quantizes_inputs = rocm_quantizes_inputs(config);
     sizes->flags = MOE_SIZES_IN_PLACE; /* only a pass's last kernel writes the output, and that reads no input */
@@ -39,12 +40,10 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
     MOE_TRY(rocm_host->allocate(source, MOE_MEMORY_HOST, sizeof(rocm_op), prepared, error));
     rocm_op *op = *prepared;
     *op = describe(config);
-    if (config->kind == MOE_OP_EXPERTS) {
-        MOE_TRY(rocm_host->expert_map(source, &op->routing.map, error));
-        MOE_TRY(rocm_load(&op->gate_up, source, error));
-    }
-    MOE_TRY(rocm_load(&op->last, source, error));
-    return rocm_module_acquire(config->device->index, op->last.arch, &op->module, error);
+    MOE_TRY(rocm_host->expert_map(source, &op->routing.map, error));
+    for (uint32_t i = 0; i < op->num_gemms; i++)
+        MOE_TRY(rocm_load(&op->gemms[i], source, error));
+    return rocm_module_acquire(config->device->index, op->gemms->arch, &op->module, error);
 }
 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
@@ -72,8 +71,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .struct_size = sizeof plugin,
         .platform = MOE_PLATFORM_ROCM,
         .name = "hip_mxfp4",
-        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
-                      MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
+        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
                       MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE,
         .probe = rocm_probe,
         .measure = measure,

@@ -7,27 +7,20 @@ enum {
     MAX_BANK_EXPERTS = 8192 /* the sort keeps a counter for each in LDS */
 };
 
-/* With any block: the core widens one that spans a row, and narrows one that a split over ranks cuts. */
-static bool is_mxfp4(const moe_format *format)
-{
-    return format->element == MOE_FP4_E2M1 && format->scale_type == MOE_E8M0 &&
-           !(format->flags & MOE_FORMAT_GLOBAL_SCALE);
-}
-
 static const char *probe_format(const moe_op_config *config, const char *matrix, const moe_format *format,
                                 moe_error *reason)
 {
-    if (is_mxfp4(format) || format->element == MOE_BF16)
+    if ((uint32_t)format->element > MOE_FP4_E2M1)
+        return rocm_host->refuse(reason, "the %s matrix has elements of the unknown type %d", matrix, format->element);
+    /* Others are rounded to bf16, which an f32 layer would notice. */
+    const bool exact =
+        format->element == MOE_BF16 || rocm_weights_of(format) == ROCM_MXFP4 || rocm_weights_of(format) == ROCM_NVFP4;
+    if (config->dtype != MOE_F32 || exact)
         return NULL;
     char text[128];
-    rocm_host->format_describe(format, text, sizeof text);
-    if (format->element != MOE_F16)
-        return rocm_host->refuse(reason, "weights must be mxfp4, bf16 or f16, but the %s matrix is %s", matrix, text);
-    /* They are rounded to bf16 wherever the activations are, which an f32 layer would notice. */
-    if (config->dtype == MOE_F32)
-        return rocm_host->refuse(reason, "with f32 activations weights must be mxfp4 or bf16, but the %s matrix is %s",
-                                 matrix, text);
-    return NULL;
+    return rocm_host->refuse(reason,
+                             "with f32 activations weights must be mxfp4, nvfp4 or bf16, but the %s matrix is %s",
+                             matrix, rocm_host->format_describe(format, text, sizeof text));
 }
 
 static const char *probe_experts(const moe_op_config *config, moe_error *reason)

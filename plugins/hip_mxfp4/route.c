@@ -20,7 +20,9 @@ static void describe(rocm_op *op)
 {
     const moe_route_config *route = op->config->route;
     const uint32_t flags = route->router ? route->router->flags : 0;
+    static const moe_format terms = {.element = MOE_BF16};
     rocm_gemm logits = {.role = MOE_ROLE_ROUTER,
+                        .format = &terms,
                         .cols = route->hidden_size,
                         .input_type = op->config->dtype,
                         .has_bias = flags & MOE_ROUTER_LOGIT_BIAS,
@@ -28,32 +30,30 @@ static void describe(rocm_op *op)
                         .choice_bias_bytes = flags & MOE_ROUTER_CHOICE_BIAS ? route->num_experts * sizeof(float) : 0};
     logits.router_rows = logits.router_terms * route->num_experts;
     logits.rows = logits.router_rows + route->shared_gate * ROCM_F32_TERMS;
-    const moe_format terms = {.element = MOE_BF16};
     op->routing = (rocm_routing){.per_token = 1};
-    op->last = rocm_gemm_describe(logits, op->config, &terms, &terms);
+    op->gemms[op->num_gemms++] = rocm_gemm_describe(logits, op->config);
 }
 
 /* The workspace holds the logits, and then the staging. */
 static uint64_t logits_bytes(const rocm_op *op, uint32_t tokens)
 {
-    return tokens * rocm_row_bytes(MOE_F32, rocm_gemm_output_cols(&op->last));
+    return tokens * rocm_row_bytes(MOE_F32, rocm_gemm_output_cols(op->gemms));
 }
 
 static uint64_t workspace_bytes(const rocm_op *op, uint32_t tokens)
 {
-    return logits_bytes(op, tokens) + tokens * rocm_gemm_staging_bytes(&op->last);
+    return logits_bytes(op, tokens) + rocm_gemm_staging_bytes(op->gemms, tokens, 1);
 }
 
 static moe_status compute_logits(const rocm_op *op, const rocm_queue *queue, const moe_op_args *args, uint32_t first,
                                  uint32_t tokens, moe_error *error)
 {
     rocm_gemm_params params = {.schedule.routing = op->routing,
-                               .input = rocm_rows_from(args->input, op->config->dtype, op->last.cols, first),
-                               .output = {args->workspace, NULL, rocm_gemm_output_cols(&op->last), MOE_F32},
-                               .pairs_per_row = 1};
+                               .input = rocm_rows_from(args->input, op->config->dtype, op->gemms->cols, first),
+                               .output = {args->workspace, NULL, rocm_gemm_output_cols(op->gemms), MOE_F32}};
     params.schedule.routing.tokens = tokens;
-    params.schedule.tile_pairs = rocm_gemm_choose_tile(&op->last, &params.schedule.routing);
-    return rocm_gemm_run(queue, &op->last, params, (char *)args->workspace + logits_bytes(op, tokens), error);
+    params.schedule.tile_pairs = rocm_choose_tile(op->gemms, 1, &params.schedule.routing);
+    return rocm_gemm_run(queue, op->gemms, params, (char *)args->workspace + logits_bytes(op, tokens), error);
 }
 
 static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first, uint32_t tokens, moe_error *error)
@@ -67,21 +67,21 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         MOE_TRY(compute_logits(op, &queue, args, first, tokens, error));
 
     const float *computed = args->workspace;
-    const uint32_t stride = rocm_gemm_output_cols(&op->last);
+    const uint32_t stride = rocm_gemm_output_cols(op->gemms);
     rocm_select_params select = {.num_experts = route->num_experts, .top_k = route->top_k};
     rocm_grid grid = {tokens, 1, 0};
     if (chooses) {
-        select.experts = (rocm_logits){computed, stride, op->last.router_terms};
+        select.experts = (rocm_logits){computed, stride, op->gemms->router_terms};
         if (args->logits)
             select.experts = (rocm_logits){args->logits + (uint64_t)first * route->num_experts, route->num_experts, 1};
         select.router = *route->router;
-        select.choice_bias = op->last.choice_bias;
+        select.choice_bias = op->gemms->choice_bias;
         select.ids = args->expert_ids + (uint64_t)first * route->top_k;
         select.weights = args->expert_weights + (uint64_t)first * route->top_k;
         grid.lds_bytes = (2 * route->num_experts + route->router->num_groups) * sizeof(uint32_t);
     }
     if (route->shared_gate) {
-        select.shared = (rocm_logits){computed + op->last.router_rows, stride, ROCM_F32_TERMS};
+        select.shared = (rocm_logits){computed + op->gemms->router_rows, stride, ROCM_F32_TERMS};
         select.shared_weights = args->shared_weights + first;
     }
     return rocm_launch(&queue, rocm_select_experts, grid, &select, error);

@@ -18,29 +18,41 @@ enum {
     ROCM_SHORT_TILE = 32,    /* and of the prefill kernels */
     ROCM_MEDIUM_TILE = 64,
     ROCM_TALL_TILE = 128,
-    ROCM_DENSE_PIECES = 4,         /* the 16-byte loads that fill a lane with a block of 16-bit weights */
-    ROCM_F32_TERMS = 3,            /* the bf16 values that add up to an f32 exactly */
-    ROCM_F16_TERMS = 2,            /* and to an f16 */
-    ROCM_SUM_COLS = 4,             /* for each thread of the sum kernel */
-    ROCM_COPY_COLS = 8,            /* for each thread of the pad and quantize kernels */
-    ROCM_PREFILL_MXFP4_PANELS = 2, /* for each wave of a prefill kernel */
+    ROCM_DECODER_KERNELS = 3,          /* the tiles up to the medium one */
+    ROCM_F32_TERMS = 3,                /* the bf16 values that add up to an f32 exactly */
+    ROCM_F16_TERMS = 2,                /* and to an f16 */
+    ROCM_SUM_COLS = 4,                 /* for each thread of the sum kernel */
+    ROCM_COPY_COLS = 8,                /* for each thread of the pad and quantize kernels */
+    ROCM_PREFILL_QUANTIZED_PANELS = 2, /* for each wave of a prefill kernel: what its registers have room for */
     ROCM_PREFILL_DENSE_PANELS = 1
 };
 
 /* The packed layout is [slot][panel][step] of the following, so that a wave streams through memory in order:
  *
- *     codes    [fragment][piece][lane] of 16 bytes; MXFP4 has one piece
- *     scales   [lane][fragment] of one E8M0 byte; MXFP4 only
+ *     codes    [fragment][piece][lane] of 16 bytes; there is a piece for every 4 bits of a code
+ *     scales   MXFP4: [lane][fragment] of one E8M0 byte
+ *              NVFP4: [lane][fragment][half of the block] of one byte, the one that follows the sign in an f16
+ *
+ * Integers and FP8 have their scales by group instead, as [slot][panel][group][row of a fragment][fragment] of 16 bits.
+ * Those of `scales` are the top of an f32. Those of `tails` are its next 8 bits, above the zero point. A format that
+ * needs neither has a single group of tails.
  *
  * Lane l holds row l % 16 of its fragment and block l / 16 of its step. That is the operand of the block-scaled MFMA.
  * The 16-bit MFMAs take it eight columns at a time, with the activations' columns permuted to match. */
 #define ROCM_CODES_INDEX(pieces, step, fragment, piece, lane)                                                          \
     ((((step)*2 + (fragment)) * (pieces) + (piece)) * ROCM_LANES + (lane))
 
+typedef struct rocm_groups {
+    const void *data;
+    uint32_t count;       /* in a panel */
+    uint32_t blocks_log2; /* in a group */
+} rocm_groups;
+
 typedef struct rocm_matrix {
     const void *codes;
-    const void *scales;
-    const float *row_factors; /* [expert][panel][32]: restores the range that packing took out of each row */
+    rocm_groups scales;
+    rocm_groups tails;
+    const float *row_factors; /* [slot][panel][32]: restores the range that packing took out of each row */
     const float *bias;        /* the same shape; NULL if there is none */
     uint32_t panels;
     uint32_t steps;
@@ -91,13 +103,20 @@ typedef struct rocm_rows {
     moe_dtype type;
 } rocm_rows;
 
+typedef enum rocm_epilogue {
+    ROCM_EPILOGUE_STORE = 0,
+    ROCM_EPILOGUE_GATE = 1,    /* also applies a routing weight that belongs on the input */
+    ROCM_EPILOGUE_ACTIVATE = 2 /* and then the activation */
+} rocm_epilogue;
+
 typedef struct rocm_gemm_params {
     rocm_schedule schedule;
     rocm_matrix matrix;
     rocm_rows input;
     rocm_rows output; /* a row for each pair */
+    rocm_rows gates;  /* in f32, if gate had a GEMM of its own; else its data is NULL */
     moe_activation activation;
-    uint32_t activate;      /* 1 to apply it, and any routing weight that belongs on the input */
+    rocm_epilogue epilogue;
     uint32_t rounds_sums;   /* 1 to round each sum to bf16 first, as moe/config.h has it for FP4 inputs */
     uint32_t pairs_per_row; /* of the input: `per_token` if it has a row for each token, else 1 */
     uint32_t groups_x;      /* the grid's width */
@@ -111,6 +130,9 @@ typedef struct rocm_gemm_params {
 typedef struct rocm_copy_params {
     rocm_rows from;
     rocm_rows to;
+    /* pad, with activation order: a row is written for each pair, whose expert has the column that each one takes */
+    const uint32_t *columns; /* [slot][steps * 128]; else NULL */
+    rocm_routing routing;
     uint32_t terms; /* pad: above 1, each value becomes this many of bf16 that add up to it */
     uint32_t reserved;
 } rocm_copy_params;
@@ -165,11 +187,20 @@ enum {
     ROCM_GEMM(X, name##_m64, (gemm_prefill<Feed16<Weights, ROCM_MEDIUM_TILE>>))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+/* The decoders come in the order of rocm_weights, each for bf16 and then for f16. */
 #define ROCM_KERNELS_COMMON(X)                                                                                         \
     ROCM_GEMMS(X, bf16_bf16, DenseWeights<MOE_BF16>)                                                                   \
     ROCM_GEMMS(X, f16_f16, DenseWeights<MOE_F16>)                                                                      \
     ROCM_GEMMS(X, mxfp4_bf16, Mxfp4Weights<MOE_BF16>)                                                                  \
     ROCM_GEMMS(X, mxfp4_f16, Mxfp4Weights<MOE_F16>)                                                                    \
+    ROCM_GEMMS(X, nvfp4_bf16, Nvfp4Weights<MOE_BF16>)                                                                  \
+    ROCM_GEMMS(X, nvfp4_f16, Nvfp4Weights<MOE_F16>)                                                                    \
+    ROCM_GEMMS(X, int4_bf16, Int4Weights<MOE_BF16>)                                                                    \
+    ROCM_GEMMS(X, int4_f16, Int4Weights<MOE_F16>)                                                                      \
+    ROCM_GEMMS(X, int8_bf16, Int8Weights<MOE_BF16>)                                                                    \
+    ROCM_GEMMS(X, int8_f16, Int8Weights<MOE_F16>)                                                                      \
+    ROCM_GEMMS(X, fp8_bf16, Fp8Weights<MOE_BF16>)                                                                      \
+    ROCM_GEMMS(X, fp8_f16, Fp8Weights<MOE_F16>)                                                                        \
     X(sort_pairs, ROCM_SORT_THREADS, rocm_schedule, (sort_by_expert))                                                  \
     X(pad_rows, ROCM_THREADS, rocm_copy_params, (pad))                                                                 \
     X(combine_pairs, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                    \

@@ -41,7 +41,7 @@ DEVICE f32x4 apply_function(const moe_activation &activation, f32x4 values)
 DEVICE float input_weight(const rocm_gemm_params &params, u32 pair)
 {
     const rocm_routing &routing = params.schedule.routing;
-    if (!params.activate || !routing.weight_on_input || pair % routing.per_token >= routing.top_k)
+    if (params.epilogue == ROCM_EPILOGUE_STORE || !routing.weight_on_input || pair % routing.per_token >= routing.top_k)
         return 1.0F;
     return load(routing.weights + pair / routing.per_token * routing.top_k + pair % routing.per_token);
 }
@@ -62,26 +62,36 @@ class Epilogue
 
     DEVICE void write(u32 pair, f32x4 first, f32x4 second) const
     {
-        const moe_activation &activation = params_.activation;
         const float weight = input_weight(params_, pair);
         first = product(first, 0) * weight + bias_[0];
         second = product(second, 1) * weight + bias_[1];
-        if (params_.activate) {
-            first = apply_function(activation, first);
-            if (!(activation.flags & MOE_ACTIVATION_UNGATED)) {
-                const float limit = activation.limit;
-                const f32x4 up = each(second, [&](float v) { return greater(lesser(v, limit), -limit); });
-                store4(params_.output, pair, panel_ * ROCM_FRAGMENT_ROWS + first_row(0),
-                       first * (up + activation.up_offset));
+        const u32 col = panel_ * ROCM_PANEL_ROWS;
+        if (params_.epilogue == ROCM_EPILOGUE_ACTIVATE) {
+            const bool apart = params_.gates.data != nullptr;
+            const bool in_panel = !apart && !(params_.activation.flags & MOE_ACTIVATION_UNGATED);
+            first = activate(apart ? load4(MOE_F32, params_.gates, pair, col + first_row(0)) : first,
+                             in_panel ? second : first);
+            if (in_panel) {
+                store4(params_.output, pair, col / 2 + first_row(0), first);
                 return;
             }
-            second = apply_function(activation, second);
+            second = activate(apart ? load4(MOE_F32, params_.gates, pair, col + first_row(1)) : second, second);
         }
-        store4(params_.output, pair, panel_ * ROCM_PANEL_ROWS + first_row(0), first);
-        store4(params_.output, pair, panel_ * ROCM_PANEL_ROWS + first_row(1), second);
+        store4(params_.output, pair, col + first_row(0), first);
+        store4(params_.output, pair, col + first_row(1), second);
     }
 
   private:
+    DEVICE f32x4 activate(f32x4 gate, f32x4 up) const
+    {
+        const moe_activation &activation = params_.activation;
+        gate = apply_function(activation, gate);
+        if (activation.flags & MOE_ACTIVATION_UNGATED)
+            return gate;
+        up = each(up, [&](float v) { return greater(lesser(v, activation.limit), -activation.limit); });
+        return gate * (up + activation.up_offset);
+    }
+
     DEVICE f32x4 product(f32x4 sums, u32 fragment) const
     {
         if (GCN_CDNA4 && params_.rounds_sums)

@@ -10,7 +10,7 @@
 #include "kernels/epilogue.hpp"
 #include "kernels/quantize.hpp"
 #include "kernels/schedule.hpp"
-#include "kernels/weights.hpp"
+#include "kernels/weights_fp4.hpp"
 
 // A lane's share of a step: its weights, and one block of its pair's activations.
 template <class Weights, class ElementType>
@@ -21,9 +21,9 @@ struct StepOperands {
     Weights weights;
     u32x4 activations[loads];
 
-    DEVICE void fetch(const rocm_gemm_params &params, u64 start, const Element *row, u32 step)
+    DEVICE void fetch(const rocm_gemm_params &params, u64 panel, const Element *row, u32 step)
     {
-        weights.template fetch<true>(params.matrix, start + weight_step(params, step));
+        weights.template fetch<true>(params.matrix, panel, weight_step(params, step));
         const u32x4 *block = reinterpret_cast<const u32x4 *>(row + block_start(params.input, step, lane_quarter()));
         UNROLL
         for (u32 i = 0; i < loads; i++)
@@ -78,8 +78,8 @@ struct Fp4Step : StepOperands<Mxfp4Weights<MOE_FP4_E2M1>, typename Stored<From>:
         const u32 scale = block_scale(largest);
         const u32x4 codes = {quantize_fp4(values[0], scale), quantize_fp4(values[1], scale),
                              quantize_fp4(values[2], scale), quantize_fp4(values[3], scale)};
-        sums[0] = mfma_16x16x128_fp4(this->weights.codes[0], this->weights.scales, codes, scale, sums[0]);
-        sums[1] = mfma_16x16x128_fp4(this->weights.codes[1], this->weights.scales >> 8, codes, scale, sums[1]);
+        sums[0] = mfma_16x16x128_fp4(this->weights.codes[0][0], this->weights.scales, codes, scale, sums[0]);
+        sums[1] = mfma_16x16x128_fp4(this->weights.codes[1][0], this->weights.scales >> 8, codes, scale, sums[1]);
     }
 };
 
@@ -88,7 +88,7 @@ struct Fp4Step : StepOperands<Mxfp4Weights<MOE_FP4_E2M1>, typename Stored<From>:
 // Steps `step` to `end` - 1, of which there is at least one. The loop has no conditional load, since after one the
 // compiler could only wait for all that are in flight.
 template <class Step>
-DEVICE void stream_panel(const rocm_gemm_params &params, u64 start, const typename Step::Element *row, u32 step,
+DEVICE void stream_panel(const rocm_gemm_params &params, u64 panel, const typename Step::Element *row, u32 step,
                          u32 end, f32x4 (&sums)[2])
 {
     const auto multiply = [&](const Step &operands) {
@@ -99,15 +99,15 @@ DEVICE void stream_panel(const rocm_gemm_params &params, u64 start, const typena
         schedule_fence();
     };
     Step even, odd;
-    even.fetch(params, start, row, step);
+    even.fetch(params, panel, row, step);
     for (; step + 2 < end; step += 2) {
-        odd.fetch(params, start, row, step + 1);
+        odd.fetch(params, panel, row, step + 1);
         multiply(even);
-        even.fetch(params, start, row, step + 2);
+        even.fetch(params, panel, row, step + 2);
         multiply(odd);
     }
     if (step + 1 < end) {
-        odd.fetch(params, start, row, step + 1);
+        odd.fetch(params, panel, row, step + 1);
         multiply(even);
         multiply(odd);
     } else {
@@ -153,7 +153,7 @@ DEVICE void gemm_decode(const rocm_gemm_params &params)
     f32x4 sums[2] = {};
     if (panel < matrix.panels) {
         const auto *row = element_at<typename Step::Element>(params.input, work.pair / params.pairs_per_row, 0);
-        stream_panel<Step>(params, panel_start(matrix, work.expert, panel), row,
+        stream_panel<Step>(params, find_panel(matrix, work.expert, panel), row,
                            params.steps * part >> params.split_k_log2, params.steps * (part + 1) >> params.split_k_log2,
                            sums);
     }

@@ -1,6 +1,6 @@
 // The GEMM for many tokens, where the matrix cores are the limit.
 //
-// Tile:       four waves with their own weights (64 rows of MXFP4 each, or 32 of 16 bits) share 32 to 128 pairs, so a
+// Tile:       four waves with their own weights (64 rows of codes each, or 32 of 16 bits) share 32 to 128 pairs, so a
 //             weight is decoded once for all of them. Grid: rows by tiles.
 // Main loop:  while one LDS stage is multiplied, the next step's weights and gathered activations are in flight; the
 //             activations then go to the other stage. One barrier a step.
@@ -9,7 +9,7 @@
 
 #include "kernels/epilogue.hpp"
 #include "kernels/schedule.hpp"
-#include "kernels/weights.hpp"
+#include "kernels/weights_fp4.hpp"
 
 template <class WeightsType, u32 Pairs>
 class Feed16
@@ -139,8 +139,8 @@ class Fp4Feed
             for (u32 panel = 0; panel < panels; panel++) {
                 const Weights &w = weights[panel];
                 f32x4(&sum)[2] = sums[panel][group];
-                sum[0] = mfma_16x16x128_fp4(w.codes[0], w.scales, codes, scale, sum[0]);
-                sum[1] = mfma_16x16x128_fp4(w.codes[1], w.scales >> 8, codes, scale, sum[1]);
+                sum[0] = mfma_16x16x128_fp4(w.codes[0][0], w.scales, codes, scale, sum[0]);
+                sum[1] = mfma_16x16x128_fp4(w.codes[1][0], w.scales >> 8, codes, scale, sum[1]);
             }
         }
     }
@@ -196,7 +196,7 @@ DEVICE void stream_tile(const rocm_gemm_params &params, const rocm_tile &tile, u
         for (u32 i = 0; i < Feed::panels; i++) {
             // A wave past the last panel repeats it, since it still has activations to gather.
             const u32 panel = lesser(first_panel + i, matrix.panels - 1);
-            next[i].template fetch<false>(matrix, panel_start(matrix, tile.expert, panel) + weight_step(params, step));
+            next[i].template fetch<false>(matrix, find_panel(matrix, tile.expert, panel), weight_step(params, step));
         }
         schedule_fence();
     };

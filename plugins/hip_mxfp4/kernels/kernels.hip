@@ -4,6 +4,7 @@
 #include "kernels/rates.hpp"
 #include "kernels/rows.hpp"
 #include "kernels/select.hpp"
+#include "kernels/weights_grouped.hpp"
 
 ROCM_KERNELS_COMMON(GCN_KERNEL)
 #if GCN_CDNA4

@@ -9,7 +9,20 @@ DEVICE u32 own_first_col(u32 cols_per_thread)
     return (group_y() * ROCM_THREADS + thread_index()) * cols_per_thread;
 }
 
-// Of this workgroup's row, which may have any length. Columns past its end are zero.
+// Columns past the row's end are zero.
+DEVICE Eight gather8(const rocm_rows &rows, u32 row, u32x4 low, u32x4 high)
+{
+    const auto one = [&](u32 col) {
+        if (col >= rows.cols)
+            return 0.0F;
+        return rows.type == MOE_F32 ? load(element_at<float>(rows, row, col))
+                                    : widen(rows.type, load(element_at<u16>(rows, row, col)));
+    };
+    return {f32x4{one(low[0]), one(low[1]), one(low[2]), one(low[3])},
+            f32x4{one(high[0]), one(high[1]), one(high[2]), one(high[3])}};
+}
+
+// Of this workgroup's row, which may have any length.
 DEVICE Eight load8(const rocm_rows &rows, u32 col)
 {
     if (rows.cols % ROCM_COPY_COLS == 0 && col < rows.cols) {
@@ -17,13 +30,18 @@ DEVICE Eight load8(const rocm_rows &rows, u32 col)
             return widen8(rows.type, load(element_at<u16, u32x4>(rows, group_x(), col)));
         return {load4(MOE_F32, rows, group_x(), col), load4(MOE_F32, rows, group_x(), col + 4)};
     }
-    const auto one = [&](u32 i) {
-        if (col + i >= rows.cols)
-            return 0.0F;
-        return rows.type == MOE_F32 ? load(element_at<float>(rows, group_x(), col + i))
-                                    : widen(rows.type, load(element_at<u16>(rows, group_x(), col + i)));
-    };
-    return {f32x4{one(0), one(1), one(2), one(3)}, f32x4{one(4), one(5), one(6), one(7)}};
+    return gather8(rows, group_x(), u32x4{0, 1, 2, 3} + col, u32x4{4, 5, 6, 7} + col);
+}
+
+// Of this workgroup's pair, in its expert's activation order.
+DEVICE Eight load8_in_order(const rocm_copy_params &params, u32 col)
+{
+    const u32 expert = expert_of(params.routing, group_x());
+    if (expert == no_expert)
+        return {f32x4{}, f32x4{}};
+    const auto *cols =
+        reinterpret_cast<const u32x4 *>(params.columns + u64{expert} * (params.to.cols / params.terms) + col);
+    return gather8(params.from, group_x() / params.routing.per_token, load(cols), load(cols + 1));
 }
 
 // Copies rows into the form that the GEMMs read: 16 bits, and filled up with zeros. With several terms, largest first,
@@ -34,7 +52,8 @@ DEVICE void pad(const rocm_copy_params &params)
     if (col >= params.to.cols)
         return;
     const u32 step = col / ROCM_STEP_COLS;
-    Eight rest = load8(params.from, step / params.terms * ROCM_STEP_COLS + col % ROCM_STEP_COLS);
+    const u32 first = step / params.terms * ROCM_STEP_COLS + col % ROCM_STEP_COLS;
+    Eight rest = params.columns ? load8_in_order(params, first) : load8(params.from, first);
     for (u32 term = 0; term < step % params.terms; term++) {
         rest.low -= widen4(MOE_BF16, narrow4(MOE_BF16, rest.low));
         rest.high -= widen4(MOE_BF16, narrow4(MOE_BF16, rest.high));

@@ -9,6 +9,7 @@ using u32 = uint32_t;
 using u64 = uint64_t;
 using u32x2 = u32 __attribute__((vector_size(8)));
 using u32x4 = u32 __attribute__((vector_size(16)));
+using f32x2 = float __attribute__((vector_size(8)));
 using f32x4 = float __attribute__((vector_size(16)));
 
 template <class To, class From>

@@ -110,6 +110,16 @@ DEVICE u16 narrow(moe_dtype type, float value)
     return type == MOE_F16 ? narrow_f16(value) : narrow_bf16(value);
 }
 
+// For finite values. Without an instruction for it, ties go away from zero, which takes a third of the work.
+template <moe_dtype Type>
+DEVICE u32 narrow_pair(f32x2 values)
+{
+    if constexpr (Type == MOE_F16 || GCN_CDNA4)
+        return convert_pair<Type>(values);
+    const u32x2 rounded = bit_cast<u32x2>(values) + 0x8000;
+    return permute_bytes(rounded[1], rounded[0], 0x07060302);
+}
+
 DEVICE f32x4 widen4(moe_dtype type, u32x2 codes)
 {
     return f32x4{widen(type, codes[0]), widen(type, codes[0] >> 16), widen(type, codes[1]),

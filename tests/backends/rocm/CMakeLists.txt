@@ -37,9 +37,18 @@ endforeach()
 foreach(arch gfx942 gfx950)
   add_test(NAME rocm_kernels_${arch} COMMAND test_rocm_kernels)
   add_test(NAME rocm_fp4_${arch} COMMAND test_rocm_fp4)
-  add_test(NAME rocm_conformance_${arch} COMMAND ${emulate} $<TARGET_FILE:test_conformance> hip_mxfp4)
   add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(rocm_kernels_${arch} rocm_fp4_${arch} rocm_conformance_${arch} rocm_models_${arch} PROPERTIES
+  set_tests_properties(rocm_kernels_${arch} rocm_fp4_${arch} rocm_models_${arch} PROPERTIES
     ENVIRONMENT MOE_EMULATE_ARCH=${arch})
+endforeach()
+
+# A format changes only the decoder and its packer, so features are tried with one. Architectures differ in their
+# decoders, in FP4 activations, and in how they take f16.
+set(gfx942_cases format/* mixed/* range/* linear/odd* linear/act* shard/* */mxfp4 width/*/int4-g32-asym mutable/format/*)
+set(gfx950_cases format/bf16/* range/* */w4a4-mx)
+set(gfx90a_cases format/f16/* range/*f16* router/f32*)
+foreach(arch gfx90a gfx942 gfx950)
+  add_test(NAME rocm_conformance_${arch} COMMAND ${emulate} $<TARGET_FILE:test_conformance> hip_mxfp4 ${${arch}_cases})
+  set_tests_properties(rocm_conformance_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
 endforeach()

@@ -15,9 +15,9 @@ typedef struct architecture {
     const char *name;
     uint32_t version;
     uint32_t gemms;
-    uint32_t lds_bytes;     /* of a compute unit */
-    uint32_t mfma_depth;    /* with 16-bit operands */
-    double most_per_weight; /* vector instructions in the MXFP4 decode loop */
+    uint32_t lds_bytes;  /* of a compute unit */
+    uint32_t mfma_depth; /* with 16-bit operands */
+    uint32_t cdna;
     code_metadata metadata;
     process listing;
 } architecture;
@@ -41,8 +41,19 @@ enum {
     EXIT_SKIPPED = 77
 };
 
-/* The memory of an MI355X leaves time for 2.6. */
-static const double most_per_weight_quantizing = 1.5;
+/* The first whose name a kernel has is its own. */
+typedef struct decoder {
+    const char *name;
+    uint32_t bits;
+    uint32_t scale_loads;      /* of a panel in a step */
+    double most_per_weight[3]; /* vector instructions in the decode loop, from CDNA 2 on */
+} decoder;
+
+static const decoder decoders[] = {
+    {"mxfp4_mxfp4", 4, 1, {0, 0, 1.5}}, {"mxfp4", 4, 1, {2.5, 2.5, 1}}, {"nvfp4", 4, 1, {3, 3, 2.75}},
+    {"int4", 4, 2, {4, 4, 2.75}},       {"int8", 8, 2, {4, 4, 2.75}},   {"fp8", 8, 2, {6, 3.25, 2}},
+    {"f16", 16, 0, {2.5, 2.5, 1}},
+};
 
 static bool starts_with(const char *text, const char *prefix)
 {
@@ -135,30 +146,31 @@ static void kernels_fit_two_waves_without_scratch(void **state)
 static void check_loop(const architecture *arch, const kernel_metadata *kernel)
 {
     const loop counts = main_loop(arch, kernel->name);
-    const bool mxfp4 = strstr(kernel->name, "gemm_mxfp4");
+    const decoder *kind = decoders;
+    while (!strstr(kernel->name, kind->name))
+        kind++;
     const bool fp4_input = strstr(kernel->name, "mxfp4_mxfp4");
     const uint32_t groups = strtoul(strrchr(kernel->name, 'm') + 1, NULL, 10) / 16;
     const bool decode = groups == 1;
     /* What one lane does in one trip round the loop. */
     const uint32_t weights = counts.mfma / groups * (fp4_input ? 128 : arch->mfma_depth) / 4;
-    const uint32_t weight_loads = weights / (mxfp4 ? 32 : 8);
     const double per_weight = (double)(counts.vector + counts.mfma) / weights;
     print_message("%-46s %3u registers, %u waves a SIMD; a weight: %.2f vector and MFMA, %.2f in all\n", kernel->name,
                   kernel->vector_registers, waves_per_simd(arch, kernel), per_weight, (double)counts.total / weights);
 
-    /* Everything is loaded 128 bits at a time but the scales, of which a panel has one load a step. */
+    /* Everything is loaded 128 bits at a time but the scales. */
     const uint32_t input_loads = strstr(kernel->name, "from_f32") ? 16 : decode ? 8 : fp4_input ? groups / 4 : groups;
-    assert_int_equal(counts.wide_loads, weight_loads + input_loads);
-    assert_int_equal(counts.narrow_loads, (mxfp4 ? weight_loads / 2 : 0) + (fp4_input && !decode ? input_loads : 0));
+    assert_int_equal(counts.wide_loads, weights * kind->bits / 128 + input_loads);
+    assert_int_equal(counts.narrow_loads, weights / 64 * kind->scale_loads + (fp4_input && !decode ? input_loads : 0));
     assert_int_equal(counts.barriers, !decode);
     assert_int_equal(counts.scaled_mfma, fp4_input ? counts.mfma : 0);
     if (fp4_input) /* a lane quantizes one block of activations for its two of weights */
         assert_int_equal(counts.conversions, decode ? weights / 4 : 0);
-    else
-        assert_int_equal(counts.conversions, mxfp4 && arch->mfma_depth == 32 ? weights / 2 : 0);
+    else if (strstr(kernel->name, "mxfp4"))
+        assert_int_equal(counts.conversions, arch->mfma_depth == 32 ? weights / 2 : 0);
     if (decode) {
         assert_int_equal(counts.full_waits, 0);
-        assert_true(per_weight <= (fp4_input ? most_per_weight_quantizing : arch->most_per_weight));
+        assert_true(per_weight <= kind->most_per_weight[arch->cdna - 2]);
     }
 }
 
@@ -226,9 +238,9 @@ static int read_code_object(void **state)
 int main(void)
 {
     static architecture archs[] = {
-        {.name = "gfx90a", .version = 4, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
-        {.name = "gfx942", .version = 5, .gemms = 12, .lds_bytes = 64 << 10, .mfma_depth = 16, .most_per_weight = 2.5},
-        {.name = "gfx950", .version = 5, .gemms = 17, .lds_bytes = 160 << 10, .mfma_depth = 32, .most_per_weight = 1},
+        {.name = "gfx90a", .version = 4, .gemms = 36, .lds_bytes = 64 << 10, .mfma_depth = 16, .cdna = 2},
+        {.name = "gfx942", .version = 5, .gemms = 36, .lds_bytes = 64 << 10, .mfma_depth = 16, .cdna = 3},
+        {.name = "gfx950", .version = 5, .gemms = 41, .lds_bytes = 160 << 10, .mfma_depth = 32, .cdna = 4},
     };
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_fit_two_waves_without_scratch),

@@ -116,7 +116,7 @@ static void launches_are_held_to_the_metadata(void **state)
 
 static hipError_t copy_row(void *from, void *to, uint32_t cols)
 {
-    rocm_copy_params params = {{from, NULL, cols, MOE_BF16}, {to, NULL, cols, MOE_BF16}, 1, 0};
+    rocm_copy_params params = {.from = {from, NULL, cols, MOE_BF16}, .to = {to, NULL, cols, MOE_BF16}, .terms = 1};
     return launch("pad_rows_gfx942", ROCM_THREADS, 0, &params, sizeof params);
 }
 

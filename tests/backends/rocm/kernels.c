@@ -11,16 +11,64 @@ static void every_gemm_kernel_is_right(void **state)
     static const struct {
         uint32_t tile, tokens;
     } sizes[] = {{16, 19}, {32, 45}, {64, 131}};
-    for (int variant = 0; variant < 4; variant++) {
+    static const char *const formats[][2] = {{NULL, NULL},         {"mxfp4", "mxfp4"},       {"nvfp4", "nvfp4"},
+                                             {"int4-g32", "int4"}, {"int8-channel", "int8"}, {"fp8-block", "fp8"}};
+    for (size_t variant = 0; variant < 2 * MOE_COUNT_OF(formats); variant++) {
         const moe_dtype dtype = variant % 2 ? MOE_F16 : MOE_BF16;
-        const moe_expert_format format = expert_format(variant / 2 ? "mxfp4" : moe_dtype_name(dtype));
+        const char *const *names = formats[variant / 2];
+        const moe_expert_format format = expert_format(names[0] ? names[0] : moe_dtype_name(dtype));
         const moe_layer_config config = layer_config(dtype, &format, 4, 2, 416, 96);
         for (size_t i = 0; i < MOE_COUNT_OF(sizes); i++) {
             char name[64];
-            snprintf(name, sizeof name, "gemm_%s_%s_m%u ", variant / 2 ? "mxfp4" : moe_dtype_name(dtype),
+            snprintf(name, sizeof name, "gemm_%s_%s_m%u ", names[1] ? names[1] : moe_dtype_name(dtype),
                      moe_dtype_name(dtype), sizes[i].tile);
             assert_contains(check_layer(&config, sizes[i].tokens, ROUTING_SKEWED), name);
         }
+    }
+}
+
+/* Each expert gathers its own columns, for gate and for up, and the codes stay codes. */
+static void activation_order_parts_gate_from_up(void **state)
+{
+    (void)state;
+    moe_expert_format format = expert_format("int4-g32");
+    format.gate.flags = format.up.flags = format.down.flags = MOE_FORMAT_GROUP_MAP | MOE_FORMAT_ZERO_POINTS;
+    moe_layer_config config = layer_config(MOE_BF16, &format, 4, 2, 200, 96);
+    config.flags = MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_BIAS;
+    assert_string_equal(check_layer(&config, 5, ROUTING_SOME_SKIPPED),
+                        "pad_rows grouped_gemm_int4_bf16_m16 pad_rows grouped_gemm_int4_bf16_m16 "
+                        "grouped_gemm_int4_bf16_m16 combine_pairs ");
+    config.dtype = MOE_F16;
+    assert_contains(check_layer(&config, 70, ROUTING_SOME_SKIPPED), "m64 pad_rows grouped_gemm_int4_");
+}
+
+/* Groups of 3 and 6 blocks, a group of several steps, and groups that are too fine for a decoder. */
+static void groups_of_any_size(void **state)
+{
+    (void)state;
+    static const uint32_t sizes[] = {8, 48, 64, 96, 192, 256};
+    for (size_t i = 0; i < MOE_COUNT_OF(sizes); i++) {
+        moe_expert_format format = expert_format("int4-g32");
+        format.up.block_cols = sizes[i];
+        format.up.flags = MOE_FORMAT_ZERO_POINTS | MOE_FORMAT_GLOBAL_SCALE;
+        format.gate = format.down = format.up;
+        const moe_layer_config config = layer_config(MOE_BF16, &format, 2, 1, 544, 300);
+        assert_contains(check_layer(&config, 3, ROUTING_UNIFORM), sizes[i] % 32 ? "gemm_bf16_bf16" : "gemm_int4_bf16");
+    }
+}
+
+static void codes_take_little_more_room_than_in_a_checkpoint(void **state)
+{
+    (void)state;
+    static const char *const names[] = {"int4-g32", "int4-g128", "int8-channel", "fp8-block",
+                                        "mxfp8",    "mxfp4",     "nvfp4"};
+    for (size_t i = 0; i < MOE_COUNT_OF(names); i++) {
+        const moe_expert_format format = expert_format(names[i]);
+        const moe_layer_config config = layer_config(MOE_BF16, &format, 1, 1, 2048, 2048);
+        moe_plan *plan = NULL;
+        assert_ok(plan_or_fail(gpu, &config, "hip_mxfp4", &plan, &error));
+        assert_true(moe_plan_get_info(plan)->resident_bytes < 3 * moe_format_bytes(&format.up, 2048, 2048) * 21 / 20);
+        moe_plan_free(plan);
     }
 }
 
@@ -118,6 +166,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_gemm_kernel_is_right),
+        cmocka_unit_test(activation_order_parts_gate_from_up),
+        cmocka_unit_test(groups_of_any_size),
+        cmocka_unit_test(codes_take_little_more_room_than_in_a_checkpoint),
         cmocka_unit_test(up_to_64_pairs_take_three_launches),
         cmocka_unit_test(a_ballot_cuts_a_crowded_expert_into_tiles),
         cmocka_unit_test(split_k_covers_every_step),

@@ -33,8 +33,11 @@ static void the_probe_gates_on_architecture_and_format(void **state)
     static const char *const targets[] = {"gfx90a", "gfx942", "gfx950"};
     for (size_t i = 0; i < MOE_COUNT_OF(targets); i++)
         expect_probe(CHECKPOINTS "gpt-oss-mxfp4", targets[i], 0, "hip_mxfp4");
-    expect_probe(CHECKPOINTS "ct-int4-group", "gfx942", 1, "must be mxfp4, bf16 or f16, but the up matrix is int4");
-    expect_probe(CHECKPOINTS "ct-nvfp4", "gfx950", 1, "must be mxfp4, bf16 or f16, but the up matrix is nvfp4");
+    expect_probe(CHECKPOINTS "ct-int4-group", "gfx942", 0, "hip_mxfp4");
+    expect_probe(CHECKPOINTS "ct-nvfp4", "gfx950", 0, "hip_mxfp4");
+    const char *const fp8 = CHECKPOINTS "ct-fp8-block";
+    expect((const char *[]){command, "probe", fp8, "--target", "gfx942", "--dtype", "f32", NULL}, 1,
+           "with f32 activations weights must be mxfp4, nvfp4 or bf16, but the up matrix is fp8");
 
     const char *const model = CHECKPOINTS "gpt-oss-mxfp4";
     setenv("MOE_EMULATE_ARCH", "gfx1100", 1);

@@ -59,7 +59,11 @@ set_property(TEST xpu_host APPEND PROPERTY ENVIRONMENT ZE_ENABLE_LOADER_INTERCEP
 
 xpu_emulated(xpu_models pvc test_models xpu_wna16)
 
-# The width of XMX changes only the two kernels that read panels, and without XMX one of those runs.
-xpu_emulated(xpu_conformance_pvc pvc test_conformance xpu_wna16 --small)
-xpu_emulated(xpu_conformance_dg2 dg2 test_conformance xpu_wna16 --small format/* rows/* width/* bias/* range/*)
-xpu_emulated(xpu_conformance_mtl mtl test_conformance xpu_wna16 --small routing/* invariance/* shared/*)
+# A format changes only the two kernels that read panels, so features are tried with one. The width of XMX changes the
+# same two, and without XMX one of them runs.
+xpu_emulated(xpu_conformance_pvc pvc test_conformance xpu_wna16 --small
+  format/* mixed/* range/* linear/odd* linear/act* shard/* */int4-g32 */int4-g32-asym */bf16 width/*/nvfp4 mutable/format/*)
+xpu_emulated(xpu_conformance_dg2 dg2 test_conformance xpu_wna16 --small
+  format/bf16/* format/odd-sizes/* rows/*/int4-g32-asym width/*/int4-g32-asym bias/*/int4-g32 range/*)
+xpu_emulated(xpu_conformance_mtl mtl test_conformance xpu_wna16 --small
+  routing/*/int4-g32 invariance/*/int4-g32 shared/*/int4-g32)

@@ -6,10 +6,13 @@
 #include "kernels/vectors.hpp"
 
 #ifdef __gfx950__
-#define GCN_CDNA4 1
+#define GCN_CDNA 4
+#elif defined __gfx942__
+#define GCN_CDNA 3
 #else
-#define GCN_CDNA4 0
+#define GCN_CDNA 2
 #endif
+#define GCN_CDNA4 (GCN_CDNA == 4)
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
@@ -102,6 +105,13 @@ DEVICE void finish_here(f32x4 &sums)
     asm volatile("" : "+v"(sums));
 }
 
+// The same value, of which the compiler then knows nothing. Volatile, or it is made early and held in a register.
+DEVICE u32 opaque(u32 value)
+{
+    asm volatile("" : "+v"(value));
+    return value;
+}
+
 // ---- Across the lanes of a wave, all of which must be active ----
 
 // Moves a value that all lanes share to a scalar register.
@@ -160,10 +170,31 @@ DEVICE u16 narrow_bf16(float value)
     return bit_cast<u16>(static_cast<__bf16>(value));
 }
 
-// ---- Matrix cores ----
-
 template <class T, int Count>
 using Vector = T __attribute__((ext_vector_type(Count)));
+
+// To the nearest. Before CDNA 4 there is no such instruction for bf16.
+template <moe_dtype Type>
+DEVICE u32 convert_pair(f32x2 values)
+{
+    if constexpr (Type == MOE_BF16)
+        return bit_cast<u32>(__builtin_convertvector(values, Vector<__bf16, 2>));
+    else
+        return bit_cast<u32>(__builtin_convertvector(values, Vector<_Float16, 2>));
+}
+
+#if GCN_CDNA >= 3
+
+// The two codes in one half of a word, in the architecture's own kind of E4M3.
+template <bool High>
+DEVICE f32x2 fp8_to_pair(u32 codes)
+{
+    return bit_cast<f32x2>(__builtin_amdgcn_cvt_pk_f32_fp8(codes, High));
+}
+
+#endif
+
+// ---- Matrix cores ----
 
 #if GCN_CDNA4
 

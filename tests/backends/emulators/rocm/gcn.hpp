@@ -1,5 +1,5 @@
 // The emulator's stand-in for plugins/hip_mxfp4/kernels/device/gcn.hpp, which documents these functions. It is
-// compiled once with GCN_CDNA4 and once without, and offers only the instructions that the architecture has.
+// compiled once for each value of GCN_CDNA, and offers only the instructions that the architecture has.
 #pragma once
 
 #include "base/numeric.h"
@@ -10,6 +10,7 @@
 
 #include <cmath>
 
+#define GCN_CDNA4 (GCN_CDNA == 4)
 #define DEVICE inline
 #define UNROLL
 
@@ -20,7 +21,7 @@ void enter_kernel(const void *params)
 }
 
 #define GCN_KERNEL(name, threads, Params, body)                                                                        \
-    const emulator::Registration name(GCN_CDNA4, {#name, enter_kernel<Params, (body)>, sizeof(Params)});
+    const emulator::Registration name(GCN_CDNA, {#name, enter_kernel<Params, (body)>, sizeof(Params)});
 
 using emulator::machine;
 
@@ -106,6 +107,11 @@ inline void schedule_fence()
 
 inline void finish_here(f32x4 & /*sums*/)
 {
+}
+
+inline u32 opaque(u32 value)
+{
+    return value;
 }
 
 // ---- Across the lanes of a wave ----
@@ -198,6 +204,32 @@ inline u16 narrow_bf16(float value)
 {
     return moe_bf16_encode(value);
 }
+
+template <moe_dtype Type>
+u32 convert_pair(f32x2 values)
+{
+    return moe_half_encode(Type, values[0]) | u32{moe_half_encode(Type, values[1])} << 16;
+}
+
+#if GCN_CDNA >= 3
+
+// CDNA 3 has the "FNUZ" kind: an exponent bias of 8, no -0, and a NaN in its place. These two are static because they
+// differ between the builds, which one library holds.
+static inline float fp8_value(u8 code)
+{
+    if (GCN_CDNA4)
+        return moe_fp8_e4m3_decode(code);
+    const float magnitude = moe_widen_magnitude(code & 0x7f, 3, 8);
+    return code == 0x80 ? NAN : code >> 7 ? -magnitude : magnitude;
+}
+
+template <bool High>
+static f32x2 fp8_to_pair(u32 codes)
+{
+    return f32x2{fp8_value(codes >> 16 * High), fp8_value(codes >> (16 * High + 8))};
+}
+
+#endif
 
 // ---- Matrix cores ----
 

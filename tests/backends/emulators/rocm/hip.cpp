@@ -59,14 +59,14 @@ uint32_t calls_until_failure;
 thread_local int current_device;
 thread_local bool capturing;
 
-bool is_cdna4()
+int cdna()
 {
-    return strcmp(emulator_arch(), "gfx950") == 0;
+    return strcmp(emulator_arch(), "gfx950") == 0 ? 4 : strcmp(emulator_arch(), "gfx90a") == 0 ? 2 : 3;
 }
 
 uint32_t lds_limit()
 {
-    return is_cdna4() ? emulator::max_lds_bytes : 64 << 10;
+    return cdna() == 4 ? emulator::max_lds_bytes : 64 << 10;
 }
 
 hipError_t reject(hipError_t error, const std::string &why)
@@ -146,7 +146,7 @@ hipError_t run(emulator::Launch launch, const std::vector<char> &params)
     launch.params = params.data();
     if (executed.size() < max_log_bytes)
         executed.append(launch.kernel->name).append(" ");
-    emulator::machine.matrices.flushes = strcmp(emulator_arch(), "gfx90a") == 0;
+    emulator::machine.matrices.flushes = cdna() == 2;
     const char *failure = emulator::execute(launch);
     return failure ? reject(hipErrorIllegalAddress, failure) : hipSuccess;
 }
@@ -422,7 +422,7 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
     const Lock lock(mutex);
     Module &loaded = *reinterpret_cast<Module *>(module);
     const std::string symbol = kname; // the source's name, and then the architecture
-    const emulator::Kernel *kernel = emulator::find_kernel(is_cdna4(), symbol.substr(0, symbol.rfind('_')).c_str());
+    const emulator::Kernel *kernel = emulator::find_kernel(cdna(), symbol.substr(0, symbol.rfind('_')).c_str());
     for (uint32_t i = 0; kernel && i < loaded.metadata.num_kernels; i++) {
         if (strcmp(loaded.metadata.kernels[i].name, kname) == 0) {
             loaded.functions.push_back({loaded.device, kernel, &loaded.metadata.kernels[i]});

@@ -1,4 +1,4 @@
-// The plugin's kernels, compiled for the CPU. The namespace keeps the two architectures' builds apart.
+// The plugin's kernels, compiled for the CPU. The namespace keeps the architectures' builds apart.
 #include "gcn.hpp"
 
 namespace

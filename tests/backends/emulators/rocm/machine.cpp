@@ -40,8 +40,8 @@ Instruction *pending;
 uint32_t pending_immediate;
 char failure[256];
 
-Kernel kernels[2][64];
-size_t num_kernels[2];
+Kernel kernels[5][64];
+size_t num_kernels[5];
 
 // Barriers and the end go to the scheduler, which tells them apart by the immediate.
 enum Stop : uint32_t {
@@ -96,16 +96,16 @@ void run_workgroup(bool backwards)
 
 } // namespace
 
-Registration::Registration(bool cdna4, Kernel kernel) noexcept
+Registration::Registration(int cdna, Kernel kernel) noexcept
 {
-    kernels[cdna4][num_kernels[cdna4]++] = kernel;
+    kernels[cdna][num_kernels[cdna]++] = kernel;
 }
 
-const Kernel *find_kernel(bool cdna4, const char *name)
+const Kernel *find_kernel(int cdna, const char *name)
 {
-    for (size_t i = 0; i < num_kernels[cdna4]; i++) {
-        if (strcmp(kernels[cdna4][i].name, name) == 0)
-            return &kernels[cdna4][i];
+    for (size_t i = 0; i < num_kernels[cdna]; i++) {
+        if (strcmp(kernels[cdna][i].name, name) == 0)
+            return &kernels[cdna][i];
     }
     return nullptr;
 }

@@ -17,12 +17,12 @@ struct Kernel {
     size_t params_bytes;
 };
 
-// Kernels add themselves as the library loads.
+// Kernels add themselves as the library loads, for a generation of CDNA from 2 to 4.
 struct Registration {
-    Registration(bool cdna4, Kernel kernel) noexcept;
+    Registration(int cdna, Kernel kernel) noexcept;
 };
 
-const Kernel *find_kernel(bool cdna4, const char *name);
+const Kernel *find_kernel(int cdna, const char *name);
 
 struct Launch {
     const Kernel *kernel;
