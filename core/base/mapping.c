@@ -75,11 +75,13 @@ static void on_bus_error(int number, siginfo_t *info, void *context)
         pass_on(number, info, context);
 }
 
-/* A handler that the host set over ours may call ours, so ours is never set over that one in turn. */
+/* A handler that the host set over ours may call ours, so ours is never set over that one in turn. If the host has put
+ * back what it had before, ours is set again. */
 static void install_handler(void)
 {
     struct sigaction current;
-    if (sigaction(SIGBUS, NULL, &current) != 0 || (is_installed && current.sa_handler != SIG_DFL))
+    if (sigaction(SIGBUS, NULL, &current) != 0 ||
+        (is_installed && current.sa_handler != SIG_DFL && current.sa_handler != hosts_action.sa_handler))
         return;
     hosts_action = current;
     const struct sigaction ours = {.sa_sigaction = on_bus_error,

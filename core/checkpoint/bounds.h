@@ -12,12 +12,13 @@ enum {
     MOE_MAX_TENSORS = 1000000, /* in one header */
     MOE_MAX_SHARDS = 4096,
     MOE_MAX_VARIANT_BYTES = 200, /* so that the files of a variant have legal names */
+    MOE_NAME_BYTES = 256,        /* of a module; the layer's number lies in the first half */
     MOE_MAX_RANK = 8,
     MOE_MAX_RULES = 200000, /* also the most entries of any list or object that is gone through */
     MOE_MAX_PATTERN_BYTES = 65536,
     MOE_MAX_COMPILED_BYTES = 64 << 20, /* of all regular expressions together */
     MOE_MAX_MATCH_STEPS = 1 << 19,     /* of one regular expression on one name */
-    MOE_MAX_MATCH_MS = 300             /* CPU time, of all patterns on the names of one layer */
+    MOE_MAX_LAYER_STEPS = 1 << 26      /* of all patterns on the names of one layer */
 };
 
 #endif

@@ -4,10 +4,11 @@
 #include "base/numeric.h"
 #include "base/sized.h"
 #include "checkpoint/json_text.h"
-#include "checkpoint/layer.h"
+#include "checkpoint/locate.h"
+#include "checkpoint/model.h"
 #include "checkpoint/plain_locale.h"
+#include "checkpoint/weights.h"
 
-#include <ctype.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,92 +20,44 @@ struct moe_checkpoint {
     char *config_path;
     char variant[MOE_MAX_VARIANT_BYTES + 1];
     moe_weights_choice weights;
-    char model_type[32];
     json_object *root;
-    moe_json config; /* the text model's part of `root`, with no fault */
     moe_model model;
-    bool is_moe[MOE_MAX_LAYERS];
     uint32_t moe_layers[MOE_MAX_LAYERS];
 
     pthread_mutex_t lock; /* for all that follows, and for what the model's rules remember */
-    moe_store *store;
+    moe_store *store;     /* NULL while the weights are missing */
     moe_model_layer *described[MOE_MAX_LAYERS];
     moe_model_layer *loaded[MOE_MAX_LAYERS];
 };
 
 /* ---- Opening ---- */
 
-static moe_dtype read_dtype(moe_json name)
+/* A model may be opened before its weights are downloaded. Whatever else is wrong with its index is a fault now. */
+static void open_weights(moe_checkpoint *checkpoint, moe_json root)
 {
-    moe_json_expect(name, "bfloat16|float16|float32|bf16|fp16|half|fp32|float|auto|torch.bfloat16|torch.float16|"
-                          "torch.float32");
-    if (moe_json_is(name, "float16|fp16|half|torch.float16"))
-        return MOE_F16;
-    return moe_json_is(name, "float32|fp32|float|torch.float32") ? MOE_F32 : MOE_BF16;
-}
-
-static uint32_t count_layers(moe_json config)
-{
-    /* Nemotron-H, as transformers writes it, has only a list of its layers. */
-    const moe_json count = moe_json_get(config, "num_hidden_layers");
-    const size_t listed = count.value ? 0 : moe_json_length(moe_json_get(config, "layers_block_type"));
-    return listed > 0 && listed <= MOE_MAX_LAYERS ? (uint32_t)listed : moe_json_count(count, MOE_MAX_LAYERS);
-}
-
-static void find_moe_layers(moe_checkpoint *checkpoint, moe_json config)
-{
-    const moe_family *family = &checkpoint->model.family;
-    moe_checkpoint_info *info = &checkpoint->info;
-    info->num_layers = count_layers(config);
-    memset(checkpoint->is_moe, true, info->num_layers);
-    if (family->find_layers)
-        family->find_layers(config, family, checkpoint->is_moe, info->num_layers);
-    for (uint32_t layer = 0; layer < info->num_layers; layer++)
-        if (checkpoint->is_moe[layer])
-            checkpoint->moe_layers[info->num_moe_layers++] = layer;
-    if (info->num_moe_layers == 0)
-        moe_fault_set(config.fault, MOE_ERROR_UNSUPPORTED, "%s: all %u layers are dense: there is no MoE layer to run",
-                      config.file, info->num_layers);
-}
-
-static void read_model(moe_checkpoint *checkpoint, moe_json root)
-{
-    moe_model *model = &checkpoint->model;
-    const moe_json text = moe_json_get(root, "text_config");
-    const moe_json config = moe_json_is_set(text) ? text : root;
-    const moe_json model_type = moe_setting(root, config, "model_type");
-    moe_family_find(model_type, config, &model->family);
+    const moe_json named = moe_json_get(root, "transformers_weights");
+    checkpoint->weights.file = moe_json_text(named, NULL);
+    if (checkpoint->weights.file && moe_leaves_folder(checkpoint->weights.file))
+        moe_json_invalid(named, "it must name a file inside the model's folder");
     if (root.fault->status)
         return;
-    /* The name is a row of the table, so it is short and ASCII. */
-    const char *name = moe_json_text(model_type, "");
-    for (size_t i = 0; name[i] && i + 1 < sizeof checkpoint->model_type; i++)
-        checkpoint->model_type[i] = (char)tolower((unsigned char)name[i]);
-
-    model->dtype = read_dtype(moe_setting(config, root, "dtype|torch_dtype"));
-    find_moe_layers(checkpoint, config);
-    moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
-    moe_quantization_read(&model->quantization, moe_setting(root, config, "quantization_config|compression_config"),
-                          checkpoint->folder, model->dtype);
-    const moe_json weights = moe_json_get(root, "transformers_weights");
-    checkpoint->weights.file = moe_json_text(weights, NULL);
-    if (checkpoint->weights.file && moe_leaves_folder(checkpoint->weights.file))
-        moe_json_invalid(weights, "it must name a file inside the model's folder");
-    checkpoint->config = config;
-    checkpoint->config.fault = NULL;
+    moe_error cause;
+    moe_fault trial = {.error = &cause};
+    checkpoint->store = moe_store_open(checkpoint->folder, checkpoint->weights, &trial);
+    if (trial.status && trial.status != MOE_ERROR_IO)
+        moe_fault_set(root.fault, trial.status, "%s", cause.message);
 }
 
-/* The caller holds the lock, or has not shared the checkpoint yet. */
-static const moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
+static void fill_info(moe_checkpoint *checkpoint)
 {
-    if (!checkpoint->described[layer]) {
-        moe_json config = checkpoint->config;
-        config.fault = fault;
-        const locale_t hosts = moe_use_plain_locale();
-        checkpoint->described[layer] = moe_model_layer_describe(&checkpoint->model, config, layer);
-        uselocale(hosts);
-    }
-    return checkpoint->described[layer];
+    const moe_model *model = &checkpoint->model;
+    moe_checkpoint_info *info = &checkpoint->info;
+    *info = MOE_INIT(moe_checkpoint_info, .dtype = model->dtype, .num_layers = model->outline.num_layers,
+                     .moe_layers = checkpoint->moe_layers, .model_type = model->type,
+                     .quant_method = model->quantization.method, .folder = checkpoint->folder);
+    for (uint32_t layer = 0; layer < info->num_layers; layer++)
+        if (model->outline.is_moe[layer])
+            checkpoint->moe_layers[info->num_moe_layers++] = layer;
 }
 
 static moe_status read_options(moe_checkpoint_options *ours, const moe_checkpoint_options *theirs, moe_error *error)
@@ -159,19 +112,16 @@ moe_status moe_checkpoint_open_with(const char *path, const moe_checkpoint_optio
     const moe_json root = read_config(opened, asked.config, &fault);
     opened->root = root.value;
     if (!fault.status)
-        read_model(opened, root);
+        moe_model_read(&opened->model, root, opened->folder);
+    open_weights(opened, root);
+    if (!fault.status)
+        moe_model_settle(&opened->model, opened->store, &fault);
     uselocale(hosts);
     if (fault.status) {
         moe_checkpoint_close(opened);
         return fault.status;
     }
-    moe_checkpoint_info *info = &opened->info;
-    info->struct_size = sizeof *info;
-    info->dtype = opened->model.dtype;
-    info->moe_layers = opened->moe_layers;
-    info->model_type = opened->model_type;
-    info->quant_method = opened->model.quantization.method;
-    info->folder = opened->folder;
+    fill_info(opened);
     *checkpoint = opened;
     return MOE_OK;
 }
@@ -185,7 +135,7 @@ void moe_checkpoint_close(moe_checkpoint *checkpoint)
         moe_model_layer_free(checkpoint->loaded[layer]);
     }
     moe_store_close(checkpoint->store);
-    moe_quantization_free(&checkpoint->model.quantization);
+    moe_model_free(&checkpoint->model);
     json_object_put(checkpoint->root);
     free(checkpoint->config_path);
     free(checkpoint->folder);
@@ -205,7 +155,7 @@ static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, 
     if (!checkpoint)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "the checkpoint must not be NULL");
     const moe_checkpoint_info *info = &checkpoint->info;
-    if (layer < info->num_layers && checkpoint->is_moe[layer])
+    if (layer < info->num_layers && checkpoint->model.outline.is_moe[layer])
         return MOE_OK;
     if (layer < info->num_layers)
         moe_set_message(error, "%s: layer %u is dense, with no experts", checkpoint->config_path, layer);
@@ -219,6 +169,17 @@ static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, 
     moe_append(error, "%s%u", shown + 1 < info->num_moe_layers ? "..., " : "",
                info->moe_layers[info->num_moe_layers - 1]);
     return MOE_ERROR_ARGUMENT;
+}
+
+/* The caller holds the lock. */
+static const moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
+{
+    if (!checkpoint->described[layer]) {
+        const locale_t hosts = moe_use_plain_locale();
+        checkpoint->described[layer] = moe_model_layer_describe(&checkpoint->model, layer, fault);
+        uselocale(hosts);
+    }
+    return checkpoint->described[layer];
 }
 
 moe_status moe_checkpoint_config(moe_checkpoint *checkpoint, uint32_t layer, moe_layer_config *config, moe_error *error)
@@ -237,10 +198,23 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
 {
     const moe_model_layer *layer = context;
     const uint32_t experts = role <= MOE_ROLE_DOWN ? layer->architecture.config.num_experts : 1;
-    if ((uint32_t)role >= MOE_NUM_ROLES || expert >= experts || !layer->matrices[moe_slot(role, expert)].struct_size)
+    if ((uint32_t)role >= MOE_NUM_ROLES || expert >= experts ||
+        !layer->matrices[moe_matrix_index(role, expert)].struct_size)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "layer %u of the checkpoint has no matrix of role %d for expert %u",
                         layer->index, (int)role, expert);
-    return MOE_STRUCT_WRITE_ALL(moe_matrix, matrix, &layer->matrices[moe_slot(role, expert)], error);
+    MOE_TRY(moe_mapping_confirm(layer->files[moe_matrix_index(role, expert)], error));
+    return MOE_STRUCT_WRITE_ALL(moe_matrix, matrix, &layer->matrices[moe_matrix_index(role, expert)], error);
+}
+
+static void confirm_files(const moe_model_layer *layer, moe_fault *fault)
+{
+    const moe_mapping *last = NULL;
+    for (size_t i = 0; i < moe_num_matrices(&layer->architecture) && !fault->status; i++) {
+        if (layer->files[i] && layer->files[i] != last) {
+            last = layer->files[i];
+            moe_confirm_file(last, fault);
+        }
+    }
 }
 
 /* The caller holds the lock. */
@@ -249,9 +223,19 @@ static moe_model_layer *load(moe_checkpoint *checkpoint, uint32_t layer, moe_fau
     const moe_model_layer *described = describe(checkpoint, layer, fault);
     if (described && !checkpoint->store)
         checkpoint->store = moe_store_open(checkpoint->folder, checkpoint->weights, fault);
+    if (!fault->status)
+        moe_store_read_names(checkpoint->store, fault);
     if (!fault->status && !checkpoint->loaded[layer])
         checkpoint->loaded[layer] = moe_model_layer_load(&checkpoint->model, described, checkpoint->store, fault);
-    return checkpoint->loaded[layer];
+    if (checkpoint->model.is_unsettled)
+        moe_fault_set(fault, MOE_ERROR_IO,
+                      "%s: only the tensors can tell what this config means, and some were missing when it was opened; "
+                      "open it again once they are all there",
+                      checkpoint->config_path);
+    if (fault->status)
+        return NULL;
+    confirm_files(checkpoint->loaded[layer], fault);
+    return fault->status ? NULL : checkpoint->loaded[layer];
 }
 
 moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, uint32_t layer, moe_layer_config *config,
@@ -266,7 +250,7 @@ moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, uint32_t layer, moe_l
     pthread_mutex_unlock(&checkpoint->lock);
     if (!loaded)
         return fault.status;
-    const moe_weights source = MOE_INIT(moe_weights, .context = loaded, .get = get_matrix);
+    const moe_weights module = MOE_INIT(moe_weights, .context = loaded, .get = get_matrix);
     MOE_TRY(MOE_STRUCT_WRITE_ALL(moe_layer_config, config, &loaded->architecture.config, error));
-    return MOE_STRUCT_WRITE_ALL(moe_weights, weights, &source, error);
+    return MOE_STRUCT_WRITE_ALL(moe_weights, weights, &module, error);
 }

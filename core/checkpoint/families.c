@@ -2,434 +2,435 @@
 
 #include "base/numeric.h"
 
-#include <string.h>
+/* ---- What a few families do that no field shared with others can say ---- */
 
-#define EXPERT_COUNT_KEYS "num_experts|num_local_experts|n_routed_experts|moe_num_experts"
-
-const moe_naming moe_namings[MOE_NUM_NAMINGS] = {
-    [MOE_NAMING_USUAL] = {{"gate_proj", "up_proj", "down_proj"}, NULL},
-    [MOE_NAMING_NUMBERED] = {{"w1", "w3", "w2"}, NULL},
-    [MOE_NAMING_FUSED] = {{"gate_up_proj", "gate_up_proj", "down_proj"}, NULL},
-    [MOE_NAMING_STACKED] = {{"gate_up_proj", "gate_up_proj", "down_proj"}, ".experts."},
-    [MOE_NAMING_STACKED_APART] = {{"gate_proj", "up_proj", "down_proj"}, ".experts."},
-    [MOE_NAMING_GRANITE] = {{"input_linear", "input_linear", "output_linear"}, "."},
-};
-
-/* ---- Fields ---- */
-
-/* Hunyuan may give a list, with a value for each layer. */
-static moe_json layer_field(moe_json config, const char *key, uint32_t layer)
+static void deepseek_v2(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
-    const moe_json field = moe_json_get(config, key);
-    return moe_json_has_type(field, json_type_array) ? moe_json_at(field, layer) : field;
-}
-
-static uint32_t optional_count(moe_json field, uint32_t most, uint32_t fallback)
-{
-    return (uint32_t)moe_json_integer(field, 0, most, fallback);
-}
-
-static uint32_t period(moe_json config, const char *key)
-{
-    return (uint32_t)moe_json_integer(moe_json_get(config, key), 1, INT32_MAX, 1);
-}
-
-static moe_function read_function(moe_json name, moe_function fallback)
-{
-    moe_json_expect(name, "silu|swish|gelu|gelu_new|gelu_pytorch_tanh|gelu_fast|relu2");
-    if (moe_json_is(name, "silu|swish"))
-        return MOE_SILU;
-    if (moe_json_is(name, "gelu"))
-        return MOE_GELU;
-    if (moe_json_is(name, "relu2"))
-        return MOE_RELU2;
-    return name.value ? MOE_GELU_TANH : fallback;
-}
-
-/* ---- Which layers have experts ---- */
-
-/* Keeps every `step`th layer, counting from 1. */
-static void keep_periodic(bool *is_moe, uint32_t num_layers, uint32_t step)
-{
-    for (uint32_t layer = 0; layer < num_layers; layer++)
-        is_moe[layer] = (layer + 1) % step == 0;
-}
-
-static void mark_listed(moe_json list, bool *is_moe, uint32_t num_layers, bool value)
-{
-    for (size_t i = 0; i < moe_json_length(list); i++) {
-        /* Models that were cut down often keep the whole list. */
-        const uint32_t layer = optional_count(moe_json_at(list, i), INT32_MAX, num_layers);
-        if (layer < num_layers)
-            is_moe[layer] = value;
-    }
-}
-
-static void keep_kind(moe_json kinds, const char *kind, bool *is_moe, uint32_t num_layers)
-{
-    for (uint32_t layer = 0; layer < num_layers; layer++)
-        is_moe[layer] = moe_name_in(moe_json_text(moe_json_required(moe_json_at(kinds, layer)), ""), kind);
-}
-
-static void qwen_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    (void)family;
-    keep_periodic(is_moe, num_layers, period(config, "decoder_sparse_step"));
-    mark_listed(moe_json_get(config, "mlp_only_layers"), is_moe, num_layers, false);
-}
-
-static void deepseek_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    const moe_json kinds = moe_json_get(config, "mlp_layer_types");
-    if (kinds.value) {
-        keep_kind(kinds, "sparse", is_moe, num_layers);
-        return;
-    }
-    const uint32_t dense =
-        optional_count(moe_json_get(config, "first_k_dense_replace"), INT32_MAX, family->defaults.dense_layers);
-    const uint32_t step = period(config, "moe_layer_freq");
-    for (uint32_t layer = 0; layer < num_layers; layer++)
-        is_moe[layer] = layer >= dense && layer % step == 0;
-}
-
-static void llama4_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    (void)family;
-    const moe_json listed = moe_json_get(config, "moe_layers");
-    keep_periodic(is_moe, num_layers, listed.value ? UINT32_MAX : period(config, "interleave_moe_layer_step"));
-    mark_listed(listed, is_moe, num_layers, true);
-}
-
-static void nemotron_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    (void)family;
-    const moe_json kinds = moe_json_required(moe_json_get(config, "layers_block_type|hybrid_override_pattern"));
-    if (!moe_json_has_type(kinds, json_type_string)) {
-        keep_kind(kinds, "moe", is_moe, num_layers);
-        return;
-    }
-    const char *pattern = moe_json_text(kinds, "");
-    if (strlen(pattern) < num_layers)
-        moe_json_invalid(kinds, "it must have a letter for each of the %u layers", num_layers);
-    for (uint32_t layer = 0; layer < num_layers && pattern[layer]; layer++)
-        is_moe[layer] = pattern[layer] == 'E' || pattern[layer] == 'e';
-}
-
-static void ernie_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    const uint32_t first =
-        optional_count(moe_json_get(config, "moe_layer_start_index"), INT32_MAX, family->defaults.dense_layers);
-    const int64_t last = moe_json_integer(moe_json_get(config, "moe_layer_end_index"), -1, INT32_MAX, -1);
-    keep_periodic(is_moe, num_layers, period(config, "moe_layer_interval"));
-    for (uint32_t layer = 0; layer < num_layers; layer++)
-        is_moe[layer] = is_moe[layer] && layer >= first && (last < 0 || layer <= last);
-}
-
-static void hunyuan_layers(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers)
-{
-    (void)family;
-    const uint32_t dense = optional_count(moe_json_get(config, "moe_layer_num_skipped"), INT32_MAX, 0);
-    for (uint32_t layer = 0; layer < num_layers; layer++)
-        is_moe[layer] = layer >= dense;
-}
-
-/* ---- Routers and shared experts ---- */
-
-static void read_normalization(moe_json config, const moe_family *family, moe_router *router)
-{
-    if (moe_json_flag(moe_json_get(config, "norm_topk_prob"), family->defaults.normalize))
-        router->flags |= MOE_ROUTER_NORMALIZE;
-}
-
-static void read_scaling(moe_json config, const moe_family *family, moe_router *router)
-{
-    const moe_json factor = moe_json_get(config, "routed_scaling_factor");
-    router->scaling = moe_json_number(factor, family->defaults.scaling);
-    if (router->scaling == 0)
-        moe_json_invalid(factor, "it must be positive");
-}
-
-static void read_groups(moe_json config, const moe_family *family, uint32_t group_top, moe_architecture *layer)
-{
-    const moe_json count = moe_json_get(config, "n_group");
-    const moe_json kept = moe_json_get(config, "topk_group");
-    const uint32_t groups = optional_count(count, MOE_MAX_EXPERTS, family->defaults.groups);
-    const uint32_t experts = layer->config.num_experts;
-    if (groups <= 1)
-        return;
-    const uint32_t top_groups = optional_count(kept, groups, family->defaults.top_groups);
-    if (experts % groups != 0 || experts / groups < group_top)
-        moe_json_invalid(count, "%u experts do not make %u equal groups of %u or more", experts, groups, group_top);
-    else if (top_groups > groups || top_groups * (experts / groups) < layer->config.top_k)
-        moe_json_invalid(kept, "%u of the %u groups cannot supply the top %u experts", top_groups, groups,
-                         layer->config.top_k);
-    layer->router.num_groups = groups;
-    layer->router.top_groups = top_groups;
-    layer->router.group_top = group_top;
-}
-
-/* A shared expert as wide as `count` experts of `width`. */
-static void read_shared_multiple(moe_json count, const moe_family *family, uint32_t width, moe_architecture *layer)
-{
-    layer->shared.intermediate_size =
-        width * optional_count(count, MOE_MAX_WIDTH / width, family->defaults.shared_experts);
-}
-
-static void read_shared_width(moe_json config, const char *key, moe_architecture *layer)
-{
-    layer->shared.intermediate_size = optional_count(moe_json_required(moe_json_get(config, key)), MOE_MAX_WIDTH, 0);
-}
-
-static void read_biases(moe_json config, const char *key, moe_architecture *layer)
-{
-    if (moe_json_flag(moe_json_get(config, key), false)) {
-        layer->config.flags |= MOE_LAYER_BIAS;
-        layer->shared.flags |= MOE_SHARED_BIAS;
-        layer->latent.flags |= MOE_LATENT_BIAS;
-    }
-}
-
-/* DeepSeek V3's router. */
-static void read_biased_sigmoid(moe_json config, const moe_family *family, moe_architecture *layer)
-{
-    moe_json_expect(moe_json_get(config, "scoring_func"), "sigmoid");
-    moe_json_expect(moe_json_get(config, "topk_method"), "noaux_tc");
-    layer->router.scoring = MOE_SCORE_SIGMOID;
-    layer->router.flags |= MOE_ROUTER_CHOICE_BIAS;
-    layer->router.norm_epsilon = 1e-20F;
-    read_normalization(config, family, &layer->router);
-    read_scaling(config, family, &layer->router);
-    read_groups(config, family, 2, layer);
-}
-
-/* ---- A reader for each kind of layer ---- */
-
-static void read_qwen_shared(moe_json config, const moe_family *family, moe_architecture *layer)
-{
-    if (family->shared) {
-        read_shared_width(config, "shared_expert_intermediate_size", layer);
-        layer->shared.flags |= MOE_SHARED_GATED;
-    }
-}
-
-static void qwen(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)index;
-    read_normalization(config, family, &layer->router);
-    read_qwen_shared(config, family, layer);
-}
-
-/* Softmax over the chosen experts, whatever norm_topk_prob may say. */
-static void normalized(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)index;
-    layer->router.flags |= MOE_ROUTER_NORMALIZE;
-    read_qwen_shared(config, family, layer);
-}
-
-static void granite(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)index;
-    layer->router.flags |= MOE_ROUTER_NORMALIZE;
-    if (family->shared)
-        read_shared_width(config, "shared_intermediate_size", layer);
-}
-
-static void deepseek_v2(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)index;
-    const moe_json method = moe_json_get(config, "topk_method");
-    const moe_json normalize = moe_json_get(config, "norm_topk_prob");
-    moe_json_expect(moe_json_get(config, "scoring_func"), "softmax");
-    moe_json_expect(method, "greedy|group_limited_greedy");
+    (void)index, (void)layer;
+    const moe_json normalize = moe_json_get(fields->config, "norm_topk_prob");
     if (moe_json_flag(normalize, false))
         moe_json_refuse(normalize, "DeepSeek V2's own code and transformers disagree on what this means");
-    read_scaling(config, family, &layer->router);
-    if (moe_json_is(method, "group_limited_greedy"))
-        read_groups(config, family, 1, layer);
-    read_shared_multiple(moe_json_get(config, "n_shared_experts"), family, layer->config.intermediate_size, layer);
-    read_biases(config, "mlp_bias", layer);
 }
 
-static void deepseek_v3(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
+static void gpt_oss(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
-    read_biased_sigmoid(config, family, layer);
-    read_shared_multiple(moe_json_get(config, "n_shared_experts"), family, layer->config.intermediate_size, layer);
-    read_biases(config, "mlp_bias", layer);
-}
-
-static void minimax(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)family;
-    (void)index;
-    moe_json_expect(moe_json_get(config, "scoring_func"), "sigmoid");
-    layer->router.scoring = MOE_SCORE_SIGMOID;
-    layer->router.flags |= MOE_ROUTER_NORMALIZE;
-    if (moe_json_flag(moe_json_get(config, "use_routing_bias"), true))
-        layer->router.flags |= MOE_ROUTER_CHOICE_BIAS;
-}
-
-static void gpt_oss(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)family;
-    (void)index;
-    const moe_json declared = moe_json_get(config, "swiglu_limit");
-    const float limit = moe_json_is_infinite(declared) ? 0 : moe_json_number(declared, 7);
-    layer->config.activation = (moe_activation){.function = MOE_SILU, .alpha = 1.702F, .limit = limit, .up_offset = 1};
+    const moe_json limit = moe_json_get(fields->config, "swiglu_limit");
+    if (moe_json_is_infinite(limit) || moe_json_number(limit, 7) != 7)
+        moe_json_refuse(limit, "transformers clamps at 7 whatever this says, and OpenAI's own code follows it");
+    layer->config.activation = (moe_activation){.function = MOE_SILU, .alpha = 1.702F, .limit = 7, .up_offset = 1};
     layer->config.flags |= MOE_LAYER_BIAS;
-    layer->router.flags |= MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS;
 }
 
-static void llama4(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
+static void minimax_m3(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
-    (void)config;
-    (void)family;
     (void)index;
-    layer->router.scoring = MOE_SCORE_SIGMOID;
+    layer->config.activation.alpha = moe_json_positive(moe_field(fields, "swiglu_alpha"));
+    layer->config.activation.up_offset = 1;
+    layer->shared.activation = layer->config.activation;
+}
+
+static void hy_v4(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)fields, (void)index;
+    layer->shared.activation.limit = 0;
+}
+
+static void llama4(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)fields, (void)index;
     layer->config.flags |= MOE_LAYER_WEIGHT_ON_INPUT;
-    layer->shared.intermediate_size = layer->config.intermediate_size;
 }
 
-static void nemotron(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
+static void phi(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
-    layer->config.activation = (moe_activation){
-        .function = read_function(moe_json_get(config, "mlp_hidden_act"), MOE_RELU2), .flags = MOE_ACTIVATION_UNGATED};
-    read_biased_sigmoid(config, family, layer);
-    read_shared_width(config, "moe_shared_expert_intermediate_size", layer);
-    layer->latent.size = optional_count(moe_json_get(config, "moe_latent_size"), MOE_MAX_WIDTH, 0);
-    read_biases(config, "mlp_bias", layer);
+    layer->router.jitter = moe_json_number(moe_json_required(moe_field(fields, "router_jitter_noise")), 0);
+    if (layer->config.top_k != 2)
+        moe_json_refuse(moe_field(fields, "num_experts_per_tok"),
+                        "transformers picks 2 experts in this family, whatever this says");
 }
 
-static void phi(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
-{
-    (void)family;
-    (void)index;
-    layer->router.scoring = MOE_SCORE_SPARSEMIXER;
-    layer->router.jitter = moe_json_number(moe_json_get(config, "router_jitter_noise"), 0.01F);
-}
-
-static void ernie(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
+static void ernie(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
-    moe_json_expect(moe_json_get(config, "moe_gate_act"), "softmax");
-    layer->router.flags |= MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS;
-    layer->router.norm_min = moe_json_number(moe_json_get(config, "moe_norm_min"), 1e-12F);
-    read_shared_multiple(moe_json_get(config, "moe_num_shared_experts"), family, layer->config.intermediate_size,
-                         layer);
-    read_biases(config, "use_bias", layer);
+    layer->router.norm_min = moe_json_number(moe_json_required(moe_field(fields, "moe_norm_min")), 0);
 }
 
-static void hunyuan(moe_json config, const moe_family *family, uint32_t index, moe_architecture *layer)
+static void hunyuan(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
-    moe_json_forbid(moe_json_get(config, "group_limited_greedy"), "groups of experts in this family");
-    layer->router.flags |= MOE_ROUTER_NORMALIZE;
-    if (moe_json_flag(moe_json_get(config, "use_mixed_mlp_moe"), true))
-        read_shared_multiple(layer_field(config, "num_shared_expert", index), family,
-                             moe_json_count(moe_json_get(config, "intermediate_size"), MOE_MAX_WIDTH), layer);
-    read_biases(config, "mlp_bias", layer);
+    moe_json_forbid(moe_json_get(fields->config, "group_limited_greedy"), "groups of experts in this family");
+    const uint32_t width = moe_json_count(moe_field(fields, "intermediate_size"), MOE_MAX_WIDTH);
+    const moe_json count = moe_json_for_layer(moe_field(fields, "num_shared_expert"), index);
+    const bool has_shared = moe_json_flag(moe_field(fields, "use_mixed_mlp_moe"), true);
+    layer->shared.intermediate_size =
+        has_shared * width * (uint32_t)moe_json_integer(count, 0, MOE_MAX_WIDTH / width, 1);
+}
+
+static void cohere(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    const moe_json strategy = moe_field(fields, "shared_expert_combination_strategy");
+    if (layer->router.scoring == MOE_SCORE_SOFTMAX)
+        layer->router.flags |= MOE_ROUTER_NORMALIZE;
+    if (layer->shared.intermediate_size && !moe_json_is(strategy, "sum"))
+        moe_json_refuse(strategy, "a shared expert can only be added to the routed ones, not averaged with them");
+}
+
+static void dbrx(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    const moe_json norm = moe_field(fields, "ffn_config.moe_normalize_expert_weights");
+    if (moe_json_number(norm, 1) != 1)
+        moe_json_refuse(norm, "routing weights can only be normalized by their sum");
+    layer->router.flags |= norm.value ? MOE_ROUTER_NORMALIZE : 0;
+}
+
+static void laguna(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index, (void)layer;
+    moe_json_forbid(moe_json_get(fields->config, "moe_router_logit_softcapping"), "soft caps on the router's logits");
+    moe_json_forbid(moe_json_get(fields->config, "moe_apply_router_weight_on_input"),
+                    "routing weights on the input, in this family,");
+}
+
+static void step(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)layer;
+    static const char what[] = "clamps that follow the activation function";
+    moe_json_forbid(moe_json_at(moe_json_get(fields->config, "swiglu_limits"), index), what);
+    moe_json_forbid(moe_json_at(moe_json_get(fields->config, "swiglu_limits_shared"), index), what);
+}
+
+static void kimi_linear(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index, (void)layer;
+    moe_json_forbid(moe_json_get(fields->config, "routed_expert_hidden_size"), "Kimi K3's latent experts");
+}
+
+static void axk2(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    if (layer->router.top_groups < layer->router.num_groups)
+        moe_json_refuse(moe_field(fields, "n_group"), "this family may still pick from a group that it has dropped");
+}
+
+static void ling(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    const bool is_biased = layer->router.flags & MOE_ROUTER_CHOICE_BIAS;
+    if (is_biased != (layer->router.scoring == MOE_SCORE_SIGMOID))
+        moe_json_refuse(moe_field(fields, "moe_router_enable_expert_bias"),
+                        "this family has a bias exactly if its score_function is sigmoid");
+    if (!is_biased && layer->router.num_groups)
+        layer->router.group_top = 1;
+}
+
+static void llada2(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    const moe_json normalize = moe_json_get(fields->config, "norm_topk_prob");
+    if (!moe_json_flag(normalize, true))
+        moe_json_refuse(normalize, "this family's own code normalizes, whatever this says");
+    if (layer->config.top_k == 1)
+        layer->router.flags &= ~(uint32_t)MOE_ROUTER_NORMALIZE;
 }
 
 /* ---- The table ---- */
 
-/* A field that a row leaves out is "model.layers.", "mlp", "gate", "moe_intermediate_size" and experts with the usual
- * names. Defaults are: normalize, dense layers, shared experts, groups, top groups, scaling. */
+#define FIELDS(...) .fields = "{" #__VA_ARGS__ "}"
+
 /* clang-format off */
+#define NORMALIZED .routing = {MOE_SCORE_SOFTMAX, MOE_ROUTER_NORMALIZE, 0}
+#define BIASED_SIGMOID(epsilon) .routing = {MOE_SCORE_SIGMOID, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS, epsilon}
+#define LIKE_DEEPSEEK_V3 BIASED_SIGMOID(1e-20F), .shared = "shared_experts"
+#define LIKE_QWEN2 .shared = "shared_expert", .flags = MOE_FAMILY_SHARED_GATED
+#define LIKE_MIXTRAL .blocks = {"block_sparse_moe", "mlp"}, .naming = MOE_NAMING_NUMBERED
+#define LIKE_GRANITE NORMALIZED, .blocks = {"block_sparse_moe"}, .naming = MOE_NAMING_GRANITE, .router = "router.layer"
+#define MAY_BE_WRAPPED .prefixes = {"model.language_model.layers.", "model.layers."}
+
+#define DEEPSEEK_V2 .adjust = deepseek_v2, .shared = "shared_experts",                                                  \
+    FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "moe_intermediate_size": 1407, "hidden_act": "silu",           \
+           "n_routed_experts|num_experts": 64, "num_experts_per_tok": null, "n_shared_experts": 2, "mlp_bias": false,   \
+           "routed_scaling_factor": 1, "topk_method": "greedy", "n_group": null, "topk_group": null,                    \
+           "first_k_dense_replace": 0, "?moe_layer_freq": 1)
+#define DEEPSEEK_V3 LIKE_DEEPSEEK_V3,                                                                                   \
+    FIELDS("num_hidden_layers": 61, "hidden_size": 7168, "moe_intermediate_size": 2048, "hidden_act": "silu",           \
+           "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,                  \
+           "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,                         \
+           "first_k_dense_replace": 3, "?moe_layer_freq": 1, "?mlp_layer_types": null, "?mlp_bias": false)
+
+/* A row that does not say otherwise has a softmax router whose weights are not normalized, SiLU, and the names
+ * "model.layers.", "mlp", "gate" and MOE_NAMING_USUAL. test_against_transformers.py checks each field. */
 static const moe_family families[] = {
-    {.model_types = "qwen2_moe", .read = qwen, .find_layers = qwen_layers, .shared = "shared_expert"},
-    {.model_types = "qwen3_moe", .read = qwen, .find_layers = qwen_layers},
-    {.model_types = "qwen3_next", .read = qwen, .find_layers = qwen_layers, .shared = "shared_expert",
-     .defaults = {.normalize = true}},
-    {.model_types = "qwen3_vl_moe|qwen3_vl_moe_text", .read = normalized, .find_layers = qwen_layers,
-     .prefixes = {"model.language_model.layers.", "model.layers."}, .naming = MOE_NAMING_STACKED, .flags = MOE_FAMILY_TRANSPOSED},
-    {.model_types = "qwen3_5_moe|qwen3_5_moe_text", .read = normalized, .shared = "shared_expert",
-     .prefixes = {"model.language_model.layers.", "model.layers."}},
-    {.model_types = "olmoe", .read = qwen, .width = "intermediate_size"},
-    {.model_types = "mixtral", .read = normalized, .width = "intermediate_size", .blocks = {"block_sparse_moe", "mlp"},
-     .naming = MOE_NAMING_NUMBERED},
-    {.model_types = "phimoe", .read = phi, .width = "intermediate_size", .blocks = {"block_sparse_moe", "mlp"},
-     .naming = MOE_NAMING_NUMBERED},
-    {.model_types = "minimax_m2", .read = minimax, .width = "intermediate_size", .blocks = {"block_sparse_moe", "mlp"},
-     .naming = MOE_NAMING_NUMBERED},
-    {.model_types = "granitemoe", .read = granite, .width = "intermediate_size", .blocks = {"block_sparse_moe"},
-     .naming = MOE_NAMING_GRANITE, .router = "router.layer"},
-    {.model_types = "granitemoeshared|granitemoehybrid", .read = granite, .width = "intermediate_size",
-     .blocks = {"block_sparse_moe"}, .naming = MOE_NAMING_GRANITE, .router = "router.layer", .shared = "shared_mlp",
-     .flags = MOE_FAMILY_SHARED_BESIDE},
-    {.model_types = "deepseek_v2", .read = deepseek_v2, .find_layers = deepseek_layers, .shared = "shared_experts",
-     .flags = MOE_FAMILY_OPTIONAL_BIAS, .defaults = {false, 0, 2, 1, 1, 1}},
-    {.model_types = "deepseek_v3|deepseek_v32|kimi_k2", .read = deepseek_v3, .find_layers = deepseek_layers,
-     .shared = "shared_experts", .flags = MOE_FAMILY_OPTIONAL_BIAS, .defaults = {true, 3, 1, 8, 4, 2.5F}},
-    {.model_types = "kimi_k25", .read = deepseek_v3, .find_layers = deepseek_layers, .shared = "shared_experts",
-     .prefixes = {"language_model.model.layers.", "model.language_model.layers."}, .defaults = {true, 3, 1, 8, 4, 2.5F}},
-    {.model_types = "glm4_moe", .read = deepseek_v3, .find_layers = deepseek_layers, .shared = "shared_experts",
-     .defaults = {true, 1, 1, 1, 1, 1}},
-    {.model_types = "glm4_moe_lite", .read = deepseek_v3, .find_layers = deepseek_layers, .shared = "shared_experts",
-     .defaults = {true, 1, 1, 1, 1, 1.8F}},
-    {.model_types = "glm_moe_dsa", .read = deepseek_v3, .find_layers = deepseek_layers, .shared = "shared_experts",
-     .flags = MOE_FAMILY_OPTIONAL_BIAS, .defaults = {true, 3, 1, 1, 1, 2.5F}},
-    {.model_types = "gpt_oss", .read = gpt_oss, .width = "intermediate_size", .naming = MOE_NAMING_STACKED,
-     .router = "router", .flags = MOE_FAMILY_TRANSPOSED | MOE_FAMILY_INTERLEAVED},
-    {.model_types = "llama4|llama4_text", .read = llama4, .width = "intermediate_size", .find_layers = llama4_layers,
-     .prefixes = {"language_model.model.layers.", "model.layers."}, .blocks = {"feed_forward"}, .naming = MOE_NAMING_STACKED,
-     .router = "router", .shared = "shared_expert", .flags = MOE_FAMILY_TRANSPOSED},
-    {.model_types = "nemotron_h", .read = nemotron, .find_layers = nemotron_layers, .prefixes = {"backbone.layers.", "model.layers."},
-     .blocks = {"mixer"}, .shared = "shared_experts", .flags = MOE_FAMILY_OPTIONAL_BIAS,
-     .defaults = {true, 0, 1, 1, 1, 1}},
-    {.model_types = "ernie4_5_moe", .read = ernie, .find_layers = ernie_layers, .shared = "shared_experts",
-     .flags = MOE_FAMILY_OPTIONAL_BIAS, .defaults = {.dense_layers = 1, .shared_experts = 2}},
-    {.model_types = "hunyuan_v1_moe", .read = hunyuan, .width = "moe_intermediate_size|intermediate_size",
-     .find_layers = hunyuan_layers, .router = "gate.wg", .shared = "shared_mlp", .defaults = {.shared_experts = 1}},
+    /* Qwen */
+    {.model_types = "qwen2_moe", LIKE_QWEN2,
+     FIELDS("num_hidden_layers": 24, "hidden_size": 2048, "moe_intermediate_size": 1408, "hidden_act": "silu",
+            "num_experts": 60, "num_experts_per_tok": 4, "shared_expert_intermediate_size": 5632,
+            "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": null)},
+    {.model_types = "qwen3_moe",
+     FIELDS("num_hidden_layers": 24, "hidden_size": 2048, "moe_intermediate_size": 768, "hidden_act": "silu",
+            "num_experts|num_local_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false,
+            "decoder_sparse_step": 1, "mlp_only_layers": null)},
+    {.model_types = "qwen3_next", LIKE_QWEN2,
+     FIELDS("num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
+            "num_experts": 512, "num_experts_per_tok": 10, "shared_expert_intermediate_size": 512,
+            "norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": null)},
+    {.model_types = "qwen3_vl_moe|qwen3_vl_moe_text", NORMALIZED, MAY_BE_WRAPPED, .naming = MOE_NAMING_STACKED,
+     .flags = MOE_FAMILY_TRANSPOSED,
+     FIELDS("num_hidden_layers": 24, "hidden_size": 2048, "moe_intermediate_size": 1408, "hidden_act": "silu",
+            "num_experts|num_local_experts": 60, "num_experts_per_tok": 4, "decoder_sparse_step": 1,
+            "mlp_only_layers": null)},
+    {.model_types = "qwen3_omni_moe|qwen3_omni_moe_thinker|qwen3_omni_moe_text", .prefixes = {"thinker.model.layers.", "model.layers."},
+     FIELDS("num_hidden_layers": 28, "hidden_size": 2048, "moe_intermediate_size": 768, "hidden_act": "silu",
+            "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true, "decoder_sparse_step": 1,
+            "mlp_only_layers": null)},
+    {.model_types = "qwen3_5_moe|qwen3_5_moe_text", NORMALIZED, LIKE_QWEN2, MAY_BE_WRAPPED,
+     FIELDS("num_hidden_layers": 40, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
+            "num_experts": 256, "num_experts_per_tok": 8, "shared_expert_intermediate_size": 512)},
+    {.model_types = "qwen4_exp|qwen4_exp_text", LIKE_QWEN2, MAY_BE_WRAPPED,
+     FIELDS("num_hidden_layers": 40, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
+            "num_experts": 512, "num_experts_per_tok": 10, "shared_expert_intermediate_size": 512,
+            "norm_topk_prob": true)},
+
+    /* Other softmax routers */
+    {.model_types = "olmoe",
+     FIELDS("num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 2048, "hidden_act": "silu",
+            "num_experts|num_local_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": false)},
+    {.model_types = "flex_olmo",
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
+            "num_experts|num_local_experts": 7, "num_experts_per_tok": 5, "norm_topk_prob": false)},
+    {.model_types = "mellum",
+     FIELDS("num_hidden_layers": 28, "hidden_size": 2304, "moe_intermediate_size": 896, "hidden_act": "silu",
+            "num_experts|num_local_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": true,
+            "mlp_layer_types": null)},
+    {.model_types = "mixtral|minimax", NORMALIZED, LIKE_MIXTRAL,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "hidden_act": "silu",
+            "num_local_experts|num_experts": 8, "num_experts_per_tok": 2)},
+    {.model_types = "mistral4", .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, .shared = "shared_experts",
+     FIELDS("num_hidden_layers": 36, "hidden_size": 4096, "moe_intermediate_size": 2048, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 128, "num_experts_per_tok": 4, "n_shared_experts": 1,
+            "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
+            "first_k_dense_replace": 0)},
+    {.model_types = "phimoe", .routing = {MOE_SCORE_SPARSEMIXER, 0, 0}, .adjust = phi, LIKE_MIXTRAL,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 6400, "hidden_act": "silu",
+            "num_local_experts": 16, "num_experts_per_tok": 2, "router_jitter_noise": 0.01)},
+    {.model_types = "granitemoe", LIKE_GRANITE,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
+            "num_local_experts": 8, "num_experts_per_tok": 2)},
+    {.model_types = "granitemoeshared|granitemoe_swa", LIKE_GRANITE, .shared = "shared_mlp", .flags = MOE_FAMILY_SHARED_BESIDE,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
+            "num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 0)},
+    {.model_types = "granitemoehybrid", LIKE_GRANITE, .shared = "shared_mlp", .flags = MOE_FAMILY_SHARED_BESIDE,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
+            "num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024)},
+    {.model_types = "jetmoe", NORMALIZED, .naming = MOE_NAMING_GRANITE, .router = "router.layer", .flags = MOE_FAMILY_BLOCK_BIAS,
+     FIELDS("num_hidden_layers": 12, "hidden_size": 2048, "intermediate_size": 5632, "activation_function": "silu",
+            "num_local_experts": 8, "num_experts_per_tok": 2)},
+    {.model_types = "jamba", .blocks = {"feed_forward"}, .router = "router",
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "hidden_act": "silu",
+            "num_experts|num_local_experts": 16, "num_experts_per_tok": 2, "expert_layer_period": 2,
+            "expert_layer_offset": 1)},
+    {.model_types = "dbrx", .adjust = dbrx, .prefixes = {"transformer.blocks."}, .blocks = {"ffn"}, .naming = MOE_NAMING_DBRX,
+     .router = "router.layer", .flags = MOE_FAMILY_FLAT_STACKS,
+     FIELDS("n_layers|num_hidden_layers": 24, "d_model|hidden_size": 2048, "ffn_config.ffn_hidden_size": 3584,
+            "ffn_config.ffn_act_fn.name": "silu", "ffn_config.moe_num_experts": 4, "ffn_config.moe_top_k": 1,
+            "ffn_config.moe_normalize_expert_weights": 1)},
+    {.model_types = "aria|aria_text", NORMALIZED, .prefixes = {"language_model.model.layers.", "model.layers."},
+     .naming = MOE_NAMING_ARIA, .router = "router", .shared = "shared_experts",
+     .flags = MOE_FAMILY_TRANSPOSED | MOE_FAMILY_ROUTED_SILU,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 4096, "hidden_act": "silu",
+            "moe_num_experts": 8, "moe_topk": 2, "moe_num_shared_experts": 2, "mlp_bias": false)},
+    {.model_types = "cohere2_moe", .adjust = cohere, .shared = "shared_experts",
+     FIELDS("num_hidden_layers": 40, "hidden_size": 8192, "intermediate_size": 22528, "hidden_act": "silu",
+            "num_experts": 8, "num_experts_per_tok": 2, "num_shared_experts": 0, "expert_selection_fn": "softmax",
+            "shared_expert_combination_strategy": "average", "norm_topk_prob": true, "mlp_layer_types": null,
+            "first_k_dense_replace": 0)},
+    {.model_types = "gpt_oss", .routing = {MOE_SCORE_SOFTMAX, MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS, 0}, .adjust = gpt_oss,
+     .naming = MOE_NAMING_STACKED, .router = "router", .flags = MOE_FAMILY_TRANSPOSED | MOE_FAMILY_INTERLEAVED,
+     FIELDS("num_hidden_layers": 36, "hidden_size": 2880, "intermediate_size": 2880,
+            "num_local_experts|num_experts": 128, "num_experts_per_tok": 4)},
+    {.model_types = "ernie4_5_moe", .routing = {MOE_SCORE_SOFTMAX, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS, 0}, .adjust = ernie,
+     .shared = "shared_experts",
+     FIELDS("num_hidden_layers": 28, "hidden_size": 2560, "moe_intermediate_size": 1536, "hidden_act": "silu",
+            "moe_num_experts|num_experts": 64, "moe_k|num_experts_per_tok": 6, "moe_num_shared_experts": 2,
+            "moe_norm_min": 1e-12, "use_bias": false, "moe_layer_start_index": 1, "moe_layer_end_index": -1,
+            "moe_layer_interval": 1)},
+    {.model_types = "hunyuan_v1_moe", NORMALIZED, .adjust = hunyuan, .router = "gate.wg", .shared = "shared_mlp",
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
+            "num_experts|num_local_experts": 1, "moe_topk|num_experts_per_tok": 1, "?moe_intermediate_size": null,
+            "?num_shared_expert": 1, "?use_mixed_mlp_moe": true, "?mlp_bias": false, "?moe_layer_num_skipped": 0)},
+    {.model_types = "deepseek_v2", DEEPSEEK_V2},
+    {.model_types = "deepseek_vl_v2|deepseek_ocr|unlimited-ocr|unlimited_ocr", DEEPSEEK_V2, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
+     .prefixes = {"model.layers.", "language.model.layers."}},
+    {.model_types = "deepseek_ocr2|deepseek_ocr2_text", .adjust = deepseek_v2, .shared = "shared_experts",
+     .prefixes = {"model.layers.", "model.language_model.layers."},
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "moe_intermediate_size": 1407, "hidden_act": "silu",
+            "n_routed_experts|num_experts": 64, "num_experts_per_tok": null, "n_shared_experts": 2, "mlp_bias": false,
+            "routed_scaling_factor": 1, "topk_method": "greedy", "n_group": null, "topk_group": null,
+            "mlp_layer_types": null, "?first_k_dense_replace": 0)},
+
+    /* DeepSeek V3's block */
+    {.model_types = "deepseek_v3|kimi_k2", DEEPSEEK_V3},
+    {.model_types = "kimi_k25", DEEPSEEK_V3, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
+     .prefixes = {"language_model.model.layers.", "model.language_model.layers."}},
+    {.model_types = "deepseek_v32", LIKE_DEEPSEEK_V3,
+     FIELDS("num_hidden_layers": 61, "hidden_size": 7168, "moe_intermediate_size": 2048, "hidden_act": "silu",
+            "n_routed_experts|num_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+            "mlp_layer_types": null, "first_k_dense_replace": 3, "?moe_layer_freq": 1, "?mlp_bias": false)},
+    {.model_types = "glm4_moe|glm4v_moe|glm4v_moe_text", LIKE_DEEPSEEK_V3, .prefixes = {"model.layers.", "model.language_model.layers."},
+     FIELDS("num_hidden_layers": 46, "hidden_size": 4096, "moe_intermediate_size": 1408, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
+            "first_k_dense_replace": 1)},
+    {.model_types = "glm4_moe_lite", LIKE_DEEPSEEK_V3, .dense_layers = 1,
+     FIELDS("num_hidden_layers": 47, "hidden_size": 2048, "moe_intermediate_size": 1536, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 64, "num_experts_per_tok": 4, "n_shared_experts": 1,
+            "routed_scaling_factor": 1.8, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
+            "mlp_layer_types": null, "?first_k_dense_replace": 1)},
+    {.model_types = "glm_moe_dsa", LIKE_DEEPSEEK_V3,
+     FIELDS("num_hidden_layers": 78, "hidden_size": 6144, "moe_intermediate_size": 2048, "hidden_act": "silu",
+            "n_routed_experts|num_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 2.5, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
+            "mlp_layer_types": null, "first_k_dense_replace": 3, "?moe_layer_freq": 1, "?mlp_bias": false)},
+    {.model_types = "glm5_next|glm5_next_text", LIKE_DEEPSEEK_V3, MAY_BE_WRAPPED, .dense_layers = 3, .flags = MOE_FAMILY_ROUTED_SILU,
+     FIELDS("num_hidden_layers": 45, "hidden_size": 4096, "moe_intermediate_size": 2048, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 288, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 2.5, "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "swiglu_limit": 10,
+            "mlp_layer_types": null, "?first_k_dense_replace": 3)},
+    {.model_types = "hy_v4", LIKE_DEEPSEEK_V3, .adjust = hy_v4, .dense_layers = 1, .flags = MOE_FAMILY_ROUTED_SILU,
+     FIELDS("num_hidden_layers": 34, "hidden_size": 2816, "moe_intermediate_size": 768, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 2.827, "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "swiglu_limit": 10,
+            "mlp_layer_types": null, "?first_k_dense_replace": 1)},
+    {.model_types = "kimi_linear", LIKE_DEEPSEEK_V3, .adjust = kimi_linear, LIKE_MIXTRAL,
+     FIELDS("num_hidden_layers": 27, "hidden_size": 2304, "moe_intermediate_size": 1024, "hidden_act": "silu",
+            "num_local_experts|num_experts": 256, "num_experts_per_tok|num_experts_per_token": 8,
+            "n_shared_experts|num_shared_experts": 1, "routed_scaling_factor": 2.446, "n_group|num_expert_group": 1,
+            "topk_group": 1, "norm_topk_prob|moe_renormalize": true, "mlp_layer_types": null,
+            "first_k_dense_replace": 1)},
+    {.model_types = "axk2", LIKE_DEEPSEEK_V3, .adjust = axk2,
+     FIELDS("num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 2.5, "n_group": null, "topk_group": null, "norm_topk_prob": true,
+            "mlp_layer_types": null, "first_k_dense_replace": 1, "moe_layer_freq": 1)},
+    {.model_types = "dots1", LIKE_DEEPSEEK_V3,
+     FIELDS("num_hidden_layers": 62, "hidden_size": 4608, "moe_intermediate_size": 1408, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": null, "num_experts_per_tok": null, "n_shared_experts": null,
+            "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": false,
+            "first_k_dense_replace": 0)},
+    {.model_types = "exaone_moe", LIKE_DEEPSEEK_V3,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "moe_intermediate_size": 1024, "hidden_act": "silu",
+            "num_experts": 64, "num_experts_per_tok": 8, "num_shared_experts": 1, "routed_scaling_factor": 2.5,
+            "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "mlp_layer_types": null,
+            "first_k_dense_replace": 1)},
+    {.model_types = "solar_open", LIKE_DEEPSEEK_V3,
+     FIELDS("num_hidden_layers": 48, "hidden_size": 4096, "moe_intermediate_size": 1280, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": true,
+            "?first_k_dense_replace": 0)},
+    {.model_types = "mimo_v2_flash|mimo_v2", BIASED_SIGMOID(1e-20F), .dense_layers = 1,
+     FIELDS("num_hidden_layers": 48, "hidden_size": 4096, "moe_intermediate_size": 2048, "hidden_act": "silu",
+            "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "routed_scaling_factor": 1,
+            "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "mlp_layer_types": null, "?moe_layer_freq": null)},
+    {.model_types = "nemotron_h", LIKE_DEEPSEEK_V3, .prefixes = {"backbone.layers.", "model.layers."}, .blocks = {"mixer"},
+     FIELDS("?num_hidden_layers": null, "hidden_size": 4096, "moe_intermediate_size": 7688, "mlp_hidden_act": "relu2",
+            "n_routed_experts|num_local_experts": 8, "num_experts_per_tok": 2, "moe_latent_size": null,
+            "moe_shared_expert_intermediate_size": 7688, "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1,
+            "norm_topk_prob": true, "mlp_bias": false, "layers_block_type|layer_types": null,
+            "hybrid_override_pattern": "ME*-")},
+
+    /* Other sigmoid routers */
+    {.model_types = "minimax_m2", BIASED_SIGMOID(0), LIKE_MIXTRAL,
+     FIELDS("num_hidden_layers": 62, "hidden_size": 3072, "intermediate_size": 1536, "hidden_act": "silu",
+            "num_local_experts|num_experts": 256, "num_experts_per_tok": 8, "?use_routing_bias": true)},
+    {.model_types = "minimax_m3_vl|minimax_m3_vl_text", BIASED_SIGMOID(0), .adjust = minimax_m3, LIKE_MIXTRAL,
+     .prefixes = {"language_model.model.layers.", "model.language_model.layers."}, .shared = "shared_experts",
+     FIELDS("num_hidden_layers": 60, "hidden_size": 6144, "intermediate_size": 3072, "swiglu_alpha": 1.702,
+            "swiglu_limit": 7, "num_local_experts|num_experts": 128, "num_experts_per_tok": 4,
+            "shared_intermediate_size": 3072, "routed_scaling_factor": 2, "mlp_layer_types": null,
+            "moe_layer_freq": null)},
+    {.model_types = "step3p5|step3p7", BIASED_SIGMOID(0), .adjust = step, .dense_layers = 3,
+     .prefixes = {"model.layers.", "model.language_model.layers."}, .blocks = {"moe", "mlp"}, .naming = MOE_NAMING_STEP,
+     .shared = "share_expert", .flags = MOE_FAMILY_SHARED_BESIDE,
+     FIELDS("num_hidden_layers": 45, "hidden_size": 4096, "moe_intermediate_size": 1280,
+            "n_routed_experts|moe_num_experts": 288, "num_experts_per_tok|moe_top_k": 8,
+            "share_expert_dim|share_expert_dims": 1280, "moe_router_scaling_factor": 1, "mlp_bias": false,
+            "mlp_layer_types": null, "moe_layers_enum": null)},
+    {.model_types = "laguna", BIASED_SIGMOID(0), .adjust = laguna, .dense_layers = 1, .shared = "shared_expert",
+     FIELDS("num_hidden_layers": 40, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
+            "num_experts": 256, "num_experts_per_tok": 8, "shared_expert_intermediate_size": 512,
+            "moe_routed_scaling_factor": 1, "mlp_layer_types": null, "?mlp_only_layers": null)},
+    {.model_types = "hy_v3", BIASED_SIGMOID(1e-20F), .dense_layers = 1, .router = "router.gate", .shared = "shared_mlp",
+     FIELDS("num_hidden_layers": 80, "hidden_size": 4096, "moe_intermediate_size": 1536, "hidden_act": "silu",
+            "num_experts|num_local_experts": 192, "num_experts_per_tok": 8, "num_shared_experts": 1,
+            "router_scaling_factor": 2.826, "mlp_bias": false, "mlp_layer_types": null, "?first_k_dense_replace": 1)},
+    {.model_types = "afmoe", LIKE_DEEPSEEK_V3, .router = "router.gate",
+     FIELDS("num_hidden_layers": 32, "hidden_size": 2048, "moe_intermediate_size": 1408, "hidden_act": "silu",
+            "num_experts": 64, "num_experts_per_tok": 6, "num_shared_experts": 2, "route_scale": 1,
+            "num_dense_layers": 1)},
+    {.model_types = "lfm2_moe", BIASED_SIGMOID(1e-6F), .blocks = {"feed_forward"}, .naming = MOE_NAMING_NUMBERED,
+     FIELDS("num_hidden_layers": 32, "hidden_size": 2048, "moe_intermediate_size": 1792, "num_experts": 32,
+            "num_experts_per_tok": 4, "use_expert_bias": true, "routed_scaling_factor": 1, "norm_topk_prob": true,
+            "num_dense_layers": 2)},
+    {.model_types = "llama4|llama4_text", .routing = {MOE_SCORE_SIGMOID, 0, 0}, .adjust = llama4,
+     .prefixes = {"language_model.model.layers.", "model.layers."}, .blocks = {"feed_forward"},
+     .naming = MOE_NAMING_STACKED, .router = "router", .shared = "shared_expert", .flags = MOE_FAMILY_TRANSPOSED,
+     FIELDS("num_hidden_layers": 48, "hidden_size": 5120, "intermediate_size": 8192, "hidden_act": "silu",
+            "num_local_experts": 16, "num_experts_per_tok": 1, "moe_layers": null, "interleave_moe_layer_step": 1)},
+
+    /* transformers does not have these. Ling is read as vLLM reads it, and LLaDA 2 as its publisher's code does. */
+    {.model_types = "bailing_moe", .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, .adjust = ling, .shared = "shared_experts",
+     FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
+            "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,
+            "moe_shared_expert_intermediate_size": null, "score_function": "softmax",
+            "moe_router_enable_expert_bias": false, "routed_scaling_factor": 1, "n_group": null, "topk_group": null,
+            "norm_topk_prob": true, "first_k_dense_replace": 0)},
+    {.model_types = "llada2_moe", LIKE_DEEPSEEK_V3, .adjust = llada2,
+     FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
+            "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,
+            "routed_scaling_factor": null, "n_group": null, "topk_group": null, "first_k_dense_replace": 0)},
+};
+
+static const moe_refused_family refusals[] = {
+    {"gemma4|gemma4_text", "it normalizes the router's input, and has a scale for each expert", "enable_moe_block"},
+    {"diffusion_gemma|diffusion_gemma_text", "it normalizes the router's input, and has a scale for each expert", NULL},
+    {"deepseek_v4", "its router scores by sqrt(softplus), and its first layers route by token id", NULL},
+    {"deepseek_v41|deepseek_v41_text", "its router scores by sqrt(softplus)", NULL},
+    {"kimi_k3|kimi_k31", "it has the SiTU activation, and a norm on its latent", NULL},
+    {"inkling_mm_model|inkling_text", "its shared experts take part in the router's normalization", NULL},
+    {"longcat_flash", "some of its experts have no weights, and pass their input on", NULL},
+    {"axk1", "its block ends in a norm", NULL},
+    {"ernie4_5_vl_moe|ernie4_5_vl_moe_text|ernie4_5_moe_vl", "it has separate experts for text and for images", NULL},
+    {"zaya", "its router is an MLP that carries a state from layer to layer", NULL},
+    {"doge", "it routes by product keys, among experts of rank one", "is_moe"},
+    {"nllb-moe|switch_transformers", "it is an encoder and a decoder, whose experts drop tokens past a capacity", NULL},
+    {"openai_privacy_filter", "it is an encoder, and only decoders are read", NULL},
+    {"vitpose|vitpose_backbone", "it is a vision model, whose expert is chosen by data set and not by a router", NULL},
 };
 /* clang-format on */
 
-static void refuse_family(moe_json model_type, bool has_experts)
+bool moe_family_find(const char *model_type, moe_family *family)
 {
-    moe_error cause = {""};
-    moe_append(&cause, "%s (supported:",
-               has_experts ? "this family of MoE models is not supported"
-                           : "this is a dense model, or one of an unknown family: the config names no experts");
-    for (size_t i = 0; i < MOE_COUNT_OF(families); i++)
-        moe_append(&cause, "%s%s", i ? "|" : " ", families[i].model_types);
-    moe_append(&cause, ")");
-    moe_json_refuse(model_type, cause.message);
-}
-
-void moe_family_find(moe_json model_type, moe_json config, moe_family *family)
-{
-    const moe_json experts = moe_json_get(config, EXPERT_COUNT_KEYS);
-    const char *name = moe_json_text(moe_json_required(model_type), "");
     for (size_t i = 0; i < MOE_COUNT_OF(families); i++) {
-        if (!moe_name_in(name, families[i].model_types))
+        if (!moe_name_in(model_type, families[i].model_types))
             continue;
-        if (experts.value && !moe_json_is_set(experts))
-            moe_json_refuse(experts, "this is a dense model, with no MoE layer");
         *family = families[i];
         family->prefixes[0] = family->prefixes[0] ? family->prefixes[0] : "model.layers.";
         family->prefixes[1] = family->prefixes[1] ? family->prefixes[1] : family->prefixes[0];
         family->blocks[0] = family->blocks[0] ? family->blocks[0] : "mlp";
         family->blocks[1] = family->blocks[1] ? family->blocks[1] : family->blocks[0];
         family->router = family->router ? family->router : "gate";
-        family->width = family->width ? family->width : "moe_intermediate_size";
-        return;
+        return true;
     }
-    refuse_family(model_type, moe_json_is_set(experts));
+    return false;
 }
 
-void moe_family_read_layer(const moe_family *family, moe_json config, uint32_t layer, moe_architecture *architecture)
+const moe_refused_family *moe_refused_family_find(const char *model_type)
 {
-    *architecture = (moe_architecture){MOE_INIT(moe_layer_config, .flags = 0), MOE_INIT(moe_router, .flags = 0),
-                                       MOE_INIT(moe_shared_expert, .flags = 0), MOE_INIT(moe_latent, .flags = 0)};
-    moe_layer_config *sizes = &architecture->config;
-    const moe_json top_k = layer_field(config, "num_experts_per_tok|moe_topk|moe_k|experts_per_token", layer);
-    sizes->hidden_size = moe_json_count(moe_json_get(config, "hidden_size"), MOE_MAX_WIDTH);
-    sizes->intermediate_size = moe_json_count(layer_field(config, family->width, layer), MOE_MAX_WIDTH);
-    sizes->num_experts = moe_json_count(layer_field(config, EXPERT_COUNT_KEYS, layer), MOE_MAX_EXPERTS);
-    sizes->top_k = moe_json_count(top_k, MOE_MAX_TOP_K);
-    if (sizes->top_k > sizes->num_experts)
-        moe_json_invalid(top_k, "there are only %u experts", sizes->num_experts);
-    sizes->activation.function = read_function(moe_json_get(config, "hidden_act"), MOE_SILU);
-    family->read(config, family, layer, architecture);
-    architecture->shared.activation = sizes->activation;
+    for (size_t i = 0; i < MOE_COUNT_OF(refusals); i++)
+        if (moe_name_in(model_type, refusals[i].model_types))
+            return &refusals[i];
+    return NULL;
 }

@@ -2,7 +2,7 @@
 #ifndef MOE_CHECKPOINT_FAMILIES_H
 #define MOE_CHECKPOINT_FAMILIES_H
 
-#include "checkpoint/json.h"
+#include "checkpoint/fields.h"
 #include "moe/config.h"
 
 /* A layer, apart from its formats. A shared expert or latent of size 0 is absent. */
@@ -13,70 +13,66 @@ typedef struct moe_architecture {
     moe_latent latent;
 } moe_architecture;
 
-/* One way to name and store the three matrices of an expert. If the first two names are equal, they are fused. */
-typedef struct moe_naming {
-    const char *projections[3]; /* by moe_role */
-    const char *stack;          /* what comes between the block and a stack's name; NULL if experts lie one by one */
-} moe_naming;
-
+/* How a family's publisher names the three matrices of an expert. Quantizers write their rules against these names. */
 typedef enum moe_naming_kind {
-    MOE_NAMING_USUAL,
-    MOE_NAMING_NUMBERED,
-    MOE_NAMING_FUSED,
-    MOE_NAMING_STACKED,
-    MOE_NAMING_STACKED_APART,
-    MOE_NAMING_GRANITE,
+    MOE_NAMING_USUAL,    /* experts.7.gate_proj */
+    MOE_NAMING_NUMBERED, /* experts.7.w1 */
+    MOE_NAMING_STACKED,  /* experts.gate_up_proj */
+    MOE_NAMING_GRANITE,  /* input_linear */
+    MOE_NAMING_STEP,     /* gate_proj, a stack */
+    MOE_NAMING_ARIA,     /* experts.fc1 */
+    MOE_NAMING_DBRX,     /* experts.mlp.w1 */
     MOE_NUM_NAMINGS
 } moe_naming_kind;
-
-extern const moe_naming moe_namings[MOE_NUM_NAMINGS];
 
 enum {
     MOE_FAMILY_TRANSPOSED = 1 << 0,    /* stacks are [experts, inputs, outputs], unless their shapes say otherwise */
     MOE_FAMILY_INTERLEAVED = 1 << 1,   /* a fused matrix has gate rows at even places, not in its first half */
-    MOE_FAMILY_SHARED_BESIDE = 1 << 2, /* the shared expert is a module of the layer, not of the block */
-    MOE_FAMILY_OPTIONAL_BIAS = 1 << 3  /* some writers drop the routed experts' biases that the config asks for */
+    MOE_FAMILY_FLAT_STACKS = 1 << 2,   /* each stack is [experts * width, hidden], so that of down is transposed */
+    MOE_FAMILY_SHARED_BESIDE = 1 << 3, /* the shared expert is published as a module of the layer, not of the block */
+    MOE_FAMILY_SHARED_GATED = 1 << 4,
+    MOE_FAMILY_ROUTED_SILU = 1 << 5, /* hidden_act is for the shared expert alone */
+    /* The block adds one bias. A token's weights sum to 1, so that is the same as each down projection adding it. */
+    MOE_FAMILY_BLOCK_BIAS = 1 << 6,
+    MOE_FAMILY_ANY_TEXT_MODEL = 1 << 7 /* a wrapper whose text model is this one only if it names no other */
 };
 
-/* What transformers assumes for a key that is absent. */
-typedef struct moe_family_defaults {
-    bool normalize;
-    uint32_t dense_layers;
-    uint32_t shared_experts;
-    uint32_t groups;
-    uint32_t top_groups;
-    float scaling;
-} moe_family_defaults;
+/* What a family's router does, unless a field says otherwise. */
+typedef struct moe_family_router {
+    moe_scoring scoring;
+    uint32_t flags; /* MOE_ROUTER_* */
+    float norm_epsilon;
+} moe_family_router;
 
-typedef struct moe_family moe_family;
-
-/* Names come as [0] published and [1] as transformers holds them in memory; NULL in [1] means the same as in [0]. */
-struct moe_family {
+/* Names come as [0] published and [1] as transformers holds them in memory. */
+typedef struct moe_family {
     const char *model_types; /* separated by '|' */
+    const char *fields;      /* see fields.h */
+    moe_family_router routing;
+    uint32_t flags;        /* MOE_FAMILY_* */
+    uint32_t dense_layers; /* at the start, unless a field says otherwise */
+    /* Completes or refuses a layer whose usual fields have been read. May be NULL. */
+    void (*adjust)(const moe_fields *fields, uint32_t layer, moe_architecture *architecture);
+
     const char *prefixes[2]; /* up to the layer's number */
     const char *blocks[2];
     moe_naming_kind naming;
-    uint32_t flags;    /* MOE_FAMILY_* */
-    const char *width; /* the key of the experts' intermediate size */
     const char *router;
     const char *shared; /* NULL if the family has no shared expert */
-    moe_family_defaults defaults;
-    /* Clears the dense layers in `is_moe`, which arrives all true. NULL if there are none. */
-    void (*find_layers)(moe_json config, const moe_family *family, bool *is_moe, uint32_t num_layers);
-    /* Completes a layer whose common sizes have been read. */
-    void (*read)(moe_json config, const moe_family *family, uint32_t layer, moe_architecture *architecture);
-};
+} moe_family;
 
-/* The published names of the shared expert's matrices. */
-static inline const moe_naming *moe_shared_naming(const moe_family *family)
-{
-    return &moe_namings[family->naming == MOE_NAMING_GRANITE ? MOE_NAMING_GRANITE : MOE_NAMING_USUAL];
-}
+/* Fills in the family of a model_type, with the usual values in the members that its row leaves out. False if there is
+ * none. */
+bool moe_family_find(const char *model_type, moe_family *family);
 
-/* Fills in the family of a model_type, with defaults in the fields that its row leaves out. `config` is the text
- * model's. An unknown or dense model is a fault. */
-void moe_family_find(moe_json model_type, moe_json config, moe_family *family);
+/* A family that we know, and cannot compute. */
+typedef struct moe_refused_family {
+    const char *model_types;
+    const char *cause;
+    const char *switch_key; /* the field without which the model is dense; may be NULL */
+} moe_refused_family;
 
-void moe_family_read_layer(const moe_family *family, moe_json config, uint32_t layer, moe_architecture *architecture);
+/* NULL if there is none. */
+const moe_refused_family *moe_refused_family_find(const char *model_type);
 
 #endif

@@ -1,59 +1,111 @@
 #include "checkpoint/files.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
-static bool is_lfs_pointer(const moe_mapping *mapping)
+static bool is_lfs_pointer(int file)
 {
-    static const char start[] = "version https://git-lfs";
-    return mapping->bytes >= sizeof start && memcmp(mapping->data, start, sizeof start - 1) == 0;
+    static const char wanted[] = "version https://git-lfs";
+    char start[sizeof wanted - 1];
+    return pread(file, start, sizeof start, 0) == sizeof start && memcmp(start, wanted, sizeof start) == 0;
 }
 
-moe_mapping moe_map_file(const char *path, size_t most_bytes, moe_fault *fault)
+/* Without O_NONBLOCK, a pipe under a checkpoint's name would hang the host. */
+static int open_to_read(const char *path)
 {
-    moe_mapping mapping = {0};
-    if (fault->status)
-        return mapping;
-    /* Without O_NONBLOCK, a pipe under a checkpoint's name would hang the host. */
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    struct stat facts;
-    if (file < 0 || fstat(file, &facts) != 0) {
-        moe_fault_system(fault, path, "open");
-    } else if (!S_ISREG(facts.st_mode)) {
-        moe_fault_set(fault, MOE_ERROR_IO, "%s: is not a regular file", path);
-    } else if ((size_t)facts.st_size > most_bytes) {
-        moe_fault_set(fault, MOE_ERROR_UNSUPPORTED, "%s: has %zu bytes; the limit for such a file is %zu", path,
-                      (size_t)facts.st_size, most_bytes);
-    } else if (facts.st_size > 0) {
-        const void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, file, 0);
-        if (data == MAP_FAILED)
-            moe_fault_system(fault, path, "map");
-        else
-            mapping = (moe_mapping){data, (size_t)facts.st_size};
-    }
-    if (file >= 0)
-        close(file);
+    return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
 
-    if (is_lfs_pointer(&mapping)) {
+bool moe_is_lfs_pointer(const char *path)
+{
+    const int file = open_to_read(path);
+    if (file < 0)
+        return false;
+    const bool is_pointer = is_lfs_pointer(file);
+    close(file);
+    return is_pointer;
+}
+
+void moe_wait_for_next_tick(const struct stat *facts)
+{
+    static const struct timespec pause = {.tv_nsec = 1000000};
+    struct timespec now;
+    while (clock_gettime(CLOCK_REALTIME_COARSE, &now) == 0 && now.tv_sec == facts->st_ctim.tv_sec &&
+           now.tv_nsec == facts->st_ctim.tv_nsec)
+        nanosleep(&pause, NULL);
+}
+
+/* Negative with a fault. */
+static int open_regular_file(const char *path, size_t most_bytes, struct stat *facts, moe_fault *fault)
+{
+    if (fault->status)
+        return -1;
+    const int file = open_to_read(path);
+    if (file < 0 || fstat(file, facts) != 0)
+        moe_fault_system(fault, path, "open");
+    else if (!S_ISREG(facts->st_mode))
+        moe_fault_set(fault, MOE_ERROR_IO, "%s: is not a regular file", path);
+    else if ((size_t)facts->st_size > most_bytes)
+        moe_fault_set(fault, MOE_ERROR_UNSUPPORTED, "%s: has %zu bytes; the limit for such a file is %zu", path,
+                      (size_t)facts->st_size, most_bytes);
+    else if (is_lfs_pointer(file))
         moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: is a Git LFS pointer, not the file itself; run \"git lfs pull\"",
                       path);
-        moe_unmap_file(&mapping);
-    }
-    return mapping;
+    else
+        return file;
+    if (file >= 0)
+        close(file);
+    return -1;
 }
 
-void moe_unmap_file(moe_mapping *mapping)
+void moe_map_file(const char *path, moe_mapping *mapping, moe_fault *fault)
 {
-    if (mapping->data)
-        munmap((void *)mapping->data, mapping->bytes);
-    *mapping = (moe_mapping){0};
+    struct stat facts;
+    const int file = open_regular_file(path, SIZE_MAX, &facts, fault);
+    if (file < 0)
+        return;
+    moe_wait_for_next_tick(&facts);
+    if (!moe_mapping_open(mapping, file, &facts, path))
+        moe_fault_system(fault, path, "map");
+    close(file);
+}
+
+void moe_confirm_file(const moe_mapping *mapping, moe_fault *fault)
+{
+    const moe_status status = moe_mapping_confirm(mapping, fault->error);
+    if (status != MOE_OK)
+        fault->status = status;
+}
+
+char *moe_read_file(const char *path, size_t most_bytes, size_t *bytes, moe_fault *fault)
+{
+    struct stat facts;
+    *bytes = 0;
+    const int file = open_regular_file(path, most_bytes, &facts, fault);
+    if (file < 0)
+        return NULL;
+    char *text = moe_allocated(fault, malloc((size_t)facts.st_size + 1));
+    for (ssize_t count = 1; text && count != 0 && !fault->status;) {
+        count = read(file, text + *bytes, (size_t)facts.st_size - *bytes);
+        if (count > 0)
+            *bytes += (size_t)count;
+        else if (count < 0 && errno != EINTR)
+            moe_fault_system(fault, path, "read");
+    }
+    close(file);
+    if (!text || fault->status) {
+        free(text);
+        return NULL;
+    }
+    text[*bytes] = '\0';
+    return text;
 }
 
 char *moe_join_path(const char *folder, const char *name, moe_fault *fault)
@@ -90,78 +142,6 @@ void moe_listing_free(moe_listing *listing)
     for (int i = 0; i < listing->count; i++)
         free(listing->entries[i]);
     free(listing->entries);
-}
-
-/* The snapshot that the file `reference` names. */
-static char *named_snapshot(const char *snapshots, const char *reference, moe_fault *fault)
-{
-    char revision[128] = "";
-    moe_mapping mapping = moe_map_file(reference, sizeof revision - 1, fault);
-    if (mapping.data)
-        memcpy(revision, mapping.data, mapping.bytes);
-    moe_unmap_file(&mapping);
-    revision[strcspn(revision, " \r\n")] = '\0';
-    if (!revision[0] || strpbrk(revision, "./"))
-        moe_fault_set(fault, MOE_ERROR_FORMAT, "%s: does not hold a revision", reference);
-    return fault->status ? NULL : moe_join_path(snapshots, revision, fault);
-}
-
-static char *only_snapshot(const char *snapshots, moe_fault *fault)
-{
-    char *snapshot = NULL;
-    moe_listing listing = moe_list_folder(snapshots, "*", fault);
-    if (listing.count == 1)
-        snapshot = moe_join_path(snapshots, listing.entries[0]->d_name, fault);
-    else
-        moe_fault_set(fault, MOE_ERROR_IO, "%s: holds %d snapshots and there is no refs/main; name one of them",
-                      snapshots, listing.count);
-    moe_listing_free(&listing);
-    return snapshot;
-}
-
-/* The folder itself or, for a cache entry, its current snapshot. */
-static char *model_folder(const char *path, moe_fault *fault)
-{
-    char *config = moe_join_path(path, "config.json", fault);
-    char *snapshots = moe_join_path(path, "snapshots", fault);
-    char *reference = moe_join_path(path, "refs/main", fault);
-    char *folder = NULL;
-    if (moe_path_exists(config) || !moe_path_exists(snapshots))
-        folder = moe_allocated(fault, strdup(path));
-    else if (moe_path_exists(reference))
-        folder = named_snapshot(snapshots, reference, fault);
-    else
-        folder = only_snapshot(snapshots, fault);
-    free(config);
-    free(snapshots);
-    free(reference);
-    return folder;
-}
-
-void moe_locate_model(const char *path, char **folder, char **config_path, moe_fault *fault)
-{
-    struct stat facts;
-    if (stat(path, &facts) != 0) {
-        moe_fault_system(fault, path, "open the model's folder");
-        return;
-    }
-    const bool is_folder = S_ISDIR(facts.st_mode);
-    if (!is_folder && fnmatch("*.json", path, FNM_CASEFOLD) != 0) {
-        moe_fault_set(fault, MOE_ERROR_IO, "%s: is not a model's folder or its config.json", path);
-        return;
-    }
-    /* In a cache, config.json is a link out of its snapshot, so only the folder part may be resolved. */
-    char *start = is_folder ? model_folder(path, fault) : moe_allocated(fault, strdup(path));
-    if (!start)
-        return;
-    const char *unresolved = is_folder ? start : dirname(start);
-    const char *slash = strrchr(path, '/');
-    *folder = realpath(unresolved, NULL);
-    if (*folder)
-        *config_path = moe_join_path(*folder, is_folder ? "config.json" : slash ? slash + 1 : path, fault);
-    else
-        moe_fault_system(fault, unresolved, "open the model's folder");
-    free(start);
 }
 
 bool moe_leaves_folder(const char *path)

@@ -2,7 +2,7 @@
 
 #include "base/numeric.h"
 #include "checkpoint/bounds.h"
-#include "checkpoint/json_memory.h"
+#include "checkpoint/json_c/allocator.h"
 
 #include <float.h>
 #include <math.h>
@@ -181,6 +181,11 @@ moe_json moe_json_at(moe_json list, size_t index)
     return child(list, key, index < moe_json_length(list) ? json_object_array_get_idx(list.value, index) : NULL);
 }
 
+moe_json moe_json_for_layer(moe_json json, uint32_t layer)
+{
+    return moe_json_has_type(json, json_type_array) ? moe_json_at(json, layer) : json;
+}
+
 void moe_json_each(moe_json json, void (*visit)(moe_json value, void *context), void *context)
 {
     if (moe_json_has_type(json, json_type_array)) {
@@ -281,6 +286,24 @@ moe_json moe_json_required(moe_json json)
     return json;
 }
 
+float moe_json_positive(moe_json json)
+{
+    const float value = moe_json_number(moe_json_required(json), 1);
+    if (value == 0)
+        moe_json_invalid(json, "it must be positive");
+    return value;
+}
+
+void moe_json_agree(moe_json one, moe_json other)
+{
+    if (!one.value || !other.value || numeric_value(one) == numeric_value(other) ||
+        json_object_equal(one.value, other.value))
+        return;
+    moe_error shown = {""};
+    show(other.value, &shown);
+    moe_json_invalid(one, "%s is %.*s, and no tensor can tell which is meant", other.field, SHOWN_BYTES, shown.message);
+}
+
 uint32_t moe_json_count(moe_json json, uint32_t most)
 {
     return (uint32_t)moe_json_integer(moe_json_required(json), 1, most, 1);
@@ -305,7 +328,9 @@ bool moe_json_is(moe_json json, const char *names)
 
 bool moe_json_is_infinite(moe_json json)
 {
-    return numeric_value(json) == INFINITY;
+    /* transformers 5 writes it as {"__float__": "Infinity"}. */
+    return numeric_value(json) == INFINITY ||
+           (moe_json_has_type(json, json_type_object) && moe_json_is(moe_json_get(json, "__float__"), "Infinity"));
 }
 
 /* A setting may be asked about once for each override, so a hostile run of nulls is not followed to its end. */

@@ -22,6 +22,9 @@ moe_json moe_json_get(moe_json object, const char *key);
 size_t moe_json_length(moe_json list);
 moe_json moe_json_at(moe_json list, size_t index);
 
+/* A value for all layers, or a layer's own from a list. */
+moe_json moe_json_for_layer(moe_json json, uint32_t layer);
+
 /* Visits the values of a list, and of the lists in it. Any other value that is present is visited itself. */
 void moe_json_each(moe_json json, void (*visit)(moe_json value, void *context), void *context);
 
@@ -56,6 +59,9 @@ const char *moe_json_text(moe_json json, const char *fallback);
 /* Passes the value on, with a fault if it is absent. */
 moe_json moe_json_required(moe_json json);
 
+/* A required number above 0. */
+float moe_json_positive(moe_json json);
+
 /* A required count, from 1 to `most`. */
 uint32_t moe_json_count(moe_json json, uint32_t most);
 
@@ -74,6 +80,9 @@ bool moe_json_is_set(moe_json json);
 /* Faults that read "FILE: FIELD is VALUE: cause". The first is for nonsense, the second for what we cannot compute. */
 void moe_json_invalid(moe_json json, const char *format, ...) MOE_PRINTF(2);
 void moe_json_refuse(moe_json json, const char *cause);
+
+/* A fault if two settings for one thing are both present, and differ. */
+void moe_json_agree(moe_json one, moe_json other);
 
 /* Refuses a value that is present and not among `names`. */
 void moe_json_expect(moe_json json, const char *names);

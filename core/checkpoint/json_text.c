@@ -3,8 +3,9 @@
 #include "base/numeric.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/files.h"
-#include "checkpoint/json_memory.h"
+#include "checkpoint/json_c/allocator.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* The index of the quote that closes the string which opens at `start`, or else at least `bytes`. */
@@ -136,29 +137,33 @@ moe_json moe_json_read_text(const char *text, size_t bytes, const char *name, mo
 
 moe_json moe_json_read(const char *path, moe_fault *fault)
 {
-    moe_mapping text = moe_map_file(path, MOE_MAX_JSON_BYTES, fault);
-    const moe_json json = moe_json_read_text(text.data, text.bytes, path, fault);
-    moe_unmap_file(&text);
+    size_t bytes = 0;
+    char *text = moe_read_file(path, MOE_MAX_JSON_BYTES, &bytes, fault);
+    const moe_json json = moe_json_read_text(text, bytes, path, fault);
+    free(text);
     return json;
 }
 
-typedef struct quote_call {
-    const char *text;
-    char *quoted;
-} quote_call;
+typedef struct print_call {
+    json_object *value;
+    char *text;
+} print_call;
 
-static void quote(void *context)
+static void print(void *context)
 {
-    quote_call *call = context;
-    json_object *string = json_object_new_string(call->text);
-    const char *quoted = string ? json_object_to_json_string_ext(string, JSON_C_TO_STRING_NOSLASHESCAPE) : NULL;
-    call->quoted = quoted ? strdup(quoted) : NULL;
-    json_object_put(string);
+    print_call *call = context;
+    /* json-c hangs its buffer on the value that it prints. If memory runs out, that must not be the caller's. */
+    json_object *copy = NULL;
+    if (json_object_deep_copy(call->value, &copy, NULL) != 0)
+        return;
+    const char *text = json_object_to_json_string_ext(copy, JSON_C_TO_STRING_NOSLASHESCAPE);
+    call->text = text ? strdup(text) : NULL;
+    json_object_put(copy);
 }
 
-char *moe_json_quote(const char *text, moe_fault *fault)
+char *moe_json_print(moe_json json)
 {
-    quote_call call = {text, NULL};
-    moe_json_attempt(quote, &call, fault);
-    return moe_allocated(fault, call.quoted);
+    print_call call = {json.value, NULL};
+    moe_json_attempt(print, &call, json.fault);
+    return moe_allocated(json.fault, call.text);
 }

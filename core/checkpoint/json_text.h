@@ -23,7 +23,7 @@ moe_json_size moe_json_measure(const char *text, size_t bytes);
 /* Parses the value at text[*offset] and moves past it and any space after it. The caller releases the result. */
 json_object *moe_json_parse(const char *text, size_t bytes, size_t *offset, const char *file, moe_fault *fault);
 
-/* A text in quotes and with escapes, for the caller to free. NULL with a fault. */
-char *moe_json_quote(const char *text, moe_fault *fault);
+/* A value as text, for the caller to free. NULL with a fault. */
+char *moe_json_print(moe_json json);
 
 #endif

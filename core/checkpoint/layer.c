@@ -2,42 +2,8 @@
 
 #include "checkpoint/matcher.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* ---- Names ---- */
-
-void moe_name_module(const moe_place *place, const char *module, char *name)
-{
-    (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.%s", place->prefix, place->layer, place->block, module);
-}
-
-void moe_name_expert(const moe_place *place, const moe_naming *naming, moe_role role, uint32_t expert, char *name)
-{
-    if (naming->stack)
-        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s", place->prefix, place->layer, place->block, naming->stack,
-                       naming->projections[role]);
-    else
-        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.experts.%u.%s", place->prefix, place->layer, place->block, expert,
-                       naming->projections[role]);
-}
-
-void moe_name_shared(const moe_place *place, const moe_naming *naming, moe_role projection, char *name)
-{
-    const bool beside = place->family->flags & MOE_FAMILY_SHARED_BESIDE;
-    (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s.%s", place->prefix, place->layer, beside ? "" : place->block,
-                   beside ? "" : ".", place->family->shared, naming->projections[projection]);
-}
-
-const char *moe_module_of(const moe_family *family, moe_role role)
-{
-    if (role == MOE_ROLE_ROUTER)
-        return family->router;
-    if (role == MOE_ROLE_SHARED_WEIGHT)
-        return "shared_expert_gate";
-    return role == MOE_ROLE_LATENT_IN ? "fc1_latent_proj" : "fc2_latent_proj";
-}
 
 /* ---- Schemes. A producer writes its rules against the published names or against those in memory. ---- */
 
@@ -63,15 +29,15 @@ static void drop_repeat(moe_aliases *aliases)
 
 static void name_expert(const resolver *resolve, moe_role role, uint32_t expert, moe_aliases *aliases)
 {
-    const moe_naming *published = &moe_namings[resolve->model->family.naming];
-    const moe_naming *usual = &moe_namings[MOE_NAMING_USUAL];
+    const moe_naming_kind published = resolve->model->family.naming;
+    const bool has_stacks = moe_naming_has_stacks(published);
     const bool match_stacks = resolve->model->quantization.rules.match_stacks;
     for (int i = 0; i < 2; i++) {
         const moe_place *place = &resolve->places[i];
-        moe_name_expert(place, i == 0 && !published->stack ? published : usual, role, expert, next_alias(aliases));
+        moe_name_expert(place, i == 0 && !has_stacks ? published : MOE_NAMING_USUAL, role, expert, next_alias(aliases));
         drop_repeat(aliases);
-        if (published->stack || match_stacks) {
-            const moe_naming *stacked = i == 0 && published->stack ? published : &moe_namings[MOE_NAMING_STACKED];
+        if (has_stacks || match_stacks) {
+            const moe_naming_kind stacked = i == 0 && has_stacks ? published : MOE_NAMING_STACKED;
             moe_name_expert(place, stacked, role, expert, next_alias(aliases));
             drop_repeat(aliases);
         }
@@ -84,13 +50,8 @@ static void name_expert(const resolver *resolve, moe_role role, uint32_t expert,
 
 static void name_single(const resolver *resolve, moe_role role, moe_aliases *aliases)
 {
-    const moe_family *family = &resolve->model->family;
-    const moe_naming *naming = moe_shared_naming(family);
     for (int i = 0; i < 2; i++) {
-        if (role <= MOE_ROLE_SHARED_DOWN)
-            moe_name_shared(&resolve->places[i], naming, role - MOE_ROLE_SHARED_GATE, next_alias(aliases));
-        else
-            moe_name_module(&resolve->places[i], moe_module_of(family, role), next_alias(aliases));
+        moe_name_single(&resolve->places[i], role, next_alias(aliases));
         drop_repeat(aliases);
     }
 }
@@ -109,7 +70,7 @@ static void resolve_schemes(moe_matcher *matcher, moe_model_layer *layer, const 
     const moe_role first = moe_first_projection(architecture);
     for (uint32_t expert = 0; expert < architecture->config.num_experts && !fault->status; expert++)
         for (moe_role role = first; role <= MOE_ROLE_DOWN; role++)
-            layer->schemes[moe_slot(role, expert)] = moe_matcher_find(matcher, role, expert);
+            layer->schemes[moe_matrix_index(role, expert)] = moe_matcher_find(matcher, role, expert);
     if (architecture->shared.intermediate_size)
         for (moe_role role = MOE_ROLE_SHARED_GATE + first; role <= MOE_ROLE_SHARED_DOWN; role++)
             layer->schemes[role] = moe_matcher_find(matcher, role, 0);
@@ -123,18 +84,18 @@ static void resolve_schemes(moe_matcher *matcher, moe_model_layer *layer, const 
 
 /* ---- Formats ---- */
 
-static moe_format format_of(const moe_model_layer *layer, size_t slot, moe_dtype dtype, moe_fault *fault)
+static moe_format format_of(const moe_model_layer *layer, size_t index, moe_dtype dtype, moe_fault *fault)
 {
     if (layer->matrices)
-        return layer->matrices[slot].format;
+        return layer->matrices[index].format;
     /* Routers are nearly always left unquantized without being listed. Only their tensors can say otherwise. */
-    const moe_scheme *scheme = slot == MOE_ROLE_ROUTER ? NULL : layer->schemes[slot];
+    const moe_scheme *scheme = index == MOE_ROLE_ROUTER ? NULL : layer->schemes[index];
     if (scheme && scheme->refusal)
         moe_fault_set(fault, MOE_ERROR_UNSUPPORTED, "%s", scheme->refusal);
     return scheme ? scheme->format : (moe_format){.element = dtype};
 }
 
-/* `gate` is the first of three slots. An expert without a gate has its up format there. */
+/* `gate` is the first of three indices. An expert without a gate has its up format there. */
 static moe_expert_format expert_format(const moe_model_layer *layer, size_t gate, moe_dtype dtype, moe_fault *fault)
 {
     return (moe_expert_format){format_of(layer, gate + moe_first_projection(&layer->architecture), dtype, fault),
@@ -144,9 +105,9 @@ static moe_expert_format expert_format(const moe_model_layer *layer, size_t gate
 
 static bool experts_are_alike(const moe_model_layer *layer, moe_dtype dtype, moe_fault *fault)
 {
-    const moe_expert_format first = expert_format(layer, moe_slot(MOE_ROLE_GATE, 0), dtype, fault);
+    const moe_expert_format first = expert_format(layer, moe_matrix_index(MOE_ROLE_GATE, 0), dtype, fault);
     for (uint32_t expert = 1; expert < layer->architecture.config.num_experts; expert++) {
-        const moe_expert_format other = expert_format(layer, moe_slot(MOE_ROLE_GATE, expert), dtype, fault);
+        const moe_expert_format other = expert_format(layer, moe_matrix_index(MOE_ROLE_GATE, expert), dtype, fault);
         if (memcmp(&first, &other, sizeof first) != 0)
             return false;
     }
@@ -161,7 +122,7 @@ void moe_model_layer_finish(moe_model_layer *layer, moe_dtype dtype, moe_fault *
     config->num_formats = experts_are_alike(layer, dtype, fault) ? 1 : config->num_experts;
     config->formats = layer->formats = moe_allocated(fault, calloc(config->num_formats, sizeof *layer->formats));
     for (uint32_t expert = 0; layer->formats && expert < config->num_formats; expert++)
-        layer->formats[expert] = expert_format(layer, moe_slot(MOE_ROLE_GATE, expert), dtype, fault);
+        layer->formats[expert] = expert_format(layer, moe_matrix_index(MOE_ROLE_GATE, expert), dtype, fault);
 
     parts->router.format = format_of(layer, MOE_ROLE_ROUTER, dtype, fault);
     parts->shared.format = expert_format(layer, MOE_ROLE_SHARED_GATE, dtype, fault);
@@ -172,22 +133,19 @@ void moe_model_layer_finish(moe_model_layer *layer, moe_dtype dtype, moe_fault *
     config->latent = parts->latent.size ? &parts->latent : NULL;
 }
 
-moe_model_layer *moe_model_layer_describe(const moe_model *model, moe_json config, uint32_t index)
+moe_model_layer *moe_model_layer_describe(const moe_model *model, uint32_t index, moe_fault *fault)
 {
-    moe_fault *fault = config.fault;
     moe_model_layer *layer = moe_allocated(fault, calloc(1, sizeof *layer));
     if (!layer)
         return NULL;
     const moe_family *family = &model->family;
     layer->index = index;
-    moe_family_read_layer(family, config, index, &layer->architecture);
-    layer->schemes = moe_allocated(fault, calloc(moe_num_slots(&layer->architecture), sizeof(const moe_scheme *)));
+    moe_fields fields = model->fields;
+    fields.config.fault = fault;
+    moe_read_architecture(family, &fields, index, &layer->architecture);
+    layer->schemes = moe_allocated(fault, calloc(moe_num_matrices(&layer->architecture), sizeof(const moe_scheme *)));
 
-    const resolver resolve = {
-        model,
-        {{family, family->prefixes[0], index, family->blocks[0]},
-         {family, family->prefixes[1], index, family->blocks[1]}},
-    };
+    const resolver resolve = {model, {moe_usual_place(family, index, 0), moe_usual_place(family, index, 1)}};
     moe_matcher *matcher =
         moe_matcher_open(&model->quantization.rules, index, name_matrix, &resolve, model->quantization.file, fault);
     if (matcher && layer->schemes) {
@@ -209,5 +167,6 @@ void moe_model_layer_free(moe_model_layer *layer)
     free(layer->formats);
     free(layer->schemes);
     free(layer->matrices);
+    free(layer->files);
     free(layer);
 }

@@ -6,12 +6,11 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum {
     LEAST_STEPS = 128,        /* the first allowance of a regular expression on a name; most take no more */
+    BACKTRACKING_COST = 2,    /* the first allowance is seldom used up, and the later ones nearly always are */
     MAX_MATCH_KIB = 64 << 10, /* of backtracking state */
-    WORK_PER_CLOCK = 1 << 20  /* steps times bytes of pattern, between two looks at the clock */
 };
 
 struct moe_matcher {
@@ -23,8 +22,7 @@ struct moe_matcher {
     moe_fault *fault;
     pcre2_match_data *match;
     pcre2_match_context *limits;
-    int64_t deadline_ms; /* 0 until the clock is first read */
-    uint64_t work;
+    uint64_t steps;                                              /* so far */
     moe_remembered alike[MOE_NUMBER_LENGTHS][MOE_ROLE_DOWN + 1]; /* by the digits of an expert's number */
 
     /* The matrix in hand. */
@@ -66,23 +64,14 @@ void moe_matcher_close(moe_matcher *matcher)
 
 /* ---- One pattern on one name ---- */
 
-/* Counting steps cannot bound the time: one step may run through a whole pattern, and a search starts its count anew
- * at each letter. So the thread's CPU time is limited too. */
+/* Steps are counted and not timed, so that a file which one machine accepts, every machine does, under any load. */
 static bool may_spend(moe_matcher *matcher, const moe_rule *rule, uint32_t steps, const char *name)
 {
-    matcher->work += (uint64_t)steps * (rule->cost + 1);
-    if (matcher->work >= WORK_PER_CLOCK) {
-        matcher->work = 0;
-        struct timespec now = {0};
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-        const int64_t now_ms = (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-        if (matcher->deadline_ms == 0)
-            matcher->deadline_ms = now_ms + MOE_MAX_MATCH_MS;
-        if (now_ms > matcher->deadline_ms)
-            moe_fault_set(matcher->fault, MOE_ERROR_UNSUPPORTED,
-                          "%s: the patterns pass the limit of %d ms of matching for a layer, when \"%.200s\" meets %s",
-                          matcher->file, MOE_MAX_MATCH_MS, rule->text, name);
-    }
+    matcher->steps += (uint64_t)steps * rule->cost;
+    if (matcher->steps > MOE_MAX_LAYER_STEPS)
+        moe_fault_set(matcher->fault, MOE_ERROR_UNSUPPORTED,
+                      "%s: the patterns pass the limit of %d steps of matching for a layer, when \"%.200s\" meets %s",
+                      matcher->file, MOE_MAX_LAYER_STEPS, rule->text, name);
     return !matcher->fault->status;
 }
 
@@ -91,7 +80,8 @@ static bool regex_matches(moe_matcher *matcher, const moe_rule *rule, const char
 {
     int result = PCRE2_ERROR_MATCHLIMIT;
     for (uint32_t steps = LEAST_STEPS;
-         result == PCRE2_ERROR_MATCHLIMIT && steps <= MOE_MAX_MATCH_STEPS && may_spend(matcher, rule, steps, name);
+         result == PCRE2_ERROR_MATCHLIMIT && steps <= MOE_MAX_MATCH_STEPS &&
+         may_spend(matcher, rule, steps == LEAST_STEPS ? steps : steps * BACKTRACKING_COST, name);
          steps *= 2) {
         pcre2_set_match_limit(matcher->limits, steps);
         result =
@@ -200,9 +190,14 @@ static const moe_rule *try_patterns(moe_matcher *matcher, uint32_t reach, const 
 static const moe_rule *try_remembered(moe_matcher *matcher, uint32_t reach, moe_remembered *memory,
                                       const moe_rule *best)
 {
-    if (!memory->is_known) {
+    /* What is remembered still counts, so that the limit does not depend on which layers were asked for before. */
+    if (memory->is_known && matcher->steps + memory->steps <= MOE_MAX_LAYER_STEPS) {
+        matcher->steps += memory->steps;
+    } else {
+        const uint64_t before = matcher->steps;
         memory->rule = try_patterns(matcher, reach, NULL);
         memory->is_known = !matcher->fault->status;
+        memory->steps = (uint32_t)(matcher->steps - before);
     }
     return memory->rule && (!best || memory->rule->rank < best->rank) ? memory->rule : best;
 }
@@ -219,7 +214,8 @@ static const moe_rule *rule_of_expert(moe_matcher *matcher)
     moe_remembered *alike = &matcher->alike[extra_digits(matcher->expert)][matcher->role];
     if (!alike->is_known)
         *alike = (moe_remembered){
-            true, try_patterns(matcher, MOE_REACH_ALIKE, names_experts ? NULL : try_names(matcher, NULL))};
+            .is_known = true,
+            .rule = try_patterns(matcher, MOE_REACH_ALIKE, names_experts ? NULL : try_names(matcher, NULL))};
 
     const moe_rule *best = names_experts ? try_names(matcher, alike->rule) : alike->rule;
     best = try_patterns(matcher, MOE_REACH_EACH, try_patterns(matcher, matcher->expert, best));

@@ -72,7 +72,7 @@ static uint32_t plain_number(const char *text, bool is_regex)
     if (is_regex && starts_with(after, "\\."))
         ends = !after[2] || !strchr("?*{", after[2]);
     else if (is_regex) /* a bare dot might be another digit, but then no letter could follow it */
-        ends = ends && is_letter(after[1]) && is_letter(after[2]);
+        ends = ends && is_letter(after[1]) && (!after[2] || !strchr("?*{", after[2]));
     return ends && length > 0 && length < 9 ? (uint32_t)strtoul(text, NULL, 10) : MOE_ANY_NUMBER;
 }
 

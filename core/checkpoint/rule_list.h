@@ -25,7 +25,7 @@ typedef struct moe_rule {
     pcre2_code *regex;
     const moe_scheme *scheme;
     uint32_t rank; /* the lowest wins */
-    uint32_t cost; /* its size in bytes, which bounds the work in one step of matching */
+    uint32_t cost; /* what one step of matching it counts as: 1, or more if a step can be long */
     moe_syntax syntax;
     uint32_t layer; /* the only one that it can match in, or MOE_ANY_NUMBER */
     uint32_t reach; /* MOE_REACH_* */
@@ -34,6 +34,7 @@ typedef struct moe_rule {
 /* The first rule of MOE_REACH_EACH_ONCE that a matrix was found to match. */
 typedef struct moe_remembered {
     bool is_known;
+    uint32_t steps;       /* that it took to find out */
     const moe_rule *rule; /* NULL for none */
 } moe_remembered;
 

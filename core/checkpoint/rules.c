@@ -4,6 +4,7 @@
 #include "checkpoint/pattern_scope.h"
 #include "checkpoint/rule_list.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,12 +28,37 @@ const moe_scheme *moe_rules_scheme(moe_rules *rules, moe_json json, moe_scheme_r
     return scheme->view || scheme->refusal ? scheme : NULL;
 }
 
+/* One step of PCRE2's may pass over every alternative of a group, and through any number of items that take no letter,
+ * such as "\B" and "$". So many bytes of the first, or of the second, take about as long as a usual step. */
+enum {
+    BYTES_PER_STEP = 256,
+    EMPTY_ITEMS_PER_STEP = 4
+};
+
+static uint32_t cost_of_a_step(const char *text, size_t compiled_bytes)
+{
+    size_t empty_items = 0;
+    for (const char *at = text; *at; at++) {
+        const bool is_escape = at[0] == '\\' && at[1];
+        empty_items += is_escape ? strchr("bBAZzGK", at[1]) != NULL : strchr("^$", at[0]) != NULL;
+        at += is_escape;
+    }
+    return (uint32_t)(1 + compiled_bytes / BYTES_PER_STEP + empty_items / EMPTY_ITEMS_PER_STEP);
+}
+
 static void compile(moe_rules *rules, moe_json origin, const char *text, moe_rule *rule)
 {
+    /* PCRE2's own search would start its count of steps anew at each letter. */
+    char *search = NULL;
+    if (rule->syntax == MOE_MATCH_REGEX_SEARCH && asprintf(&search, ".*?(?:%s)", text) < 0) {
+        moe_allocated(origin.fault, NULL);
+        return;
+    }
     int code = 0;
     PCRE2_SIZE offset = 0;
-    const uint32_t options = rule->syntax == MOE_MATCH_REGEX ? PCRE2_ANCHORED : 0;
-    rule->regex = pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, options, &code, &offset, NULL);
+    rule->regex = pcre2_compile((PCRE2_SPTR)(search ? search : text), PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &code,
+                                &offset, NULL);
+    free(search);
     if (!rule->regex && code != PCRE2_ERROR_HEAP_FAILED) {
         PCRE2_UCHAR cause[128];
         pcre2_get_error_message(code, cause, sizeof cause);
@@ -42,7 +68,7 @@ static void compile(moe_rules *rules, moe_json origin, const char *text, moe_rul
         return;
     size_t bytes = 0;
     pcre2_pattern_info(rule->regex, PCRE2_INFO_SIZE, &bytes);
-    rule->cost = (uint32_t)bytes;
+    rule->cost = cost_of_a_step(text, bytes);
     rules->compiled_bytes += bytes;
     if (rules->compiled_bytes > MOE_MAX_COMPILED_BYTES)
         moe_fault_set(origin.fault, MOE_ERROR_UNSUPPORTED,
@@ -93,7 +119,7 @@ void moe_rules_add(moe_rules *rules, moe_json origin, moe_syntax syntax, const c
         .text = moe_allocated(origin.fault, strndup(text, length)),
         .scheme = scheme,
         .rank = (uint32_t)rules->count++,
-        .cost = (uint32_t)length,
+        .cost = (uint32_t)(1 + length / BYTES_PER_STEP),
         .syntax = syntax,
         .layer = scope.layer.only,
         .reach = reach_of(&scope),

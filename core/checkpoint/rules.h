@@ -4,13 +4,13 @@
 #define MOE_CHECKPOINT_RULES_H
 
 #include "checkpoint/json.h"
-#include "checkpoint/source.h"
+#include "checkpoint/module.h"
 
 /* One way to quantize and store a matrix. A NULL scheme means that the matrix is not quantized. */
 typedef struct moe_scheme {
     moe_format format;
     uint32_t layout; /* what else `view` needs to know; each format has its own flags */
-    void (*view)(const moe_source *source, uint32_t layout, moe_matrix *matrix);
+    void (*view)(const moe_module *module, uint32_t layout, moe_matrix *matrix);
     /* Why we cannot compute it, or NULL. That matters only if an MoE layer uses it: attention may have 3 bits. */
     char *refusal;
     struct moe_scheme *next; /* in the list that owns it */
@@ -27,8 +27,12 @@ typedef enum moe_syntax {
 typedef struct moe_rules {
     const moe_scheme *otherwise; /* where no rule matches */
     const moe_scheme *usual;     /* for a matrix that is stored quantized although the rules say that it is not */
+    /* Where two declarations disagree, that of the second: for a matrix whose tensors do not fit its own scheme. */
+    const moe_scheme *rival;
     bool match_components;
     bool match_stacks; /* a rule for "mlp.experts" or "mlp.experts.down_proj" covers each expert */
+    /* Its producer made gate_proj and up_proj of the two halves of a fused matrix, even of an interleaved one. */
+    bool splits_in_halves;
 
     /* Private. */
     struct moe_rule *list; /* once sealed: the names in sorted order, then the patterns by their scope */

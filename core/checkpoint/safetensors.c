@@ -11,7 +11,7 @@
 /* Sizes pass through a double, which counts exactly up to here. */
 #define LARGEST_SIZE (INT64_C(1) << 52)
 
-static const moe_stored_type types[] = {
+static const moe_tensor_type types[] = {
     {"BF16", 16, MOE_BF16},
     {"F16", 16, MOE_F16},
     {"F32", 32, MOE_F32},
@@ -37,10 +37,10 @@ static const moe_stored_type types[] = {
 };
 
 /* The format allows both of these, so they matter only if a layer needs that tensor. */
-static const moe_stored_type unknown_type = {"an unknown dtype", 0, MOE_DTYPE_NONE};
-static const moe_stored_type too_many_axes = {"past the limit of 8 dimensions", 0, MOE_DTYPE_NONE};
+static const moe_tensor_type unknown_type = {"an unknown dtype", 0, MOE_DTYPE_NONE};
+static const moe_tensor_type too_many_axes = {"past the limit of 8 dimensions", 0, MOE_DTYPE_NONE};
 
-static const moe_stored_type *find_type(const char *name)
+static const moe_tensor_type *find_type(const char *name)
 {
     for (size_t i = 0; i < MOE_COUNT_OF(types); i++)
         if (strcmp(types[i].name, name) == 0)
@@ -56,7 +56,7 @@ const char *moe_safetensors_type_name(moe_dtype dtype)
     return unknown_type.name;
 }
 
-void moe_stored_fault(const moe_stored *tensor, moe_fault *fault, moe_status status, const char *format, ...)
+void moe_tensor_fault(const moe_file_tensor *tensor, moe_fault *fault, moe_status status, const char *format, ...)
 {
     moe_error shape = {""};
     for (uint32_t i = 0; i < tensor->rank; i++)
@@ -66,7 +66,7 @@ void moe_stored_fault(const moe_stored *tensor, moe_fault *fault, moe_status sta
     va_start(arguments, format);
     moe_set_message_list(&cause, format, arguments);
     va_end(arguments);
-    moe_fault_set(fault, status, "%s: tensor %.500s (%s, shape [%s]) %s", tensor->file, tensor->name,
+    moe_fault_set(fault, status, "%s: tensor %.500s (%s, shape [%s]) %s", tensor->file->path, tensor->name,
                   tensor->type->name, shape.message, cause.message);
 }
 
@@ -75,7 +75,7 @@ static uint64_t size_at(moe_json list, size_t index)
     return (uint64_t)moe_json_integer(moe_json_required(moe_json_at(list, index)), 0, LARGEST_SIZE, 0);
 }
 
-static void read_tensor(moe_json entry, const moe_mapping *data, moe_stored *tensor)
+static void read_tensor(moe_json entry, const moe_bytes *data, moe_file_tensor *tensor)
 {
     const moe_json shape = moe_json_required(moe_json_get(entry, "shape"));
     const moe_json offsets = moe_json_required(moe_json_get(entry, "data_offsets"));
@@ -110,8 +110,8 @@ static void read_tensor(moe_json entry, const moe_mapping *data, moe_stored *ten
 
 static int by_place(const void *left, const void *right)
 {
-    const moe_stored *a = left;
-    const moe_stored *b = right;
+    const moe_file_tensor *a = left;
+    const moe_file_tensor *b = right;
     if (a->data != b->data)
         return a->data < b->data ? -1 : 1;
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
@@ -119,20 +119,20 @@ static int by_place(const void *left, const void *right)
 
 static int by_name(const void *left, const void *right)
 {
-    return strcmp(((const moe_stored *)left)->name, ((const moe_stored *)right)->name);
+    return strcmp(((const moe_file_tensor *)left)->name, ((const moe_file_tensor *)right)->name);
 }
 
 /* The format leaves no byte unused. Spare ones mean a damaged file, such as a download that was resumed at the wrong
  * place or had its line ends converted, and every weight after them would be wrong. */
-static void check_coverage(const moe_safetensors *file, const moe_mapping *data, moe_fault *fault)
+static void check_coverage(const moe_safetensors *file, const moe_bytes *data, moe_fault *fault)
 {
     const char *end = data->data;
     for (size_t i = 0; i < file->count && !fault->status; i++) {
-        const moe_stored *tensor = &file->tensors[i];
+        const moe_file_tensor *tensor = &file->tensors[i];
         if (tensor->data < end)
-            moe_stored_fault(tensor, fault, MOE_ERROR_FORMAT, "overlaps %s", tensor[-1].name);
+            moe_tensor_fault(tensor, fault, MOE_ERROR_FORMAT, "overlaps %s", tensor[-1].name);
         else if (tensor->data > end)
-            moe_stored_fault(tensor, fault, MOE_ERROR_FORMAT, "follows %td bytes that belong to no tensor",
+            moe_tensor_fault(tensor, fault, MOE_ERROR_FORMAT, "follows %td bytes that belong to no tensor",
                              tensor->data - end);
         end = tensor->data + tensor->bytes;
     }
@@ -141,15 +141,15 @@ static void check_coverage(const moe_safetensors *file, const moe_mapping *data,
                       file->path, data->data + data->bytes - end);
 }
 
-static void sort_tensors(moe_safetensors *file, const moe_mapping *data, moe_fault *fault)
+static void sort_tensors(moe_safetensors *file, const moe_bytes *data, moe_fault *fault)
 {
-    moe_stored *tensors = file->tensors;
+    moe_file_tensor *tensors = file->tensors;
     qsort(tensors, file->count, sizeof *tensors, by_place);
     check_coverage(file, data, fault);
     qsort(tensors, file->count, sizeof *tensors, by_name);
     for (size_t i = 1; i < file->count && !fault->status; i++)
         if (by_name(&tensors[i], &tensors[i - 1]) == 0)
-            moe_stored_fault(&tensors[i], fault, MOE_ERROR_FORMAT, "appears twice");
+            moe_tensor_fault(&tensors[i], fault, MOE_ERROR_FORMAT, "appears twice");
 }
 
 /* ---- The header. It is parsed a member at a time: as one json-c tree it would take 1.5 kB for each tensor. ---- */
@@ -159,7 +159,7 @@ typedef struct header_reader {
     size_t bytes;
     size_t offset;
     size_t capacity; /* in tensors */
-    moe_mapping data;
+    moe_bytes data;
     moe_safetensors *file;
     moe_fault *fault;
 } header_reader;
@@ -203,9 +203,9 @@ static void read_member(header_reader *header)
         moe_fault_set(header->fault, MOE_ERROR_FORMAT, "%s: the name of a tensor has a NUL after \"%.200s\"",
                       file->path, name);
     if (!header->fault->status && strcmp(name, MOE_METADATA_KEY) != 0) {
-        moe_stored *tensor = &file->tensors[file->count++];
+        moe_file_tensor *tensor = &file->tensors[file->count++];
         tensor->name = moe_allocated(header->fault, strdup(name));
-        tensor->file = file->path;
+        tensor->file = &file->mapping;
         memcpy(entry.field, name, strnlen(name, sizeof entry.field - 1));
         read_tensor(entry, &header->data, tensor);
     }
@@ -258,7 +258,8 @@ static void read_header(moe_safetensors *file, moe_fault *fault)
     if (fault->status)
         return;
     header.text = file->mapping.data + sizeof(uint64_t);
-    header.data = (moe_mapping){header.text + header.bytes, file->mapping.bytes - sizeof(uint64_t) - header.bytes};
+    header.data = (moe_bytes){header.text + header.bytes, file->mapping.bytes - sizeof(uint64_t) - header.bytes};
+    file->header = (moe_bytes){header.text, header.bytes};
 
     const moe_json_size size = moe_json_measure(header.text, header.bytes);
     if (size.members > MOE_MAX_TENSORS)
@@ -285,9 +286,11 @@ moe_safetensors *moe_safetensors_open(const char *path, moe_fault *fault)
     if (!file)
         return NULL;
     file->path = moe_allocated(fault, strdup(path));
-    file->mapping = moe_map_file(path, SIZE_MAX, fault);
-    if (!fault->status)
+    moe_map_file(file->path, &file->mapping, fault);
+    if (!fault->status) {
         read_header(file, fault);
+        moe_confirm_file(&file->mapping, fault);
+    }
     if (!fault->status)
         return file;
     moe_safetensors_close(file);
@@ -301,13 +304,13 @@ void moe_safetensors_close(moe_safetensors *file)
     for (size_t i = 0; i < file->count; i++)
         free(file->tensors[i].name);
     free(file->tensors);
-    moe_unmap_file(&file->mapping);
+    moe_mapping_close(&file->mapping);
     free(file->path);
     free(file);
 }
 
-const moe_stored *moe_safetensors_find(const moe_safetensors *file, const char *name)
+const moe_file_tensor *moe_safetensors_find(const moe_safetensors *file, const char *name)
 {
-    const moe_stored key = {.name = (char *)name};
+    const moe_file_tensor key = {.name = (char *)name};
     return bsearch(&key, file->tensors, file->count, sizeof key, by_name);
 }

@@ -9,26 +9,27 @@
 /* The one key of a header that is no tensor's name. */
 #define MOE_METADATA_KEY "__metadata__"
 
-typedef struct moe_stored_type {
+typedef struct moe_tensor_type {
     const char *name; /* as in the header */
     uint32_t bits;
     moe_dtype dtype; /* MOE_DTYPE_NONE if we have no such type */
-} moe_stored_type;
+} moe_tensor_type;
 
-typedef struct moe_stored {
+typedef struct moe_file_tensor {
     char *name;
-    const char *file;
-    const moe_stored_type *type;
+    const moe_mapping *file;
+    const moe_tensor_type *type;
     const char *data;
     uint64_t bytes;
     uint32_t rank;
     uint64_t shape[MOE_MAX_RANK];
-} moe_stored;
+} moe_file_tensor;
 
 typedef struct moe_safetensors {
     char *path;
     moe_mapping mapping;
-    moe_stored *tensors; /* sorted by name */
+    moe_bytes header;         /* its JSON text, which the data follows */
+    moe_file_tensor *tensors; /* sorted by name */
     size_t count;
 } moe_safetensors;
 
@@ -37,13 +38,13 @@ moe_safetensors *moe_safetensors_open(const char *path, moe_fault *fault);
 void moe_safetensors_close(moe_safetensors *file);
 
 /* NULL if there is none. */
-const moe_stored *moe_safetensors_find(const moe_safetensors *file, const char *name);
+const moe_file_tensor *moe_safetensors_find(const moe_safetensors *file, const char *name);
 
 /* The header's name for f32, f16 or bf16. */
 const char *moe_safetensors_type_name(moe_dtype dtype);
 
 /* A fault that reads "FILE: tensor NAME (TYPE [SHAPE]) ...". */
-void moe_stored_fault(const moe_stored *tensor, moe_fault *fault, moe_status status, const char *format, ...)
+void moe_tensor_fault(const moe_file_tensor *tensor, moe_fault *fault, moe_status status, const char *format, ...)
     MOE_PRINTF(4);
 
 #endif

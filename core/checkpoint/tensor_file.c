@@ -15,7 +15,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* The public handle is a moe_safetensors under another name. */
+/* A caller reads a tensor when it likes, and nothing could tell it then that the file has changed. So it gets a copy.
+ */
+struct moe_tensor_file {
+    moe_safetensors *source;
+    _Atomic(void *) *copies; /* for each tensor; NULL until it is asked for */
+};
 
 moe_status moe_tensor_file_open(const char *path, moe_tensor_file **file, moe_error *error)
 {
@@ -24,13 +29,46 @@ moe_status moe_tensor_file_open(const char *path, moe_tensor_file **file, moe_er
     if (!path || !file)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_tensor_file_open: path and file must not be NULL");
     moe_fault fault = {.error = error};
-    *file = (moe_tensor_file *)moe_safetensors_open(path, &fault);
+    moe_tensor_file *opened = moe_allocated(&fault, calloc(1, sizeof *opened));
+    if (opened)
+        opened->source = moe_safetensors_open(path, &fault);
+    if (opened && opened->source)
+        opened->copies = moe_allocated(&fault, calloc(opened->source->count + 1, sizeof *opened->copies));
+    if (fault.status)
+        moe_tensor_file_close(opened);
+    else
+        *file = opened;
     return fault.status;
 }
 
 void moe_tensor_file_close(moe_tensor_file *file)
 {
-    moe_safetensors_close((moe_safetensors *)file);
+    if (!file)
+        return;
+    for (size_t i = 0; file->copies && i < file->source->count; i++)
+        free(file->copies[i]);
+    free(file->copies);
+    moe_safetensors_close(file->source);
+    free(file);
+}
+
+static moe_status copy_once(const moe_tensor_file *file, const moe_file_tensor *tensor, const void **data,
+                            moe_error *error)
+{
+    _Atomic(void *) *place = &file->copies[tensor - file->source->tensors];
+    if (!atomic_load(place)) {
+        void *copy = malloc(tensor->bytes + 1);
+        if (!copy)
+            return moe_out_of_memory(error, "a tensor");
+        memcpy(copy, tensor->data, tensor->bytes);
+        const moe_status status = moe_mapping_confirm(tensor->file, error);
+        void *none = NULL;
+        if (status != MOE_OK || !atomic_compare_exchange_strong(place, &none, copy))
+            free(copy);
+        MOE_TRY(status);
+    }
+    *data = atomic_load(place);
+    return MOE_OK;
 }
 
 static moe_status no_such_tensor(const moe_safetensors *file, const char *name, moe_error *error)
@@ -47,31 +85,88 @@ moe_status moe_tensor_file_get(const moe_tensor_file *file, const char *name, mo
 {
     if (!file || !name)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_tensor_file_get: file and name must not be NULL");
-    const moe_stored *stored = moe_safetensors_find((const moe_safetensors *)file, name);
+    const moe_file_tensor *stored = moe_safetensors_find(file->source, name);
     if (!stored)
-        return no_such_tensor((const moe_safetensors *)file, name, error);
+        return no_such_tensor(file->source, name, error);
     if (stored->rank != 2 || !moe_is_float(stored->type->dtype)) {
         moe_fault fault = {.error = error};
-        moe_stored_fault(stored, &fault, MOE_ERROR_FORMAT, "must have two dimensions, and be F32, F16 or BF16");
+        moe_tensor_fault(stored, &fault, MOE_ERROR_FORMAT, "must have two dimensions, and be F32, F16 or BF16");
         return fault.status;
     }
-    const moe_tensor found = MOE_INIT(moe_tensor, .dtype = stored->type->dtype, .rows = stored->shape[0],
-                                      .cols = stored->shape[1], .data = stored->data);
+    moe_tensor found =
+        MOE_INIT(moe_tensor, .dtype = stored->type->dtype, .rows = stored->shape[0], .cols = stored->shape[1]);
+    MOE_TRY(copy_once(file, stored, &found.data, error));
     return MOE_STRUCT_WRITE(moe_tensor, tensor, &found, error);
 }
 
-/* The caller frees the result. */
-static char *make_header(const char *name, const moe_tensor *tensor, uint64_t bytes, moe_fault *fault)
+/* ---- Writing ---- */
+
+/* A file to be: what an old one holds beside the tensor, around that tensor. */
+typedef struct contents {
+    moe_safetensors *old; /* NULL if there is nothing to keep */
+    char *header;
+    moe_bytes before;
+    moe_bytes tensor;
+    moe_bytes after;
+} contents;
+
+/* NULL unless `path` is a safetensors file. One that is damaged may still hold weights, so that is a fault. */
+static moe_safetensors *open_old_file(const char *path, moe_fault *fault)
 {
-    char *quoted = moe_json_quote(name, fault);
-    char *header = NULL;
-    if (!quoted ||
-        asprintf(&header,
-                 "{%s:{\"dtype\":\"%s\",\"shape\":[%" PRIu64 ",%" PRIu64 "],\"data_offsets\":[0,%" PRIu64 "]}}", quoted,
-                 moe_safetensors_type_name(tensor->dtype), tensor->rows, tensor->cols, bytes) < 0)
-        header = NULL;
-    free(quoted);
-    return moe_allocated(fault, header);
+    char start[sizeof(uint64_t) + 1] = "";
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
+        return NULL;
+    const bool has_header = pread(file, start, sizeof start, 0) == sizeof start && start[sizeof(uint64_t)] == '{' &&
+                            start[sizeof(uint64_t) - 1] == '\0';
+    close(file);
+    return has_header ? moe_safetensors_open(path, fault) : NULL;
+}
+
+/* Moves the tensors that lie behind the one that is replaced. */
+static void shift_offsets(moe_json header, int64_t from, int64_t by)
+{
+    for (moe_json_member member = {0}; moe_json_next(header, &member);) {
+        if (strcmp(member.key, MOE_METADATA_KEY) == 0)
+            continue;
+        const moe_json offsets = moe_json_get(member.value, "data_offsets");
+        const bool moves = moe_json_integer(moe_json_at(offsets, 0), 0, INT64_MAX / 2, 0) >= from;
+        for (size_t i = 0; moves && i < 2; i++)
+            if (!json_object_int_inc(moe_json_at(offsets, i).value, by))
+                moe_json_invalid(offsets, "they must be written as integers");
+    }
+}
+
+static void arrange(const char *path, const char *name, const moe_tensor *tensor, contents *file, moe_fault *fault)
+{
+    moe_bytes old_header = {"{}", 2};
+    size_t replaced_bytes = 0;
+    if (file->old) {
+        old_header = file->old->header;
+        const moe_file_tensor *replaced = moe_safetensors_find(file->old, name);
+        const char *start = old_header.data + old_header.bytes;
+        const char *end = file->old->mapping.data + file->old->mapping.bytes;
+        const char *place = replaced ? replaced->data : end;
+        replaced_bytes = replaced ? replaced->bytes : 0;
+        file->before = (moe_bytes){start, (size_t)(place - start)};
+        file->after = (moe_bytes){place + replaced_bytes, (size_t)(end - place) - replaced_bytes};
+    }
+    char text[192];
+    const int length =
+        snprintf(text, sizeof text, "{\"dtype\":\"%s\",\"shape\":[%" PRIu64 ",%" PRIu64 "],\"data_offsets\":[%zu,%zu]}",
+                 moe_safetensors_type_name(tensor->dtype), tensor->rows, tensor->cols, file->before.bytes,
+                 file->before.bytes + file->tensor.bytes);
+    const moe_json header = moe_json_read_text(old_header.data, old_header.bytes, path, fault);
+    const moe_json entry = moe_json_read_text(text, (size_t)length, path, fault);
+    if (!fault->status) {
+        json_object_object_del(header.value, name);
+        shift_offsets(header, (int64_t)(file->before.bytes + replaced_bytes),
+                      (int64_t)file->tensor.bytes - (int64_t)replaced_bytes);
+        moe_json_add(header, &(moe_json_member){.key = name, .value = entry});
+    }
+    file->header = moe_json_print(header);
+    json_object_put(entry.value);
+    json_object_put(header.value);
 }
 
 static bool write_all(int file, const void *data, uint64_t bytes)
@@ -85,14 +180,16 @@ static bool write_all(int file, const void *data, uint64_t bytes)
     return true;
 }
 
-static bool write_contents(int file, const char *header, const void *data, uint64_t bytes)
+static bool write_contents(int file, const contents *parts)
 {
     /* Spaces pad the header, so that readers which map the file find the data aligned. */
-    const size_t length = strlen(header);
+    const size_t length = strlen(parts->header);
     const uint64_t padded = moe_round_up(length, 8);
     const uint64_t prefix = htole64(padded);
-    return write_all(file, &prefix, sizeof prefix) && write_all(file, header, length) &&
-           write_all(file, "       ", padded - length) && write_all(file, data, bytes) && fsync(file) == 0;
+    return write_all(file, &prefix, sizeof prefix) && write_all(file, parts->header, length) &&
+           write_all(file, "       ", padded - length) && write_all(file, parts->before.data, parts->before.bytes) &&
+           write_all(file, parts->tensor.data, parts->tensor.bytes) &&
+           write_all(file, parts->after.data, parts->after.bytes) && fsync(file) == 0;
 }
 
 /* mkstemp would ignore the umask, and leave a result that only its owner can read. */
@@ -108,7 +205,7 @@ static int create_draft(const char *target, char *draft, size_t size)
     }
 }
 
-static void replace_file(const char *path, const char *header, const void *data, uint64_t bytes, moe_fault *fault)
+static void replace_file(const char *path, const contents *parts, moe_fault *fault)
 {
     struct stat old;
     const bool exists = stat(path, &old) == 0;
@@ -132,8 +229,10 @@ static void replace_file(const char *path, const char *header, const void *data,
     }
     if (exists)
         (void)fchmod(file, old.st_mode & 0777); /* some file systems have no modes */
-    if (!write_contents(file, header, data, bytes))
+    if (!write_contents(file, parts))
         moe_fault_system(fault, path, "write");
+    if (parts->old)
+        moe_confirm_file(&parts->old->mapping, fault);
     if (close(file) != 0 || (!fault->status && rename(draft, target) != 0))
         moe_fault_system(fault, path, "write");
     if (fault->status)
@@ -160,9 +259,11 @@ moe_status moe_tensor_file_write(const char *path, const char *name, const moe_t
                         ours.cols);
 
     moe_fault fault = {.error = error};
-    char *header = make_header(name, &ours, bytes, &fault);
-    if (header)
-        replace_file(path, header, ours.data, bytes, &fault);
-    free(header);
+    contents file = {.old = open_old_file(path, &fault), .tensor = {ours.data, bytes}};
+    arrange(path, name, &ours, &file, &fault);
+    if (file.header)
+        replace_file(path, &file, &fault);
+    free(file.header);
+    moe_safetensors_close(file.old);
     return fault.status;
 }

@@ -1,5 +1,5 @@
 /* AutoRound's own config, over tensors in GPTQ's or AWQ's layout. */
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/formats.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 
 static void read_scheme(moe_json overrides, const void *context, moe_scheme *scheme)
 {
-    const moe_json model = *(const moe_json *)context;
+    const moe_json model = ((const moe_declaration *)context)->config;
     const moe_json bits = moe_setting(overrides, model, "bits");
     if (moe_json_number(bits, 0) >= 16)
         return;
@@ -45,13 +45,13 @@ static bool is_full_name(const char *key)
 }
 
 /* A module's own entry wins over patterns, which are tried in file order. */
-static void add_overrides(moe_rules *rules, moe_json config, bool full_names)
+static void add_overrides(moe_rules *rules, const moe_declaration *declared, bool full_names)
 {
-    const moe_json overrides = moe_json_get(config, "extra_config");
+    const moe_json overrides = moe_json_get(declared->config, "extra_config");
     for (moe_json_member member = {0}; moe_json_next(overrides, &member);)
         if (is_full_name(member.key) == full_names && moe_json_is_set(member.value))
             moe_rules_add(rules, member.value, full_names ? MOE_MATCH_NAME : MOE_MATCH_REGEX_SEARCH, member.key,
-                          moe_rules_scheme(rules, member.value, read_scheme, &config));
+                          moe_rules_scheme(rules, member.value, read_scheme, declared));
 }
 
 /* Only modules under these names are quantized. `blocks` is a text with commas. */
@@ -69,13 +69,13 @@ static void add_blocks(moe_json blocks, void *context)
     free(names);
 }
 
-void moe_read_auto_round(moe_quantization *quantization, moe_json config)
+void moe_read_auto_round(moe_rules *rules, const moe_declaration *declared)
 {
-    moe_rules *rules = &quantization->rules;
+    const moe_json config = declared->config;
     moe_exclude_as_awq(rules, moe_json_get(config, "modules_to_not_convert"));
-    add_overrides(rules, config, true);
-    add_overrides(rules, config, false);
-    moe_add_dynamic_rules(rules, config, read_scheme);
+    add_overrides(rules, declared, true);
+    add_overrides(rules, declared, false);
+    moe_add_dynamic_rules(rules, declared, read_scheme);
     moe_add_listed_modules(rules, config);
     if (rules->otherwise)
         moe_json_each(moe_json_get(config, "block_name_to_quantize|to_quant_block_names"), add_blocks, rules);

@@ -1,5 +1,5 @@
 /* AWQ in its GEMM layout, as AutoAWQ, GPTQModel and Quark write it. */
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/formats.h"
 
 #include <fnmatch.h>
 
@@ -8,25 +8,26 @@ enum {
     PLAIN_ORDER = 1 << 1   /* Quark's, with pack_method "order" */
 };
 
-void moe_view_awq(const moe_source *source, uint32_t layout, moe_matrix *matrix)
+void moe_view_awq(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     const moe_dtype type = layout & SIGNED_CODES ? MOE_INT4 : MOE_UINT4;
     const moe_packing packing = layout & PLAIN_ORDER ? MOE_PACK_ROWS_32 : MOE_PACK_ROWS_32_AWQ;
-    moe_view_codes(source, moe_source_require(source, "qweight"), type, packing, MOE_COLS_FIRST, matrix);
-    moe_view_scales(source, moe_source_require(source, "scales"), MOE_COLS_FIRST, matrix);
+    moe_view_codes(module, moe_module_require(module, "qweight"), type, packing, MOE_COLS_FIRST, matrix);
+    moe_view_scales(module, moe_module_require(module, "scales"), MOE_COLS_FIRST, matrix);
     /* Unsigned codes mean nothing without their zeros, whatever the config says of symmetry. */
-    const moe_stored *zeros =
-        layout & SIGNED_CODES ? moe_source_find(source, "qzeros") : moe_source_require(source, "qzeros");
-    moe_view_zeros(source, zeros, type, packing, MOE_COLS_FIRST, matrix);
+    const moe_file_tensor *zeros =
+        layout & SIGNED_CODES ? moe_module_find(module, "qzeros") : moe_module_require(module, "qzeros");
+    moe_view_zeros(module, zeros, type, packing, MOE_COLS_FIRST, matrix);
 }
 
 static void read_scheme(moe_json overrides, const void *context, moe_scheme *scheme)
 {
-    const moe_json model = *(const moe_json *)context;
+    const moe_json model = ((const moe_declaration *)context)->config;
     const moe_json bits = moe_setting(overrides, model, "bits|w_bit");
     const moe_json pack_method = moe_setting(overrides, model, "pack_method");
     moe_json_expect(moe_setting(overrides, model, "version"), "gemm");
-    moe_json_expect(moe_setting(overrides, model, "format|checkpoint_format"), "gemm");
+    moe_json_expect(moe_setting(overrides, model, "format"), "gemm");
+    moe_json_expect(moe_setting(overrides, model, "checkpoint_format"), "gemm");
     moe_json_expect(pack_method, "reorder|order");
     const moe_json backend = moe_setting(overrides, model, "backend");
     if (moe_json_is(backend, "llm-awq|llm_awq"))
@@ -61,8 +62,9 @@ void moe_exclude_as_awq(moe_rules *rules, moe_json list)
     }
 }
 
-void moe_read_awq(moe_quantization *quantization, moe_json config)
+void moe_read_awq(moe_rules *rules, const moe_declaration *declared)
 {
-    moe_exclude_as_awq(&quantization->rules, moe_json_get(config, "modules_to_not_convert"));
-    moe_add_dynamic_rules(&quantization->rules, config, read_scheme);
+    const moe_json config = declared->config;
+    moe_exclude_as_awq(rules, moe_json_get(config, "modules_to_not_convert"));
+    moe_add_dynamic_rules(rules, declared, read_scheme);
 }

@@ -1,5 +1,5 @@
 /* compressed-tensors, as llm-compressor writes it. */
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/formats.h"
 
 #include "base/numeric.h"
 
@@ -9,62 +9,62 @@
 
 /* ---- Tensors ---- */
 
-static void check_declared_shape(const moe_source *source)
+static void check_declared_shape(const moe_module *module)
 {
     /* Packing rounds the columns up, so only this tensor shows a width that is slightly off. */
-    const moe_stored *tensor = moe_source_find(source, "weight_shape");
+    const moe_file_tensor *tensor = moe_module_find(module, "weight_shape");
     int64_t shape[2];
-    if (!tensor || tensor->bytes != sizeof shape || strcmp(tensor->type->name, "I64") != 0 || source->stack)
+    if (!tensor || tensor->bytes != sizeof shape || strcmp(tensor->type->name, "I64") != 0 || module->stack)
         return;
     memcpy(shape, tensor->data, sizeof shape);
-    if (shape[0] != source->rows || shape[1] != source->cols)
-        moe_stored_fault(tensor, source->fault, MOE_ERROR_FORMAT,
+    if (shape[0] != module->rows || shape[1] != module->cols)
+        moe_tensor_fault(tensor, module->fault, MOE_ERROR_FORMAT,
                          "gives the shape [%lld, %lld], which disagrees with config.json's [%u, %u]",
-                         (long long)shape[0], (long long)shape[1], source->rows, source->cols);
+                         (long long)shape[0], (long long)shape[1], module->rows, module->cols);
 }
 
-static const moe_stored *find_part(const moe_source *source, const char *part, bool required)
+static const moe_file_tensor *find_part(const moe_module *module, const char *part, bool required)
 {
-    return required ? moe_source_require(source, part) : moe_source_find(source, part);
+    return required ? moe_module_require(module, part) : moe_module_find(module, part);
 }
 
-static void view_integer_extras(const moe_source *source, moe_dtype packed_type, moe_matrix *matrix)
+static void view_integer_extras(const moe_module *module, moe_dtype packed_type, moe_matrix *matrix)
 {
     const uint32_t flags = matrix->format.flags;
     /* Zero points by tensor or by block stay one to a byte, even beside packed weights. */
-    const moe_stored *zeros = find_part(source, "weight_zero_point", flags & MOE_FORMAT_ZERO_POINTS);
+    const moe_file_tensor *zeros = find_part(module, "weight_zero_point", flags & MOE_FORMAT_ZERO_POINTS);
     if (zeros && zeros->type->dtype == MOE_INT8)
-        moe_view_zeros(source, zeros, MOE_INT8, MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
+        moe_view_zeros(module, zeros, MOE_INT8, MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
     else
-        moe_view_zeros(source, zeros, packed_type, MOE_PACK_ROWS_32, MOE_ROWS_FIRST, matrix);
-    moe_view_group_map(source, find_part(source, "weight_g_idx", flags & MOE_FORMAT_GROUP_MAP), matrix);
+        moe_view_zeros(module, zeros, packed_type, MOE_PACK_ROWS_32, MOE_ROWS_FIRST, matrix);
+    moe_view_group_map(module, find_part(module, "weight_g_idx", flags & MOE_FORMAT_GROUP_MAP), matrix);
 }
 
 enum {
     PACKED = 1 << 0
 };
 
-static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
+static void view(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     const moe_format declared = matrix->format;
     const bool is_integer = moe_is_integer(declared.element);
     const moe_dtype offset_type = declared.element == MOE_INT4 ? MOE_UINT4 : MOE_UINT8;
     if (layout & PACKED) {
-        moe_view_codes(source, moe_source_require(source, "weight_packed"), is_integer ? offset_type : declared.element,
+        moe_view_codes(module, moe_module_require(module, "weight_packed"), is_integer ? offset_type : declared.element,
                        is_integer ? MOE_PACK_COLS_32 : MOE_PACK_COLS_8, MOE_ROWS_FIRST, matrix);
-        moe_view_scales(source, moe_source_require(source, "weight_scale"), MOE_ROWS_FIRST, matrix);
-        check_declared_shape(source);
+        moe_view_scales(module, moe_module_require(module, "weight_scale"), MOE_ROWS_FIRST, matrix);
+        check_declared_shape(module);
     } else {
-        moe_view_scaled_weight(source, "weight_scale", matrix);
+        moe_view_scaled_weight(module, MOE_SCALE_PARTS, matrix);
     }
     if (is_integer)
-        view_integer_extras(source, offset_type, matrix);
+        view_integer_extras(module, offset_type, matrix);
     /* The producer applies a stored global scale to FP4 under any strategy. */
-    if (declared.element == MOE_FP4_E2M1 && moe_source_find(source, "weight_global_scale"))
+    if (declared.element == MOE_FP4_E2M1 && moe_module_find(module, "weight_global_scale"))
         matrix->format.flags |= MOE_FORMAT_GLOBAL_SCALE;
-    moe_view_global_scale(source, "weight_global_scale", true, matrix);
+    moe_view_global_scale(module, "weight_global_scale", matrix);
     const bool input_has_blocks = declared.input_block_cols != MOE_WHOLE;
-    moe_view_input_scale(source, input_has_blocks ? "input_global_scale" : "input_scale", input_has_blocks, matrix);
+    moe_view_input_scale(module, input_has_blocks ? "input_global_scale" : "input_scale", matrix);
 }
 
 /* ---- Schemes ---- */
@@ -262,8 +262,9 @@ static void add_groups(moe_rules *rules, moe_json groups, const model_settings *
     free(targets);
 }
 
-void moe_read_compressed_tensors(moe_quantization *quantization, moe_json config)
+void moe_read_compressed_tensors(moe_rules *rules, const moe_declaration *declared)
 {
+    const moe_json config = declared->config;
     const moe_json transforms = moe_json_get(config, "transform_config");
     for (moe_json_member member = {0}; moe_json_next(transforms, &member);)
         if (moe_json_is_set(member.value))
@@ -274,11 +275,16 @@ void moe_read_compressed_tensors(moe_quantization *quantization, moe_json config
         moe_json_forbid(sparsity, "sparse formats");
     moe_json_forbid(moe_json_get(config, "moe_sparsity_config"), "experts pruned by layer");
 
+    /* llm-compressor 0.12 and 0.13 come with these versions. */
+    const moe_json version = moe_json_get(config, "version");
+    rules->splits_in_halves =
+        moe_json_has_type(version, json_type_string) && fnmatch("0.1[78].*", moe_json_text(version, ""), 0) == 0;
+
     const moe_json ignore = moe_json_get(config, "ignore");
     for (size_t i = 0; i < moe_json_length(ignore); i++) {
         const moe_json entry = moe_json_at(ignore, i);
-        add_target(&quantization->rules, entry, moe_json_text(entry, "?"), NULL);
+        add_target(rules, entry, moe_json_text(entry, "?"), NULL);
     }
-    const model_settings model = {config, quantization->dtype};
-    add_groups(&quantization->rules, moe_json_get(config, "config_groups"), &model);
+    const model_settings model = {config, declared->dtype};
+    add_groups(rules, moe_json_get(config, "config_groups"), &model);
 }

@@ -1,5 +1,5 @@
 /* NVIDIA's Model Optimizer, from hf_quant_config.json or from config.json. */
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/formats.h"
 
 #include "base/numeric.h"
 #include "moe/config.h"
@@ -30,19 +30,22 @@ static const algorithm algorithms[] = {
     {"FP8", MOE_FP8_E4M3, MOE_F32, MOE_WHOLE, MOE_WHOLE, FP8_STATIC},
     {"FP8_PER_CHANNEL_PER_TOKEN", MOE_FP8_E4M3, MOE_F32, 1, MOE_WHOLE, BY_TOKEN},
     {"FP8_PB_WO", MOE_FP8_E4M3, MOE_F32, 128, 128, UNQUANTIZED},
+    {"FP8_BLOCK_SCALES", MOE_FP8_E4M3, MOE_F32, 128, 128, UNQUANTIZED},
+    {"W8A16_FP8", MOE_FP8_E4M3, MOE_F32, MOE_WHOLE, MOE_WHOLE, UNQUANTIZED},
     {"MXFP8", MOE_FP8_E4M3, MOE_E8M0, 1, 32, BY_TOKEN},
     {"W8A16", MOE_INT8, MOE_F32, 1, MOE_WHOLE, UNQUANTIZED},
+    {"INT8_PB_WO", MOE_INT8, MOE_F32, 1, 128, UNQUANTIZED},
 };
 
-static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
+static void view(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     (void)layout;
-    moe_view_scaled_weight(source, "weight_scale", matrix);
-    moe_view_global_scale(source, "weight_scale_2", false, matrix);
+    moe_view_scaled_weight(module, MOE_SCALE_PARTS, matrix);
+    moe_view_global_scale(module, "weight_scale_2|weight_global_scale", matrix);
     /* Weight-only recipes are exported under the same quant_algo, and only the tensors tell. */
-    if ((matrix->format.flags & MOE_FORMAT_STATIC_INPUT) && !moe_source_find(source, "input_scale"))
+    if ((matrix->format.flags & MOE_FORMAT_STATIC_INPUT) && !moe_module_find(module, "input_scale|input_global_scale"))
         moe_keep_input(&matrix->format);
-    moe_view_input_scale(source, "input_scale", false, matrix);
+    moe_view_input_scale(module, "input_scale|input_global_scale", matrix);
 }
 
 static const algorithm *find_algorithm(moe_json name)
@@ -65,10 +68,10 @@ static moe_json find_group_size(moe_json config)
     return own.value ? own : moe_json_get(moe_json_get(group, "weights"), "group_size");
 }
 
+/* `context` is the key that names the algorithm. */
 static void read_scheme(moe_json config, const void *context, moe_scheme *scheme)
 {
-    (void)context;
-    const moe_json name = moe_json_get(config, "quant_algo");
+    const moe_json name = moe_json_get(config, context);
     /* There is no algorithm if only the KV cache is quantized, but then there are no groups either. */
     if (moe_json_is_set(moe_json_get(config, "config_groups")))
         moe_json_required(name);
@@ -96,21 +99,55 @@ static void read_scheme(moe_json config, const void *context, moe_scheme *scheme
     scheme->view = view;
 }
 
-void moe_read_modelopt(moe_quantization *quantization, moe_json config)
+/* hf_quant_config.json has one more level than config.json. */
+static moe_json settings_of(moe_json file)
 {
-    moe_rules *rules = &quantization->rules;
-    const moe_json nested = moe_json_get(config, "quantization");
-    if (nested.value)
-        config = nested;
-    rules->match_components = true;
-    rules->match_stacks = true;
+    const moe_json nested = moe_json_get(file, "quantization");
+    return nested.value ? nested : file;
+}
 
-    moe_rules_exclude(rules, moe_json_get(config, "exclude_modules|ignore"));
-    if (!moe_json_is(moe_json_get(config, "quant_algo"), "MIXED_PRECISION")) {
-        rules->otherwise = rules->usual = moe_rules_scheme(rules, config, read_scheme, NULL);
+static bool is_mixed(moe_json config)
+{
+    return moe_json_is(moe_json_get(config, "quant_algo"), "MIXED_PRECISION");
+}
+
+/* `excluded` is the scheme of the modules that ModelOpt left alone. */
+static void add_rules(moe_rules *rules, moe_json config, const moe_scheme *excluded)
+{
+    const moe_json exclusions = moe_json_get(config, "exclude_modules|ignore");
+    if (!excluded)
+        moe_rules_exclude(rules, exclusions);
+    for (size_t i = 0; excluded && i < moe_json_length(exclusions); i++)
+        moe_rules_add_any(rules, exclusions, moe_json_text(moe_json_at(exclusions, i), ""), excluded);
+    if (!is_mixed(config)) {
+        const moe_scheme *scheme = moe_rules_scheme(rules, config, read_scheme, "quant_algo");
+        rules->otherwise = scheme ? scheme : excluded;
         return;
     }
     const moe_json layers = moe_json_required(moe_json_get(config, "quantized_layers"));
     for (moe_json_member member = {0}; moe_json_next(layers, &member);)
-        moe_rules_add_any(rules, member.value, member.key, moe_rules_scheme(rules, member.value, read_scheme, NULL));
+        moe_rules_add_any(rules, member.value, member.key,
+                          moe_rules_scheme(rules, member.value, read_scheme, "quant_algo"));
+}
+
+void moe_read_modelopt(moe_rules *rules, const moe_declaration *declared)
+{
+    rules->match_components = true;
+    rules->match_stacks = true;
+    add_rules(rules, settings_of(declared->config), NULL);
+    rules->usual = rules->otherwise;
+    moe_add_rival(rules, settings_of(declared->other), read_scheme, "quant_algo");
+}
+
+void moe_add_modelopt_overlay(moe_rules *rules, const moe_declaration *declared, const moe_scheme *rest)
+{
+    const moe_json side = settings_of(declared->other);
+    const moe_json config = moe_json_get(side, "quant_algo").value ? side : declared->config;
+    const moe_json name = moe_json_get(config, "quant_algo");
+    /* Beside the label "fp8", an FP8 algorithm only says the same again. */
+    if (name.value && !moe_json_is(name, "FP8|FP8_PB_WO|FP8_BLOCK_SCALES|MXFP8"))
+        add_rules(rules, config, rest);
+    else if (moe_json_get(declared->config, "moe_quant_algo").value)
+        moe_rules_add(rules, declared->config, MOE_MATCH_NAME, "experts",
+                      moe_rules_scheme(rules, declared->config, read_scheme, "moe_quant_algo"));
 }

@@ -1,5 +1,5 @@
 /* AMD Quark's own format. What it exports as "awq" or "fp8" is read as those. */
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/formats.h"
 
 #include "base/numeric.h"
 
@@ -11,7 +11,7 @@ enum {
 };
 
 /* Integers by group are stored with their inputs first, and 4-bit ones are packed along the last axis as stored. */
-static void view_integers(const moe_source *source, uint32_t layout, moe_matrix *matrix)
+static void view_integers(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     const moe_format *format = &matrix->format;
     const bool by_group = format->block_cols != MOE_WHOLE;
@@ -24,23 +24,24 @@ static void view_integers(const moe_source *source, uint32_t layout, moe_matrix 
         along_rows = layout & AWQ_ORDER ? MOE_PACK_ROWS_32_AWQ : MOE_PACK_ROWS_32;
         along_cols = layout & AWQ_ORDER ? MOE_PACK_COLS_32_AWQ : MOE_PACK_COLS_32;
     }
-    moe_view_codes(source, moe_source_require(source, "weight"), type, by_group ? along_rows : along_cols, order,
+    moe_view_codes(module, moe_module_require(module, "weight"), type, by_group ? along_rows : along_cols, order,
                    matrix);
-    moe_view_scales(source, moe_source_require(source, "weight_scale"), order, matrix);
-    const moe_stored *zeros = format->flags & MOE_FORMAT_ZERO_POINTS ? moe_source_require(source, "weight_zero_point")
-                                                                     : moe_source_find(source, "weight_zero_point");
-    moe_view_zeros(source, zeros, type, along_rows, order, matrix);
+    moe_view_scales(module, moe_module_require(module, "weight_scale"), order, matrix);
+    const moe_file_tensor *zeros = format->flags & MOE_FORMAT_ZERO_POINTS
+                                       ? moe_module_require(module, "weight_zero_point")
+                                       : moe_module_find(module, "weight_zero_point");
+    moe_view_zeros(module, zeros, type, along_rows, order, matrix);
 }
 
-static void view(const moe_source *source, uint32_t layout, moe_matrix *matrix)
+static void view(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     if (moe_is_integer(matrix->format.element))
-        view_integers(source, layout, matrix);
+        view_integers(module, layout, matrix);
     else
-        moe_view_scaled_weight(source, "weight_scale", matrix);
-    moe_view_global_scale(source, "weight_scale_2", false, matrix);
+        moe_view_scaled_weight(module, MOE_SCALE_PARTS, matrix);
+    moe_view_global_scale(module, "weight_scale_2", matrix);
     const bool input_has_blocks = matrix->format.input_block_cols != MOE_WHOLE;
-    moe_view_input_scale(source, input_has_blocks ? "input_scale_2" : "input_scale", false, matrix);
+    moe_view_input_scale(module, input_has_blocks ? "input_scale_2" : "input_scale", matrix);
 }
 
 static void read_blocks(moe_json spec, bool is_input, moe_format *format)
@@ -153,16 +154,16 @@ static void check_algorithm(moe_json algorithm, void *context)
         moe_json_refuse(name, "low-rank corrections are not supported");
 }
 
-void moe_read_quark(moe_quantization *quantization, moe_json config)
+void moe_read_quark(moe_rules *rules, const moe_declaration *declared)
 {
-    moe_rules *rules = &quantization->rules;
+    const moe_json config = declared->config;
     moe_json_each(moe_json_get(config, "algo_config"), check_algorithm, NULL);
     moe_json_each(moe_json_get(config, "pre_quant_opt_config"), check_algorithm, NULL);
     const moe_json export = moe_json_get(config, "export");
     const moe_json pack_method = moe_json_get(export, "pack_method");
     moe_json_expect(moe_json_get(export, "weight_format"), "real_quantized");
     moe_json_expect(pack_method, "reorder|order");
-    const model_settings model = {quantization->dtype, !moe_json_is(pack_method, "order")};
+    const model_settings model = {declared->dtype, !moe_json_is(pack_method, "order")};
 
     rules->match_stacks = true;
     moe_rules_exclude(rules, moe_json_get(config, "exclude"));

@@ -1,5 +1,10 @@
 /* Hugging Face checkpoints, as they are stored: a folder's JSON files give layer configs, and its safetensors files,
- * which are mapped and never copied, give weights. Errors name the file, the field and the cause. */
+ * which are mapped and never copied, give weights. Errors name the file, the field and the cause.
+ *
+ * A checkpoint gives the weights that were there when it was opened, or MOE_ERROR_IO: loading, moe_weights.get and
+ * moe_layer_prepare each fail if a file that they need has changed. While any file is mapped, the library handles
+ * SIGBUS, so that one which is cut short reads as zeros until then. Other faults go on to the host's handler. A host
+ * that reads a view itself can call moe_weights.get again afterwards, to learn that what it read was whole. */
 #ifndef MOE_CHECKPOINT_H
 #define MOE_CHECKPOINT_H
 
@@ -23,7 +28,9 @@ typedef struct moe_checkpoint_info {
 } moe_checkpoint_info;
 
 /* Reads the JSON files of a model's folder, of its config.json's folder, or of a Hugging Face cache entry
- * ("models--org--name"). It needs no weights. Threads may share the result. */
+ * ("models--org--name"). Since 1.1, a path that does not exist may also be the Hub's name for a model in the local
+ * cache ("org/name"). It needs no weights, but looks at them if the config can be read in two ways. Threads may share
+ * the result. */
 MOE_API moe_status moe_checkpoint_open(const char *path, moe_checkpoint **checkpoint, moe_error *error);
 
 /* All zero but for struct_size is what moe_checkpoint_open does. Since 1.1. */
@@ -77,12 +84,13 @@ typedef struct moe_tensor {
 MOE_API moe_status moe_tensor_file_open(const char *path, moe_tensor_file **file, moe_error *error);
 MOE_API void moe_tensor_file_close(moe_tensor_file *file);
 
-/* Finds a two-dimensional tensor. The caller sets tensor->struct_size. The data lives as long as the file. */
+/* Finds a two-dimensional tensor. The caller sets tensor->struct_size. The data is a copy, which lives as long as the
+ * file. */
 MOE_API moe_status moe_tensor_file_get(const moe_tensor_file *file, const char *name, moe_tensor *tensor,
                                        moe_error *error);
 
-/* Writes a safetensors file with one tensor, whose name is UTF-8. The file appears whole or not at all: a failure
- * leaves what was there. */
+/* Writes a tensor, whose name is UTF-8, to a safetensors file. If there is such a file already, its other tensors and
+ * its metadata are kept. The file appears whole or not at all: a failure leaves what was there. */
 MOE_API moe_status moe_tensor_file_write(const char *path, const char *name, const moe_tensor *tensor,
                                          moe_error *error);
 

@@ -5,9 +5,22 @@ find_package(Threads REQUIRED)
 string(REGEX MATCH "\\.a$" static_json_c ${MOE_JSON_C_LIBRARY})
 add_compile_definitions(SHARED_JSON_C=$<NOT:$<BOOL:${static_json_c}>>)
 
-foreach(name IN ITEMS bad_input families formats limits no_memory options refusals rules saved_files scale spellings tensor_file tensors)
+foreach(name IN ITEMS bad_input changing_files families formats labels limits names no_memory options refusals rules
+                      saved_files scale spellings tensor_file tensors)
   moe_test(checkpoint_${name} ${name}.c model.c)
   target_link_libraries(test_checkpoint_${name} PRIVATE moe_test_support Threads::Threads)
 endforeach()
 target_link_libraries(test_checkpoint_spellings PRIVATE PkgConfig::COMMAND_JSON)
 target_link_libraries(test_checkpoint_no_memory PRIVATE moe_test_heap)
+
+# One test compares with transformers itself. It reaches the library through the Python package, and the command.
+find_program(MOE_TEST_PYTHON python PATHS ${PROJECT_SOURCE_DIR}/.toolchains/python/python/bin NO_DEFAULT_PATH)
+find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+if(CMAKE_C_FLAGS MATCHES "-fsanitize" OR NOT MOE_TEST_PYTHON OR NOT Python_FOUND OR NOT TARGET moe_cpu)
+  moe_skip_test(checkpoint_against_transformers "it needs the Python package, and the PyTorch of ./dev setup")
+  return()
+endif()
+add_test(NAME checkpoint_against_transformers COMMAND ${MOE_TEST_PYTHON} -B -m pytest -q -p no:cacheprovider
+  ${CMAKE_CURRENT_SOURCE_DIR}/test_against_transformers.py)
+set_tests_properties(checkpoint_against_transformers PROPERTIES
+  ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;MOE_COMMAND=$<TARGET_FILE:moe_command>")

@@ -22,7 +22,10 @@ static void wrong_fields(void **state)
         {LARGE ",'n_group':7", NULL, "n_group is 7"},
         {LARGE ",'n_group':128,'topk_group':2", NULL, "topk_group is 2"},
         {LARGE ",'routed_scaling_factor':Infinity", NULL, "routed_scaling_factor is Infinity"},
-        {LARGE ",'mlp_layer_types':['sparse']", NULL, "mlp_layer_types[1] is missing"},
+        {LARGE ",'model_type':'deepseek_v32','mlp_layer_types':['sparse']", NULL, "mlp_layer_types[1] is missing"},
+        {TINY ",'moe_topk':2", NULL, "moe_topk is 2: transformers goes by num_experts_per_tok, which is 1"},
+        {TINY ",'model_type':'ernie4_5_moe','moe_k':2", NULL, "moe_k is 2: num_experts_per_tok is 1, and no tensor"},
+        {TINY ",'model_type':'kimi_linear','norm_topk_prob':true,'moe_renormalize':false", NULL, "no tensor can tell"},
         {TINY, "'bits':4", "quant_method is missing"},
         {TINY, GPTQ ",'group_size':0", "group_size is 0"},
         {TINY, COMPRESSED("pack-quantized", "'strategy':'group','group_size':null"), "group_size is missing"},
@@ -62,7 +65,7 @@ static void a_config_that_is_not_one(void **state)
 static void two_files_that_disagree_on_zero_points(void **state)
 {
     (void)state;
-    config_write(TINY, GPTQ ",'checkpoint_format':'gptq'");
+    config_write(TINY, GPTQ ",'sym':false,'checkpoint_format':'gptq'");
     json_write("quantize_config.json", "{'checkpoint_format':'gptq_v2'}");
     assert_fails(".", MOE_ERROR_FORMAT, "checkpoint_format is \"gptq\"", "quantize_config.json says \"gptq_v2\"");
 }
@@ -212,7 +215,13 @@ static void an_index_that_misleads(void **state)
     tensors_write("model/part..1.safetensors");
     assert_fails("model", MOE_ERROR_FORMAT, "index.json: tensor " BLOCK "experts.0.gate_proj.weight is missing");
     json_write("model/model.safetensors.index.json", "{'weight_map':[]}");
+    /* What `moe run` would stumble on, `moe inspect` sees too. */
+    moe_checkpoint *checkpoint = NULL;
+    assert_int_equal(moe_checkpoint_open("model", &checkpoint, NULL), MOE_ERROR_FORMAT);
     assert_fails("model", MOE_ERROR_FORMAT, "index.json: weight_map is []");
+    json_write("model/model.safetensors.index.json", "version https://git-lfs.github.com/spec/v1\n");
+    assert_int_equal(layer_config(model_open("model"), 0).num_experts, 2);
+    assert_fails("model", MOE_ERROR_IO, "index.json: is a Git LFS pointer");
 }
 
 int main(void)

@@ -83,8 +83,8 @@ static void groups_rank_by_the_familys_rule(void **state)
 static void activations_and_latents(void **state)
 {
     (void)state;
-    moe_layer_config config = config_of(FAMILY("gpt_oss") ",'swiglu_limit':10", NULL);
-    assert_true(config.activation.limit == 10 && config.activation.alpha == 1.702F && config.activation.up_offset == 1);
+    moe_layer_config config = config_of(FAMILY("gpt_oss") ",'swiglu_limit':7.0", NULL);
+    assert_true(config.activation.limit == 7 && config.activation.alpha == 1.702F && config.activation.up_offset == 1);
     assert_int_equal(config.flags, MOE_LAYER_BIAS);
     assert_int_equal(config_of(TINY ",'hidden_act':'gelu_pytorch_tanh'", NULL).activation.function, MOE_GELU_TANH);
 
@@ -121,11 +121,51 @@ static void a_text_config_may_hold_the_quantization(void **state)
     assert_int_equal(config.formats->up.element, MOE_INT4);
 }
 
+static void absent_and_null_fields(void **state)
+{
+    (void)state;
+    const moe_layer_config mixtral = config_of("'model_type':'mixtral'", NULL);
+    assert_true(mixtral.top_k == 2 && mixtral.num_experts == 8 && mixtral.intermediate_size == 14336);
+    assert_true(config_of(LARGE, NULL).router->flags & MOE_ROUTER_NORMALIZE);
+    assert_false(config_of(LARGE ",'norm_topk_prob':null", NULL).router->flags & MOE_ROUTER_NORMALIZE);
+    assert_null(config_of(LARGE ",'n_shared_experts':null", NULL).shared);
+}
+
+static void the_tensors_choose_between_two_readings(void **state)
+{
+    (void)state;
+    static const char *const disagreements[] = {TINY ",'num_local_experts':4",
+                                                TINY ",'num_experts':4,'num_local_experts':2"};
+    plain_layer_add();
+    tensors_write("model.safetensors");
+    for (size_t i = 0; i < MOE_COUNT_OF(disagreements); i++) {
+        assert_int_equal(config_of(disagreements[i], NULL).num_experts, 2);
+        assert_int_equal(layer_load(".").config.num_experts, 2);
+    }
+
+    /* transformers ignores this key, but cannot do without the tensor. */
+    config_write(TINY ",'model_type':'minimax_m2','intermediate_size':32,'use_routing_bias':false", NULL);
+    assert_int_equal(layer_load(".").config.router->flags, MOE_ROUTER_NORMALIZE);
+    plain_layer_add();
+    tensor_add(BLOCK "e_score_correction_bias", "F32", "2", 0);
+    tensors_write("model.safetensors");
+    assert_int_equal(layer_load(".").config.router->flags, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS);
+
+    assert_int_equal(rename("model.safetensors", "download"), 0);
+    moe_checkpoint *checkpoint = model_open(".");
+    assert_int_equal(rename("download", "model.safetensors"), 0);
+    moe_error error;
+    loaded_layer layer;
+    assert_int_equal(try_load(checkpoint, &layer, &error), MOE_ERROR_IO);
+    assert_contains(error.message, "open it again");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(which_layers_have_experts),       scratch_test(routers_and_widths),
         scratch_test(groups_rank_by_the_familys_rule), scratch_test(activations_and_latents),
+        scratch_test(absent_and_null_fields),          scratch_test(the_tensors_choose_between_two_readings),
         scratch_test(hunyuan_has_sizes_by_layer),      scratch_test(a_text_config_may_hold_the_quantization),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

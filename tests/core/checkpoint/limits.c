@@ -166,15 +166,54 @@ static void patterns_cannot_take_exponential_time(void **state)
     config_write(TINY, INT4_G32 ",'ignore':['re:(.*)*(.*)*[!#]']");
     assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "\"(.*)*(.*)*[!#]\" passes the limit on backtracking");
     list_write(LARGE, INT4_G32 ",'ignore':[", "'re:.*.*.*[!#]", "'", 1000);
-    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "ms of matching for a layer");
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "steps of matching for a layer");
     /* Few steps, each of which is long. */
     repeats_write(LARGE, INT4_G32 ",'ignore':['re:.*.*.*%s[!#]7']", "\\\\B", 20000);
-    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "ms of matching for a layer");
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "steps of matching for a layer");
+    /* Many, each of which just stays within its first allowance. */
+    list_write(LARGE, INT4_G32 ",'ignore':[", "'re:.*(x|[!#])", "'", 2000);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "steps of matching for a layer");
+    list_write(LARGE, NVFP4 ",'ignore':[", "'*?*?*?*?*?*?*?*?*[#]", "*'", 2000);
+    assert_refused_quickly(MOE_ERROR_UNSUPPORTED, "steps of matching for a layer");
 
     const double start = cpu_seconds();
     const moe_layer_config config = config_of(LARGE, NVFP4 ",'ignore':['*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*?*!']");
     assert_int_equal(config.formats->up.element, MOE_FP4_E2M1);
     assert_took_less(start, 0.05);
+}
+
+/* A MiniMax with a pattern for each matrix of one layer, whose dots are not escaped. */
+static void a_pattern_for_each_matrix_of_a_layer(void **state)
+{
+    (void)state;
+    text_buffer list;
+    text_open(&list);
+    fputs(INT4_G32 ",'ignore':['lm_head'", list.stream);
+    for (int i = 0; i < 3 * 256; i++)
+        fprintf(list.stream, ",'re:.*layers.0.block_sparse_moe.experts.%d.w%d'", i / 3, i % 3 + 1);
+    fputs("]", list.stream);
+    fclose(list.stream);
+    const double start = cpu_seconds();
+    const moe_layer_config config = config_of("'model_type':'minimax_m2'", list.text);
+    assert_took_less(start, 0.05);
+    assert_true(config.num_experts == 256 && config.num_formats == 1 && config.formats->down.element == MOE_BF16);
+    assert_int_equal(layer_config(model_open("."), 1).formats->down.element, MOE_INT4);
+    free(list.text);
+}
+
+/* The refusal comes at the same pattern and name each time, and asking again gets no further. */
+static void the_limit_on_matching_is_counted_and_not_timed(void **state)
+{
+    (void)state;
+    list_write(LARGE, INT4_G32 ",'ignore':[", "'re:.*experts.[!#]", "'", 2000);
+    moe_checkpoint *checkpoint = model_open(".");
+    moe_error errors[2];
+    for (size_t i = 0; i < MOE_COUNT_OF(errors); i++) {
+        moe_layer_config config = {.struct_size = sizeof config};
+        assert_int_equal(moe_checkpoint_config(checkpoint, 3, &config, &errors[i]), MOE_ERROR_UNSUPPORTED);
+    }
+    assert_contains(errors[0].message, "steps of matching");
+    assert_string_equal(errors[0].message, errors[1].message);
 }
 
 static void headers_past_their_limits(void **state)
@@ -235,6 +274,8 @@ int main(void)
         scratch_test(the_most_experts_with_100000_exclusions),
         scratch_test(sizes_past_their_limits),
         scratch_test(patterns_cannot_take_exponential_time),
+        scratch_test(a_pattern_for_each_matrix_of_a_layer),
+        scratch_test(the_limit_on_matching_is_counted_and_not_timed),
         scratch_test(headers_past_their_limits),
         scratch_test(too_many_files),
         scratch_test(a_large_setting_is_not_paid_for_by_each_override),

@@ -76,10 +76,10 @@ static void a_read_only_folder(void **state)
 static void an_infinite_clamp_is_none(void **state)
 {
     (void)state;
-#define GPT_OSS TINY ",'model_type':'gpt_oss','intermediate_size':32,'swiglu_limit':"
-    assert_true(config_of(GPT_OSS "Infinity", NULL).activation.limit == 0);
-    assert_true(config_of(GPT_OSS "10", NULL).activation.limit == 10);
-    assert_true(config_of(GPT_OSS "null", NULL).activation.limit == 7);
+#define CLAMPED LARGE ",'model_type':'hy_v4','swiglu_limit':"
+    assert_true(config_of(CLAMPED "Infinity", NULL).activation.limit == 0);
+    assert_true(config_of(CLAMPED "{'__float__':'Infinity'}", NULL).activation.limit == 0);
+    assert_true(config_of(CLAMPED "10", NULL).activation.limit == 10);
 }
 
 /* All that the format's description allows, and that the usual writers do not produce. */
@@ -130,6 +130,25 @@ static void a_cache_entry_of_links(void **state)
 
     assert_int_equal(remove(ENTRY "/blobs/bb"), 0);
     assert_fails(ENTRY, MOE_ERROR_IO, "0123abc/model.safetensors", "No such file");
+}
+
+static void a_name_on_the_hub(void **state)
+{
+    (void)state;
+    static const char *const folders[] = {"hub", "hub/" ENTRY, "hub/" ENTRY "/snapshots", "hub/" SNAPSHOT};
+    for (size_t i = 0; i < MOE_COUNT_OF(folders); i++)
+        assert_int_equal(mkdir(folders[i], 0700), 0);
+    tiny_model_write("hub/" SNAPSHOT "/config.json", "hub/" SNAPSHOT "/model.safetensors");
+    assert_true(unsetenv("HF_HUB_CACHE") == 0 && unsetenv("HUGGINGFACE_HUB_CACHE") == 0);
+    assert_int_equal(setenv("HF_HOME", ".", 1), 0);
+    assert_is_the_tiny_model("org/name");
+    assert_fails("org/other", MOE_ERROR_IO, "org/other: No such file", "hub/models--org--other");
+    assert_int_equal(setenv("HF_HUB_CACHE", "elsewhere", 1), 0);
+    assert_fails("org/name", MOE_ERROR_IO, "elsewhere/" ENTRY);
+
+    /* A folder of that name comes first. */
+    assert_true(setenv("HF_HUB_CACHE", "hub", 1) == 0 && mkdir("org", 0700) == 0 && mkdir("org/name", 0700) == 0);
+    assert_fails("org/name", MOE_ERROR_IO, "org/name/config.json");
 }
 
 static void weights_under_another_name(void **state)
@@ -195,6 +214,7 @@ int main(void)
         scratch_test(an_infinite_clamp_is_none),
         scratch_test(every_kind_of_tensor_may_lie_beside_the_weights),
         scratch_test(a_cache_entry_of_links),
+        scratch_test(a_name_on_the_hub),
         scratch_test(weights_under_another_name),
         scratch_test(a_layer_needs_only_its_own_shards),
         scratch_test(weights_are_mapped_and_not_copied),

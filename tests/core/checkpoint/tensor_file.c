@@ -183,9 +183,46 @@ static void tensors_that_are_no_activations(void **state)
     moe_tensor_file_close(file);
 }
 
+static void assert_holds(const moe_tensor_file *file, const char *name, uint64_t cols, uint8_t fill)
+{
+    moe_tensor tensor = {.struct_size = sizeof tensor};
+    assert_int_equal(moe_tensor_file_get(file, name, &tensor, NULL), MOE_OK);
+    assert_true(tensor.rows == 1 && tensor.cols == cols);
+    for (size_t i = 0; i < cols * sizeof(float); i++)
+        assert_int_equal(((const uint8_t *)tensor.data)[i], fill);
+}
+
+static void writing_keeps_the_other_tensors(void **state)
+{
+    (void)state;
+    tensor_add("first", "F32", "1,2", 1);
+    tensor_add("second", "F32", "1,3", 2);
+    tensor_add("strange", "Q16_FUTURE", "2,1,1,1,1,1,1,1,1,3", 0);
+    tensor_add("last", "F32", "1,4", 3);
+    tensors_write("several");
+    static const float zeros[5];
+    for (uint64_t cols = 5; cols-- > 0;) {
+        const moe_tensor tensor = MOE_INIT(moe_tensor, .dtype = MOE_F32, .rows = 1, .cols = cols, .data = zeros);
+        assert_int_equal(moe_tensor_file_write("several", "second", &tensor, NULL), MOE_OK);
+        assert_int_equal(moe_tensor_file_write("several", "new", &tensor, NULL), MOE_OK);
+        moe_tensor_file *file = NULL;
+        assert_int_equal(moe_tensor_file_open("several", &file, NULL), MOE_OK);
+        assert_holds(file, "first", 2, 1);
+        assert_holds(file, "second", cols, 0);
+        assert_holds(file, "last", 4, 3);
+        assert_holds(file, "new", cols, 0);
+        moe_tensor_file_close(file);
+    }
+    char *text = file_read("several", NULL);
+    assert_contains(text + sizeof(uint64_t), "{\"format\":\"pt\"}");
+    assert_contains(text + sizeof(uint64_t), "\"Q16_FUTURE\",\"shape\":[2,1,1,1,1,1,1,1,1,3]");
+    free(text);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        scratch_test(writing_keeps_the_other_tensors),
         scratch_test(what_is_written_is_read_back),
         scratch_test(a_link_and_a_mode_survive),
         scratch_test(a_failed_write_leaves_the_old_file),

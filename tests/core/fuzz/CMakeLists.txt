@@ -14,7 +14,10 @@ if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   # Only the library guides the search.
   target_compile_options(moe PRIVATE -fsanitize=fuzzer-no-link)
   target_sources(moe PRIVATE heap_mapping.c)
-  target_link_options(moe PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+  set_source_files_properties(../../../core/base/mapping.c TARGET_DIRECTORY moe PROPERTIES
+    COMPILE_DEFINITIONS "mmap=heap_mmap;munmap=heap_munmap")
+  set_source_files_properties(../../../core/checkpoint/files.c TARGET_DIRECTORY moe PROPERTIES
+    COMPILE_DEFINITIONS clock_gettime=no_clock)
 
   add_library(fuzz_common OBJECT input.c mutate.c stage.c)
   target_include_directories(fuzz_common PUBLIC ../../../core)

@@ -1,4 +1,4 @@
-#include "checkpoint/json_memory.h"
+#include "checkpoint/json_c/allocator.h"
 
 #include "checkpoint/plain_locale.h"
 

@@ -1,0 +1,18 @@
+# json-c, with its calls of the allocator renamed to those of allocator.c. allocator.h gives the reason.
+
+find_path(MOE_JSON_C_INCLUDE json-c/json.h REQUIRED)
+find_library(MOE_JSON_C_LIBRARY NAMES libjson-c.a json-c REQUIRED)
+
+set(json_c ${MOE_JSON_C_LIBRARY})
+if(json_c MATCHES "\\.a$")
+  set(json_c ${CMAKE_CURRENT_BINARY_DIR}/libmoe-json-c.a)
+  foreach(function IN ITEMS malloc calloc realloc strdup free)
+    list(APPEND renames --redefine-sym=${function}=moe_json_${function})
+  endforeach()
+  execute_process(COMMAND ${CMAKE_OBJCOPY} -p ${renames} ${MOE_JSON_C_LIBRARY} ${json_c} COMMAND_ERROR_IS_FATAL ANY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${MOE_JSON_C_LIBRARY})
+endif()
+
+target_sources(moe PRIVATE ${CMAKE_CURRENT_LIST_DIR}/allocator.c)
+target_include_directories(moe SYSTEM PRIVATE ${MOE_JSON_C_INCLUDE})
+target_link_libraries(moe PRIVATE ${json_c})
