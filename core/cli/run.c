@@ -1,8 +1,13 @@
 #include "model.h"
 #include "verify/call.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 static const char tensor_name[] = "hidden_states";
 
@@ -32,6 +37,60 @@ static moe_status read_input(const char *path, moe_layer_config *config, batch *
     moe_status status = take_input(path, file, config, tokens, error);
     moe_tensor_file_close(file);
     return status;
+}
+
+static bool same_file(const struct stat *one, const struct stat *other)
+{
+    return one->st_dev == other->st_dev && one->st_ino == other->st_ino;
+}
+
+/* By identity, since the files of a cached model are links, and go by two names. */
+static bool folder_has_file(const char *folder, const struct stat *file)
+{
+    DIR *entries = opendir(folder);
+    bool found = false;
+    struct stat facts;
+    for (const struct dirent *entry; entries && !found && (entry = readdir(entries));)
+        found = fstatat(dirfd(entries), entry->d_name, &facts, 0) == 0 && same_file(&facts, file);
+    if (entries)
+        closedir(entries);
+    return found;
+}
+
+/* A new model.safetensors would hide a model's shards, and a new JSON file could change what they mean. */
+static bool would_join_model(const char *path, const char *folder)
+{
+    char copy[PATH_MAX];
+    struct stat parent;
+    struct stat model;
+    snprintf(copy, sizeof copy, "%s", path);
+    const char *slash = strrchr(path, '/');
+    const char *name = slash ? slash + 1 : path;
+    return (fnmatch("model*.safetensors", name, 0) == 0 || fnmatch("*.json", name, 0) == 0) &&
+           stat(dirname(copy), &parent) == 0 && stat(folder, &model) == 0 && same_file(&parent, &model);
+}
+
+/* A file of activations may be written again, and keeps its other tensors. Weights and a model's files may not. */
+static moe_status check_output(const session *self, moe_error *error)
+{
+    const char *path = self->options->output;
+    const char *folder = moe_checkpoint_get_info(self->checkpoint)->folder;
+    moe_tensor_file *file = NULL;
+    moe_tensor tensor = {.struct_size = sizeof tensor};
+    const bool has_tensors = moe_tensor_file_open(path, &file, NULL) == MOE_OK;
+    const bool has_activations = has_tensors && moe_tensor_file_get(file, tensor_name, &tensor, NULL) == MOE_OK;
+    moe_tensor_file_close(file);
+    struct stat facts;
+    const bool is_models = !has_activations && stat(path, &facts) == 0 && S_ISREG(facts.st_mode) && facts.st_size > 0 &&
+                           folder_has_file(folder, &facts);
+    if (is_models || would_join_model(path, folder))
+        return report(error, MOE_ERROR_ARGUMENT, "--output: %s belongs to the model in %s; name another file", path,
+                      folder);
+    if (has_tensors && !has_activations)
+        return report(error, MOE_ERROR_ARGUMENT,
+                      "--output: %s holds tensors, and none is %s: they may be a model's weights; name another file",
+                      path, tensor_name);
+    return MOE_OK;
 }
 
 static moe_status write_output(const char *path, const batch *tokens, const float *values, moe_error *error)
@@ -107,6 +166,7 @@ static moe_status run_layer(session *self, const model_layer *layer, const batch
 
 static moe_status run(session *self, moe_error *error)
 {
+    MOE_TRY(check_output(self, error));
     model_layer layer;
     batch tokens = {0};
     moe_status status = model_load(self, &layer, error);

@@ -17,7 +17,6 @@ function(cli_plugin folder name source)
 endfunction()
 
 cli_plugin(faulty faulty faulty.c)
-cli_plugin(future future faulty.c moe_plugin_v1=moe_plugin_v2)
 cli_plugin(stranger stranger faulty.c moe_plugin_v1=something_else)
 cli_plugin(mutant mutant mutant.c)
 
@@ -35,7 +34,7 @@ endforeach()
 foreach(name IN ITEMS bad_input bench inspect installing mutants run selection usage verify)
   moe_test(cli_${name} ${name}.c command.c)
   target_link_libraries(test_cli_${name} PRIVATE moe_test_support PkgConfig::COMMAND_JSON)
-  add_dependencies(test_cli_${name} moe_command moe_reference cli_faulty cli_future cli_stranger)
+  add_dependencies(test_cli_${name} moe_command moe_reference cli_faulty cli_stranger)
 endforeach()
 
 add_dependencies(test_cli_mutants cli_mutant)

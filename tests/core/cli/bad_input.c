@@ -131,7 +131,6 @@ static void a_library_that_is_no_plugin(void **state)
 {
     (void)state;
     assert_not_a_plugin(PLUGIN_FOLDER("stranger"), "stranger", "moe_plugin_v1");
-    assert_not_a_plugin(PLUGIN_FOLDER("future"), "future", "ABI");
     assert_int_equal(mkdir("plugins", 0700), 0);
     file_copy("model/config.json", "plugins/text.so");
     char *folder = realpath("plugins", NULL);

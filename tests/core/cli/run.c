@@ -2,12 +2,12 @@
 #include "base/numeric.h"
 #include "command.h"
 #include "moe/checkpoint.h"
+#include "verify/tolerance.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 #define RUN "run model --platform cpu --input in --output out"
-
-static const double f32_tolerance = 1e-4; /* as moe verify has it for quantized weights */
 
 static moe_tensor open_tensor(const char *path, const char *name, moe_tensor_file **file)
 {
@@ -63,7 +63,7 @@ static void the_output_has_the_inputs_type(void **state)
         json_object *answer = moe_json(0, RUN " --layer 0 --threads 1");
         assert_false(flag_of(answer, "shared_expert_fused"));
         member(find_item(answer, "verdicts", "backend", text_of(answer, "backend")), "reason", json_type_null);
-        assert_output(types[i], 0, types[i] == MOE_F32 ? f32_tolerance : 1e-2);
+        assert_output(types[i], 0, types[i] == MOE_F32 ? MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS : MOE_TOLERANCE_16_BIT);
     }
 }
 
@@ -75,7 +75,7 @@ static void the_first_moe_layer_is_the_default(void **state)
     assert_string_equal(text_of(answer, "backend"), "reference");
     assert_int_equal(number_of(answer, "layer"), 1);
     assert_true(flag_of(answer, "shared_expert_fused"));
-    assert_output(MOE_F32, 0, f32_tolerance);
+    assert_output(MOE_F32, 0, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
 }
 
 static void ranks_add_up_to_the_whole(void **state)
@@ -87,7 +87,7 @@ static void ranks_add_up_to_the_whole(void **state)
         use_fixture(fixtures[i]);
         for (size_t split = 0; split < MOE_COUNT_OF(splits); split++) {
             moe(0, RUN " %s", splits[split]);
-            assert_output(MOE_F32, 0, f32_tolerance);
+            assert_output(MOE_F32, 0, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
         }
     }
     use_fixture("ct-int4-group");
@@ -109,7 +109,7 @@ static void a_shared_expert_is_quantized_to_fuse(void **state)
     (void)state;
     use_fixture("ct-int4-kimi-k2.5");
     assert_false(flag_of(moe_json(0, RUN), "shared_expert_fused"));
-    assert_output(MOE_F32, 0, f32_tolerance);
+    assert_output(MOE_F32, 0, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
     assert_true(flag_of(moe_json(0, RUN " --quantize-shared"), "shared_expert_fused"));
     assert_output(MOE_F32, 1e-2, 0.3);
     assert_true(flag_of(moe_json(0, RUN " --quantize int4-g32"), "shared_expert_fused"));
@@ -147,7 +147,36 @@ static void the_output_may_replace_the_input(void **state)
     (void)state;
     file_copy("in", "out");
     moe(0, RUN " --input out");
-    assert_output(MOE_F32, 0, f32_tolerance);
+    assert_output(MOE_F32, 0, MOE_TOLERANCE_F32_QUANTIZED_WEIGHTS);
+
+    moe_tensor_file *files[2] = {0};
+    const moe_tensor before = open_tensor("in", "expected", &files[0]);
+    const moe_tensor after = open_tensor("out", "expected", &files[1]);
+    assert_memory_equal(before.data, after.data, before.rows * before.cols * sizeof(float));
+    moe_tensor_file_close(files[0]);
+    moe_tensor_file_close(files[1]);
+}
+
+static void the_output_never_replaces_a_models_file(void **state)
+{
+    (void)state;
+    static const char *const targets[] = {"model/model.safetensors", "model/config.json", "link", "other.safetensors"};
+    copy_model();
+    file_copy("model/model.safetensors", "other.safetensors");
+    assert_int_equal(symlink("model/config.json", "link"), 0);
+    for (size_t i = 0; i < MOE_COUNT_OF(targets); i++) {
+        size_t bytes[2];
+        char *before = file_read(targets[i], &bytes[0]);
+        assert_contains(moe(1, RUN " --output %s", targets[i])->err, "name another file");
+        char *after = file_read(targets[i], &bytes[1]);
+        assert_true(bytes[0] == bytes[1] && memcmp(before, after, bytes[0]) == 0);
+        free(before);
+        free(after);
+    }
+    assert_int_equal(rename("model/model.safetensors", "model/weights.safetensors"), 0);
+    assert_contains(moe(1, RUN " --output model/model.safetensors")->err, "belongs to the model");
+    for (int again = 0; again < 2; again++)
+        moe(0, RUN " --output model/result.safetensors");
 }
 
 int main(void)
@@ -162,6 +191,7 @@ int main(void)
         command_test(int8_inputs_stay_close),
         command_test(no_tokens_give_no_tokens),
         command_test(the_output_may_replace_the_input),
+        command_test(the_output_never_replaces_a_models_file),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
