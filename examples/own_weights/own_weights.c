@@ -112,8 +112,8 @@ int main(void)
     check(moe_layer_run(layer, &args, &error));
 
     float expected[HIDDEN] = {0}, difference = 0, size = 0;
-    for (int slot = 0; slot < TOP_K; slot++)
-        add_expert(&experts[ids[slot]], routing_weights[slot], input, expected);
+    for (int k = 0; k < TOP_K; k++)
+        add_expert(&experts[ids[k]], routing_weights[k], input, expected);
     for (int i = 0; i < HIDDEN; i++) {
         difference = hypotf(difference, output[i] - expected[i]);
         size = hypotf(size, expected[i]);

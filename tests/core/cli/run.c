@@ -128,7 +128,7 @@ static void int8_inputs_stay_close(void **state)
 {
     (void)state;
     moe(0, RUN " --int8-inputs");
-    assert_output(MOE_F32, 0, 2e-2);
+    assert_output(MOE_F32, 0, MOE_TOLERANCE_QUANTIZED_INPUTS);
 }
 
 static void no_tokens_give_no_tokens(void **state)
