@@ -76,14 +76,18 @@ static void run_panels(const void *context, uint64_t first_item, uint64_t end_it
     }
 }
 
+double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout)
+{
+    const double weights = (double)layout->panels * CPU_PANEL_ROWS * layout->padded_cols;
+    return weights * (double)total_cost(batches) / (cpu_has_float_inputs(layout) ? FLOAT_RATE : INTEGER_RATE);
+}
+
 void cpu_for_panels(const cpu_op *op, const cpu_batches *batches, const cpu_layout *layout, uint32_t matrices,
                     cpu_panels_task *task, const void *context)
 {
-    const double weights = (double)matrices * layout->panels * CPU_PANEL_ROWS * layout->padded_cols;
-    const double rate = cpu_has_float_inputs(layout) ? FLOAT_RATE : INTEGER_RATE;
     cpu_run_job(op, &(cpu_job){.task = run_panels,
                                .context = &(panels_job){batches, layout->panels, task, context},
                                .count = (uint64_t)batches->count * layout->panels,
-                               .nanoseconds = weights * (double)total_cost(batches) / rate,
+                               .nanoseconds = matrices * cpu_panels_ns(batches, layout),
                                .flush_subnormals = true});
 }

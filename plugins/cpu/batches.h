@@ -25,6 +25,9 @@ void cpu_add_batches(cpu_batches *batches, uint32_t expert, uint32_t tokens);
 /* The batch that has a pair. */
 const cpu_batch *cpu_batch_of(const cpu_batches *batches, uint32_t pair);
 
+/* About what one core takes to multiply every batch by a matrix of this layout. */
+double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout);
+
 typedef void cpu_panels_task(const void *context, const cpu_batch *batch, uint32_t first_panel, uint32_t end_panel);
 
 /* Gives the threads every panel of every batch. The task multiplies that panel of so many `matrices` of this layout. */

@@ -256,8 +256,9 @@ static void sum_pieces(const void *context, uint64_t first, uint64_t end)
         sum_piece(run, (uint32_t)(i % run->tokens), (uint32_t)(i / run->tokens) * PIECE_COLS);
 }
 
-static void run_pass(const pass *run)
+static void run_pass(const void *context)
 {
+    const pass *run = context;
     const cpu_op *op = run->op;
     const bool has_gate = is_gated(op->config->experts);
     const uint32_t hidden_size = op->down.layout.rows;
@@ -318,7 +319,8 @@ static void run_experts(const cpu_op *op, const moe_op_args *args)
     for (; run.first_token < args->num_tokens; run.first_token += step) {
         run.tokens = MOE_MIN(step, args->num_tokens - run.first_token);
         sort_pairs(&run);
-        run_pass(&run);
+        cpu_job_series(op->config->device->compute_units, cpu_panels_ns(&run.batches, &op->down.layout), run_pass,
+                       &run);
     }
 }
 

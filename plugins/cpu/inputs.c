@@ -149,14 +149,18 @@ static void encode_pair(const cpu_inputs *inputs, const cpu_batch *batch, uint32
                                 ? NULL
                                 : (cpu_outlier *)(records + cpu_outliers_offset(layout, batch->tokens, token));
     uint32_t num_outliers = 0;
+    /* Activations need no copy: they are ours to change, and every activation keeps the zeros of their padding. */
+    const bool is_in_place = inputs->rows == inputs->floats && !inputs->codes && !from.order;
 
     /* Spans are of even length, since a short one would say little about what is an outlier. */
     const uint64_t spans = 1 + (layout->padded_cols - 1) / CPU_SPAN_COLS;
     const uint32_t span_cols = (uint32_t)moe_round_up(moe_ceil_div(layout->padded_cols, spans), CPU_PANEL_ROWS);
     for (uint32_t col = 0; col < layout->padded_cols; col += span_cols) {
-        _Alignas(CPU_LINE_BYTES) float values[CPU_SPAN_COLS];
+        _Alignas(CPU_LINE_BYTES) float copy[CPU_SPAN_COLS];
+        float *values = is_in_place ? inputs->floats + (uint64_t)pair * layout->padded_cols + col : copy;
         const uint32_t count = MOE_MIN(layout->padded_cols - col, span_cols);
-        load_columns(inputs, &from, col, count, values);
+        if (!is_in_place)
+            load_columns(inputs, &from, col, count, values);
         for (uint32_t i = 0; is_raised && i < count; i++)
             values[i] *= CPU_TINY_GAIN;
         uint8_t *first = records + cpu_records_offset(&layout->input, col, batch->tokens) +

@@ -22,8 +22,8 @@ enum {
     LEAST_SHARED_NS = 4000,
     /* Chunks shrink from twice the mean to one item: long ones let weights stream, and short ones end together. */
     CHUNKS_PER_THREAD = 8,
-    LEAST_MEAN_CHUNK_NS = 1000,  /* claiming one takes a tenth of this */
-    MOST_MEAN_CHUNK_NS = 500000, /* so that a worker with a small share of its core holds little back */
+    LEAST_MEAN_CHUNK_NS = 1000,   /* claiming one takes a tenth of this */
+    MOST_MEAN_CHUNK_NS = 1000000, /* so that a worker with a small share of its core holds little back */
     MOST_CHUNKS = 1 << 20,
 
     /* Waking a worker takes up to 100 us, which is a small part of any longer pause between a host's calls. */
@@ -62,7 +62,8 @@ typedef struct team {
 
     _Alignas(LINE_BYTES) _Atomic uint32_t workers;
     _Atomic uint32_t wanted_workers;
-    _Atomic uint32_t workers_sleep; /* a futex */
+    _Atomic uint32_t workers_sleep;  /* a futex */
+    _Atomic clockid_t series_caller; /* holds the team through a series on the host's threads; otherwise 0 */
 
     _Alignas(LINE_BYTES) _Atomic clockid_t caller; /* the last thread to take the team */
     atomic_bool is_taken;
@@ -163,12 +164,12 @@ static bool leaves_as_surplus(team *self)
            atomic_compare_exchange_strong(&self->workers, &workers, workers - 1);
 }
 
-/* False if no job came. */
-static bool spin_for_job(team *self)
+/* False if no job came. One of the host's threads stops as soon as its series has ended. */
+static bool spin_for_job(team *self, bool is_member)
 {
     const int64_t start = cpu_now_ns();
     for (int64_t now = start, yielded = start; !is_open(atomic_load(&self->tickets)); now = cpu_now_ns()) {
-        if (now - start > WORKER_SPIN_NS)
+        if (is_member ? !atomic_load(&self->series_caller) : now - start > WORKER_SPIN_NS)
             return false;
         if (now - yielded > YIELD_INTERVAL_NS) {
             sched_yield();
@@ -190,7 +191,7 @@ static void *work(void *context)
 {
     team *self = context;
     for (;;) {
-        const bool has_job = spin_for_job(self);
+        const bool has_job = spin_for_job(self, false);
         if (leaves_as_surplus(self))
             return NULL;
         if (has_job)
@@ -275,7 +276,11 @@ static team *take_team(uint32_t threads)
     clockid_t caller = 0; /* unlike a pthread_t, it is not given to the very next thread */
     pthread_getcpuclockid(pthread_self(), &caller);
     for (team *each = teams; each < teams + MOST_TEAMS; each++) {
-        if (atomic_load(&each->caller) != caller || !take(each))
+        if (atomic_load(&each->caller) != caller)
+            continue;
+        if (atomic_load(&each->series_caller) == caller)
+            return each;
+        if (!take(each))
             continue;
         if (atomic_load(&each->caller) == caller && each->threads == threads)
             return each;
@@ -317,6 +322,13 @@ static void wait_for_chunks(team *self)
     }
 }
 
+static void book_gain(account *book, int64_t gain_ns, int64_t now)
+{
+    book->balance_ns = MOE_MIN(book->balance_ns + gain_ns, MOST_CREDIT_NS);
+    if (book->balance_ns < -FIRST_CREDIT_NS)
+        *book = (account){.rests_until_ns = now + MOE_MIN(-book->balance_ns * REST_PER_LOSS, LONGEST_REST_NS)};
+}
+
 static void settle(account *book, const team *self, int64_t start)
 {
     const int64_t now = cpu_now_ns();
@@ -325,9 +337,7 @@ static void settle(account *book, const team *self, int64_t start)
         self->own_items ? MOE_MIN((double)self->own_ns / (double)self->own_items, estimate * MOST_SLOWDOWN) : estimate;
     const int64_t saved = (int64_t)(item_ns * (double)(self->job.count - self->own_items));
     const int64_t waited = now - start - self->own_ns;
-    book->balance_ns = MOE_MIN(book->balance_ns + saved - waited, MOST_CREDIT_NS);
-    if (book->balance_ns < -FIRST_CREDIT_NS)
-        *book = (account){.rests_until_ns = now + MOE_MIN(-book->balance_ns * REST_PER_LOSS, LONGEST_REST_NS)};
+    book_gain(book, saved - waited, now);
 }
 
 static uint32_t count_chunks(const cpu_job *job, uint32_t threads)
@@ -337,11 +347,17 @@ static uint32_t count_chunks(const cpu_job *job, uint32_t threads)
     return (uint32_t)MOE_MIN(MOE_MIN(wanted, ns / LEAST_MEAN_CHUNK_NS), MOE_MIN(job->count, MOST_CHUNKS));
 }
 
+static uint32_t host_members(team *self, int64_t now)
+{
+    return now < self->with_host.rests_until_ns ? 0 : cpu_host_team_size(&self->host, now);
+}
+
 /* False if the caller had better do the job alone. */
 static bool share(team *self, const cpu_job *job)
 {
     const int64_t now = cpu_now_ns();
-    const uint32_t members = now < self->with_host.rests_until_ns ? 0 : cpu_host_team_size(&self->host, now);
+    const bool in_series = atomic_load(&self->series_caller) != 0;
+    const uint32_t members = in_series ? self->host.size : host_members(self, now);
     if (!members && now < self->with_workers.rests_until_ns && job->nanoseconds < CPU_LONG_JOB_NS)
         return false;
     const uint32_t workers = self->threads - MOE_MIN(MOE_MAX(members, 1), self->threads);
@@ -354,7 +370,7 @@ static bool share(team *self, const cpu_job *job)
     atomic_store(&self->tickets, (uint64_t)self->chunks << 32);
     if (workers && atomic_load(&self->workers_sleep) && atomic_exchange(&self->workers_sleep, 0))
         wake_all(&self->workers_sleep);
-    if (members)
+    if (members && !in_series)
         self->host.parallel(do_members_share, self, members, 0);
     else
         do_own_share(self);
@@ -367,8 +383,50 @@ void cpu_parallel_for(uint32_t threads, const cpu_job *job)
 {
     team *self = threads > 1 && job->count > 1 && job->nanoseconds >= LEAST_SHARED_NS ? take_team(threads) : NULL;
     const bool is_done = self && share(self, job);
-    if (self)
+    if (self && !atomic_load(&self->series_caller))
         release(self);
     if (!is_done && job->count)
         run_items(job, 0, job->count);
+}
+
+/* ---- A series of jobs in one of the host's parallel regions ---- */
+
+typedef struct series {
+    team *self;
+    void (*jobs)(const void *context);
+    const void *context;
+    int64_t jobs_ns;
+} series;
+
+static void take_part_in_series(void *context)
+{
+    series *run = context;
+    team *self = run->self;
+    const uint32_t member = (uint32_t)self->host.thread_num();
+    if (member == 0) {
+        const int64_t start = cpu_now_ns();
+        run->jobs(run->context);
+        run->jobs_ns = cpu_now_ns() - start;
+        atomic_store(&self->series_caller, 0);
+    }
+    while (member > 0 && member < self->threads && spin_for_job(self, true))
+        claim_chunks(self);
+}
+
+void cpu_job_series(uint32_t threads, double nanoseconds, void (*jobs)(const void *context), const void *context)
+{
+    team *self = threads > 1 && nanoseconds >= LEAST_SHARED_NS ? take_team(threads) : NULL;
+    const uint32_t members = self ? host_members(self, cpu_now_ns()) : 0;
+    if (members) {
+        series run = {self, jobs, context, 0};
+        const int64_t start = cpu_now_ns();
+        atomic_store(&self->series_caller, atomic_load(&self->caller));
+        self->host.parallel(take_part_in_series, &run, members, 0);
+        const int64_t now = cpu_now_ns();
+        book_gain(&self->with_host, run.jobs_ns - (now - start), now);
+    }
+    if (self)
+        release(self);
+    if (!members)
+        jobs(context);
 }

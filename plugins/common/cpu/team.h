@@ -25,6 +25,10 @@ typedef struct cpu_job {
 /* Does every item once, on at most `threads` threads, and blocks. It cannot fail. */
 void cpu_parallel_for(uint32_t threads, const cpu_job *job);
 
+/* Calls `jobs`, which calls cpu_parallel_for several times with the same `threads`. If they run on the host's OpenMP
+ * threads, this makes them one parallel region, which saves about 5 us for each. `nanoseconds` is as for a job. */
+void cpu_job_series(uint32_t threads, double nanoseconds, void (*jobs)(const void *context), const void *context);
+
 int64_t cpu_now_ns(void);
 
 #endif

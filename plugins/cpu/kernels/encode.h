@@ -101,8 +101,11 @@ INLINE uint32_t encode_blocks(cpu_input_type type, uint32_t block_cols, const cp
     const uint32_t taken = is_too_spread(values, count, maxima, blocks, encoding->most_spread)
                                ? take_outliers(encoding, values, count, maxima, outliers)
                                : 0;
-    for (size_t b = 0; b < blocks; b++, records += stride)
+    for (size_t b = 0; b < blocks; b++, records += stride) {
+        /* The next tokens' records. Each block is a stream of its own, which is more than the hardware follows. */
+        __builtin_prefetch(records + 3 * LINE_BYTES, 1, 2);
         encode_block(type, block_cols, code_offset, values + b * block_cols, maxima[b], (cpu_record *)records);
+    }
     return taken;
 }
 

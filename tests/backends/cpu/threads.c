@@ -200,6 +200,7 @@ static void busy_processes_cost_little(void)
 
 static void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
 static int (*thread_num)(void);
+static int (*level)(void);
 
 static void load_openmp(void)
 {
@@ -207,6 +208,7 @@ static void load_openmp(void)
     if (!runtime)
         skip_scene("libgomp is not installed");
     *(void **)&parallel = dlsym(runtime, "GOMP_parallel");
+    *(void **)&level = dlsym(runtime, "omp_get_level");
     *(void **)&thread_num = dlsym(runtime, "omp_get_thread_num");
 }
 
@@ -256,6 +258,12 @@ static bool job_meets_a_member(void)
     return met;
 }
 
+static void meet_in_two_jobs(const void *met)
+{
+    const bool first = job_meets_a_member();
+    *(bool *)met = job_meets_a_member() && first && level() == 1;
+}
+
 static void spinning_openmp_threads_are_used(void)
 {
     if (count_cpus() < 2)
@@ -266,6 +274,8 @@ static void spinning_openmp_threads_are_used(void)
     do
         parallel(empty_region, NULL, 0, 0);
     while (!job_meets_a_member());
+    for (bool met = false; !met;)
+        cpu_job_series(2, CPU_LONG_JOB_NS, meet_in_two_jobs, &met);
 
     test_layer layer;
     open_layer(&layer, "cpu", 3);
