@@ -44,7 +44,7 @@ typedef struct pass {
     pair_place *places; /* [tokens][token_pairs] */
     uint32_t *pair_tokens;
     float *multipliers;
-    float *floats;                 /* [pairs][padded columns]: inputs that pass through FP8, and then the activations */
+    float *floats;                 /* a row for each pair: inputs that pass through FP8, and then the activations */
     _Atomic uint32_t *panels_done; /* of each batch's gate and up */
     cpu_inputs up;
     cpu_inputs gate; /* with the same records, unless it needs its own */
@@ -302,7 +302,7 @@ static void describe_inputs(pass *run)
                              .batches = &run->batches,
                              .rows = run->floats,
                              .type = MOE_F32,
-                             .stride = op->down.layout.padded_cols,
+                             .stride = cpu_pair_bytes(op->down.layout.cols) / sizeof(float),
                              .floats = run->floats,
                              .records = run->down.records};
 }

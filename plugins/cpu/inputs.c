@@ -38,7 +38,8 @@ void cpu_store_values(const cpu_op *op, moe_dtype type, void *array, uint64_t in
 
 uint64_t cpu_pair_bytes(uint32_t cols)
 {
-    /* The line is for the header. Integers take at most 2.5 bytes for a column, and their outliers 1. */
+    /* Integers take at most 2.5 bytes for a column, and their outliers 1. The line is for the header, and keeps rows of
+     * floats from all falling in a few sets of the cache. */
     return moe_round_up(cols, CPU_PANEL_ROWS) * sizeof(float) + CPU_LINE_BYTES;
 }
 
@@ -89,6 +90,11 @@ static void round_to_fp8(const cpu_inputs *inputs, uint32_t expert, float *value
 
 /* ---- Encoding ---- */
 
+static float *floats_of(const cpu_inputs *inputs, uint32_t pair)
+{
+    return inputs->floats + pair * cpu_pair_bytes(inputs->projection->layout.cols) / sizeof(float);
+}
+
 static row open_row(const cpu_inputs *inputs, uint32_t expert, uint32_t pair)
 {
     const cpu_projection *projection = inputs->projection;
@@ -100,7 +106,7 @@ static row open_row(const cpu_inputs *inputs, uint32_t expert, uint32_t pair)
                        .multiplier = inputs->multipliers ? inputs->multipliers[pair] : 1};
     if (!inputs->codes && !cpu_rounds_inputs(inputs->op->config, &projection->spec.format))
         return given;
-    float *values = inputs->floats + (uint64_t)pair * projection->layout.padded_cols;
+    float *values = floats_of(inputs, pair);
     if (inputs->codes) {
         decode_fp8(inputs->codes, token, projection->layout.cols, values);
     } else {
@@ -157,7 +163,7 @@ static void encode_pair(const cpu_inputs *inputs, const cpu_batch *batch, uint32
     const uint32_t span_cols = (uint32_t)moe_round_up(moe_ceil_div(layout->padded_cols, spans), CPU_PANEL_ROWS);
     for (uint32_t col = 0; col < layout->padded_cols; col += span_cols) {
         _Alignas(CPU_LINE_BYTES) float copy[CPU_SPAN_COLS];
-        float *values = is_in_place ? inputs->floats + (uint64_t)pair * layout->padded_cols + col : copy;
+        float *values = is_in_place ? floats_of(inputs, pair) + col : copy;
         const uint32_t count = MOE_MIN(layout->padded_cols - col, span_cols);
         if (!is_in_place)
             load_columns(inputs, &from, col, count, values);

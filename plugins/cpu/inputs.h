@@ -23,8 +23,8 @@ typedef struct cpu_inputs {
     const moe_op_args *codes; /* if set, its FP8 input codes stand for `rows` */
     const uint32_t *tokens;   /* each pair's row; NULL if that is the pair's own number */
     const float *multipliers; /* of each pair's row; NULL for none */
-    float *floats;    /* [pairs][padded columns], for rows that are FP8 or are rounded to it; may be `rows` itself */
-    uint8_t *records; /* the result; cpu_pair_bytes for each pair */
+    float *floats;            /* cpu_pair_bytes for each pair, for rows that pass through FP8; may be `rows` itself */
+    uint8_t *records;         /* the result; cpu_pair_bytes for each pair */
 } cpu_inputs;
 
 static inline uint8_t *cpu_batch_records(const cpu_inputs *inputs, const cpu_batch *batch)
