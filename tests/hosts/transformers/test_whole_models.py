@@ -16,7 +16,7 @@ from moe_runtime.transformers import from_pretrained
 from support import MANIFEST, assert_close, example, folder
 from tiny import QUANTIZED_TOLERANCE, backends, logits, packed_linears, theirs
 
-# The most downloaded families first. Each method has a turn with whole blocks and with routed experts alone.
+# The most downloaded families first. Every method has a turn.
 QUANTIZED = {
     "qwen3_5_moe": "modelopt",
     "gemma4": "awq",
@@ -37,7 +37,8 @@ WHOLE_BLOCKS = ["deepseek_v2", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "gra
 WHOLE_BLOCKS += ["granitemoeshared", "hunyuan_v1_moe", "llama4_text", "minimax_m2", "mixtral", "olmoe", "phimoe"]
 WHOLE_BLOCKS += ["qwen2_moe", "qwen3_vl_moe", "qwen3_5_moe", "gpt_oss", "qwen3_moe", "nemotron_h", "deepseek_v3"]
 WHOLE_BLOCKS += ["glm_moe_dsa", "deepseek_v32", "qwen3_next"]
-OTHERS = ["hy_v3", "inkling_text", "minimax_m3_vl_text"]
+WHOLE_BLOCKS += ["glm5_next", "qwen4_exp", "lfm2_moe", "hy_v3", "minimax_m3_vl_text"]
+OTHERS = ["inkling_text"]
 
 
 def holders(model):
@@ -90,15 +91,19 @@ def test_every_fixture_becomes_a_block_of_its_model(name, whole):
         return
     model = from_pretrained(folder(name), **keywords)
     assert backends(model) == ["cpu"]
-    assert not whole or holders(model) != {"experts"} or entry["model_type"] not in WHOLE_BLOCKS
+    # Jamba's block picks the experts itself, and Granite's shared expert is beside the block.
+    assert (holders(model) != {"experts"}) == (whole and entry["model_type"] not in ("jamba", "granitemoe_swa"))
     path = next(path for path, module in model.named_modules() if isinstance(module, MoE))
     path = path.removesuffix(".packed").removesuffix(".experts")
     input, expected = example(name)
-    output = model.get_submodule(path)(input[None])
-    output = output[0] if isinstance(output, tuple) else output
+    block, routed = model.get_submodule(path), []
     if beside := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
-        output = output + beside(input)
-    assert_close(output.view(expected.shape), expected)
+        expected = expected - beside(input)
+    for _ in "by our router", "by transformers' router":
+        output = block(input[None])
+        assert_close((output[0] if isinstance(output, tuple) else output).view(expected.shape), expected)
+        (block.gate if hasattr(block, "gate") else block.router).register_forward_hook(lambda *_: routed.append(True))
+    assert routed
 
 
 def test_matrices_that_the_model_reads_itself_are_dequantized(tmp_path):

@@ -60,6 +60,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen4_exp": HYBRID
     | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
     | {"indexer_budget": 16, "indexer_compress_ratio": 4},
+    # The library refuses this setting, so that Laguna can stand for the families whose router stays transformers'.
+    "laguna": {"moe_router_logit_softcapping": 5.0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "llama4_text": {"intermediate_size_mlp": 32},
     "granitemoehybrid": {"layer_types": ["full_attention"] * 2},

@@ -179,7 +179,8 @@ class PackedBlock(Packed):
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The ids, the weights, and what the block returns beside its output."""
-        bias = [self.e_score_correction_bias] if hasattr(self, "e_score_correction_bias") else []
+        # Some blocks hold their router's bias, and pass it.
+        bias = [getattr(self, name) for name in ("e_score_correction_bias", "expert_bias") if hasattr(self, name)]
         first, weights, last = self._router(tokens, *bias)
         return first if last.is_floating_point() else last, weights, weights
 
@@ -191,6 +192,21 @@ class PackedBlock(Packed):
 
     def forward(self, hidden_states: Tensor) -> Any:
         return self._run_observed(hidden_states)[0] if self._is_observed() else self._run(hidden_states)
+
+
+class PackedScalingBlock(PackedBlock):
+    """The block, and not its router, scales the routed experts."""
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        ids, weights, scores = super()._route(tokens)
+        return ids, weights.float() * self.routed_scaling_factor, scores
+
+
+class PackedAfmoeBlock(PackedBlock):
+    """Its router takes a batch of sequences."""
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        return super()._route(tokens[None])
 
 
 class PackedScoringBlock(PackedBlock):

@@ -18,19 +18,31 @@ from .. import torch as runners
 from ._experts import holds_experts, options_for
 from ._files import Store
 from ._formats import ROUNDING, Quantized, Settings, dequantize, find_quantized
-from ._modules import Packed, PackedBlock, PackedExperts, PackedLinear, PackedLlama4Block, PackedScoringBlock, Source
+from ._modules import (
+    Packed,
+    PackedAfmoeBlock,
+    PackedBlock,
+    PackedExperts,
+    PackedLinear,
+    PackedLlama4Block,
+    PackedScalingBlock,
+    PackedScoringBlock,
+    Source,
+)
 from ._names import Names, ancestors
 from ._routed import StoredExperts, find_top_k
 
 # The folders of transformers.models whose block takes the tokens alone and computes what `Checkpoint.load` does.
-_BLOCKS: dict[str, type[PackedBlock]] = dict.fromkeys(
-    (
-        *("deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
-        *("granitemoe", "granitemoehybrid", "granitemoeshared", "hunyuan_v1_moe", "minimax_m2", "mixtral"),
-        *("nemotron_h", "olmoe", "phimoe", "qwen2_moe", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
-    ),
-    PackedBlock,
-) | {"gpt_oss": PackedScoringBlock, "llama4": PackedLlama4Block}
+_PLAIN_BLOCKS = """
+    axk2 cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe flex_olmo
+    glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe granitemoehybrid granitemoeshared
+    hunyuan_v1_moe hy_v3 hy_v4 kimi_linear lfm2_moe mellum mimo_v2_flash minimax minimax_m2 mistral4 mixtral
+    nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_exp
+    solar_open
+"""
+_BLOCKS: dict[str, type[PackedBlock]] = dict.fromkeys(_PLAIN_BLOCKS.split(), PackedBlock)
+_BLOCKS |= dict.fromkeys(("laguna", "minimax_m3_vl", "step3p7"), PackedScalingBlock)
+_BLOCKS |= {"afmoe": PackedAfmoeBlock, "gpt_oss": PackedScoringBlock, "llama4": PackedLlama4Block}
 # The options that are about routed experts, and not about a dense matrix.
 _FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart", "expert_cache")
 _MOST_LINEAR_WIDTH = 262144  # MOE_MAX_WIDTH
@@ -84,6 +96,14 @@ def _linear_loader(weight: Quantized, bias: str | None, shape: tuple[int, ...], 
     return load
 
 
+def _reads(checkpoint: Checkpoint, index: int) -> bool:
+    try:
+        checkpoint.probe(index)
+    except UnsupportedError:
+        return False
+    return True
+
+
 def _is_split(path: str, device_map: object) -> bool:
     if not isinstance(device_map, dict):
         return False
@@ -134,7 +154,7 @@ class Plan:
             self.units[unit.path] = unit
 
     def _whole_blocks(self, paths: list[str], open_checkpoint: Callable[[], Checkpoint]) -> dict[str, Unit]:
-        """All of the model's blocks if the library reads them as transformers built them, and otherwise none."""
+        """Those that the library reads, if it finds the same blocks as transformers built."""
         blocks, indices = {}, []
         for path in paths:
             match = re.fullmatch(r"((?:.*\.)?layers\.(\d+)\.\w+)\.experts", path)
@@ -146,10 +166,11 @@ class Plan:
             indices.append(int(match[2]))
         try:
             checkpoint = open_checkpoint()
-            checkpoint.probe(checkpoint.moe_layers[0])
         except UnsupportedError:
             return {}
-        return blocks if checkpoint.moe_layers == tuple(indices) else {}
+        if checkpoint.moe_layers != tuple(indices):
+            return {}
+        return {path: blocks[path] for path, index in zip(blocks, indices, strict=True) if _reads(checkpoint, index)}
 
     def _give_to_unit(self, key: str) -> bool:
         def owner(name: str) -> Unit | None:
