@@ -11,7 +11,8 @@ static const struct {
     [MOE_DTYPE_NONE] = {"none", 0},   [MOE_F32] = {"f32", 32},          [MOE_F16] = {"f16", 16},
     [MOE_BF16] = {"bf16", 16},        [MOE_INT4] = {"int4", 4},         [MOE_INT8] = {"int8", 8},
     [MOE_FP8_E4M3] = {"fp8_e4m3", 8}, [MOE_FP4_E2M1] = {"fp4_e2m1", 4}, [MOE_E8M0] = {"e8m0", 8},
-    [MOE_UINT4] = {"uint4", 4},       [MOE_UINT8] = {"uint8", 8},
+    [MOE_UINT4] = {"uint4", 4},       [MOE_UINT8] = {"uint8", 8},       [MOE_INT32] = {"int32", 32},
+    [MOE_INT64] = {"int64", 64},
 };
 
 const char *moe_dtype_name(moe_dtype type)

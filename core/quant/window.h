@@ -18,6 +18,13 @@ typedef struct moe_window {
     int adds_bias;
 } moe_window;
 
+/* All of a stored matrix, with its bias. */
+static inline moe_window moe_window_whole(const moe_stored *stored)
+{
+    const uint32_t rows = stored->view.rows, cols = stored->view.cols;
+    return (moe_window){stored, &stored->format, rows, cols, {0, rows}, {0, cols}, NULL, stored->order, 1};
+}
+
 /* These do what the entries of moe_host promise. `band` is of full size. */
 moe_status moe_window_band(const moe_window *window, moe_band *band, moe_error *error);
 moe_status moe_window_values(const moe_window *window, uint32_t first_row, uint32_t rows, float *values,

@@ -12,8 +12,10 @@
 #define LAYER_FLAGS                                                                                                    \
     (MOE_LAYER_BIAS | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_QUANTIZE | MOE_LAYER_KEEP_SHARED_APART |                   \
      MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS |     \
-     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES | MOE_LAYER_MUTABLE)
-#define ROUTER_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS)
+     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES | MOE_LAYER_MUTABLE | MOE_LAYER_NORMALIZE_INPUT)
+#define ROUTER_FLAGS                                                                                                   \
+    (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS | MOE_ROUTER_INPUT_SCALES |                 \
+     MOE_ROUTER_EXPERT_SCALES)
 
 moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
 {
@@ -93,16 +95,25 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     MOE_TRY(MOE_STRUCT_READ(moe_router, router, settled->layer.router, error));
     settled->layer.router = router;
     MOE_TRY(moe_check_flags("router", router->flags, ROUTER_FLAGS, 0, error));
-    if ((uint32_t)router->scoring > MOE_SCORE_SPARSEMIXER)
+    if ((uint32_t)router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED, "router.scoring %d is unknown", (int)router->scoring);
     MOE_TRY(settle_number("router", "scaling", &router->scaling, 1, error));
     MOE_TRY(settle_number("router", "norm_epsilon", &router->norm_epsilon, 0, error));
     MOE_TRY(settle_number("router", "norm_min", &router->norm_min, 0, error));
     MOE_TRY(settle_number("router", "jitter", &router->jitter, 0, error));
+    MOE_TRY(settle_number("router", "logit_scaling", &router->logit_scaling, 0, error));
+    MOE_TRY(moe_check_range("router.vocab_size", router->vocab_size, 0, MOE_MAX_VOCAB, error));
     if (router->scaling == 0)
         router->scaling = 1;
+    if (router->logit_scaling == 0)
+        router->logit_scaling = 1;
     MOE_TRY(settle_groups(router, &settled->layer, error));
-    if (router->scoring == MOE_SCORE_SPARSEMIXER && (router->num_groups > 1 || router->flags & MOE_ROUTER_CHOICE_BIAS))
+    const int steers_choice = router->num_groups > 1 || router->flags & MOE_ROUTER_CHOICE_BIAS;
+    if (router->vocab_size && (steers_choice || router->scoring == MOE_SCORE_SPARSEMIXER))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "router: with a vocab_size the token table gives the ids, so there can be no groups, choice "
+                        "bias or MOE_SCORE_SPARSEMIXER");
+    if (router->scoring == MOE_SCORE_SPARSEMIXER && steers_choice)
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "router: MOE_SCORE_SPARSEMIXER chooses by logit alone, without groups or a choice bias");
     return moe_format_check(&router->format, "router.format", error);
@@ -191,6 +202,22 @@ static moe_status check_input_codes(const moe_layer_config *layer, moe_error *er
     return MOE_OK;
 }
 
+static moe_status check_input_norm(const moe_layer_config *layer, moe_error *error)
+{
+    const float epsilon = layer->input_norm_epsilon;
+    const int normalizes = (layer->flags & MOE_LAYER_NORMALIZE_INPUT) != 0;
+    if (normalizes ? !(isnormal(epsilon) && epsilon > 0) : epsilon != 0)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "input_norm_epsilon is %g; it must be %s MOE_LAYER_NORMALIZE_INPUT",
+                        epsilon, normalizes ? "positive and finite with" : "0 without");
+    if (normalizes && layer->flags & MOE_LAYER_INPUT_CODES)
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "flags: with MOE_LAYER_NORMALIZE_INPUT the experts do not read the input, so "
+                        "MOE_LAYER_INPUT_CODES is void");
+    if (normalizes && layer->shared && layer->shared->flags & MOE_SHARED_GATED)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "MOE_LAYER_NORMALIZE_INPUT cannot go with MOE_SHARED_GATED");
+    return MOE_OK;
+}
+
 moe_status moe_settle_calls(moe_layer_config *layer, moe_error *error)
 {
     const uint32_t flags = layer->flags;
@@ -208,7 +235,7 @@ moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_
 {
     moe_layer_config *layer = &settled->layer;
     MOE_TRY(MOE_STRUCT_READ(moe_layer_config, layer, config, error));
-    MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, 0, error));
+    MOE_TRY(moe_check_flags("moe_layer_config", layer->flags, LAYER_FLAGS, layer->reserved, error));
     MOE_TRY(moe_settle_calls(layer, error));
     MOE_TRY(settle_sizes(layer, error));
     MOE_TRY(settle_experts(settled, error));
@@ -218,6 +245,7 @@ moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_
         MOE_TRY(settle_router(settled, error));
     if (layer->shared)
         MOE_TRY(settle_shared(settled, error));
+    MOE_TRY(check_input_norm(layer, error));
     return layer->latent ? settle_latent(settled, error) : MOE_OK;
 }
 

@@ -191,20 +191,34 @@ static moe_status add_stand_in(const cutter *c, moe_error *error)
     return start_routing(c, bank, error);
 }
 
+static uint64_t needs_of(const moe_router *router)
+{
+    const int scales = router->flags & MOE_ROUTER_EXPERT_SCALES || router->logit_scaling != 1;
+    return (router->scoring == MOE_SCORE_SQRT_SOFTPLUS ? MOE_NEEDS_SQRT_SOFTPLUS : 0) |
+           (router->vocab_size ? MOE_NEEDS_TOKEN_TABLE : 0) | (scales ? MOE_NEEDS_ROUTER_SCALING : 0);
+}
+
 static void add_router(const cutter *c)
 {
     const moe_layer_config *layer = c->layer;
     const int shared_gate = c->shared.count && layer->shared->flags & MOE_SHARED_GATED;
-    if (!layer->router && !shared_gate)
+    const int normalizes = (layer->flags & MOE_LAYER_NORMALIZE_INPUT) != 0;
+    if (!layer->router && !shared_gate && !normalizes)
         return;
     moe_op *op = add_op(c, MOE_PART_ROUTER, MOE_OP_ROUTE);
     op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size, .num_experts = moe_count_ids(layer),
-                         .top_k = layer->top_k, .shared_gate = (uint32_t)shared_gate);
-    if (layer->router) {
-        op->router = *layer->router;
-        op->router.format = moe_format_settle(layer->router->format, layer->hidden_size);
-        op->stored.up = layer->router->format;
-    }
+                         .top_k = layer->top_k, .shared_gate = (uint32_t)shared_gate,
+                         .input_norm_epsilon = layer->input_norm_epsilon);
+    if (normalizes)
+        op->config.needs |= MOE_NEEDS_INPUT_NORM;
+    if (!layer->router)
+        return;
+    op->router = *layer->router;
+    op->router.format = op->router.flags & MOE_ROUTER_INPUT_SCALES
+                            ? (moe_format){.element = MOE_F32}
+                            : moe_format_settle(layer->router->format, layer->hidden_size);
+    op->stored.up = layer->router->format;
+    op->config.needs |= needs_of(layer->router);
 }
 
 static void add_projection(const cutter *c, moe_part_kind part)

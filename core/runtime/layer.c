@@ -77,7 +77,8 @@ static moe_status read_options(moe_prepare_options *options, const moe_prepare_o
     return moe_check_flags("moe_prepare_options", 0, 0, options->reserved, error);
 }
 
-/* Whether in a run in place some op might read the input after the output has been written. */
+/* Whether in a run in place some op might read the input after the output has been written. With an input
+ * norm, only the first op reads it. */
 static int copies_input(const moe_plan *plan)
 {
     const moe_layer_config *config = &plan->config.layer;
@@ -89,7 +90,7 @@ static int copies_input(const moe_plan *plan)
             careless |= config->latent || !(moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_IN_PLACE);
         }
     }
-    return readers > 1 || careless;
+    return !(config->flags & MOE_LAYER_NORMALIZE_INPUT) && (readers > 1 || careless);
 }
 
 moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, const moe_prepare_options *options,

@@ -141,13 +141,18 @@ static moe_need bank_need(const moe_op *op, moe_role role)
 static moe_need route_need(const moe_op *op, moe_role role)
 {
     const moe_route_config *route = &op->route;
-    if (role == MOE_ROLE_SHARED_WEIGHT && route->shared_gate)
+    const uint32_t flags = op->router.flags;
+    if ((role == MOE_ROLE_SHARED_WEIGHT && route->shared_gate) ||
+        (role == MOE_ROLE_ROUTER_SCALES && flags & MOE_ROUTER_INPUT_SCALES) ||
+        (role == MOE_ROLE_INPUT_NORM && op->config.needs & MOE_NEEDS_INPUT_NORM))
         return whole(op, 1, route->hidden_size, NULL, 0);
     if (role == MOE_ROLE_ROUTER && route->router)
-        return whole(op, route->num_experts, route->hidden_size, &op->stored.up,
-                     (op->router.flags & MOE_ROUTER_LOGIT_BIAS) != 0);
-    if (role == MOE_ROLE_CHOICE_BIAS && op->router.flags & MOE_ROUTER_CHOICE_BIAS)
+        return whole(op, route->num_experts, route->hidden_size, &op->stored.up, (flags & MOE_ROUTER_LOGIT_BIAS) != 0);
+    if ((role == MOE_ROLE_CHOICE_BIAS && flags & MOE_ROUTER_CHOICE_BIAS) ||
+        (role == MOE_ROLE_EXPERT_SCALES && flags & MOE_ROUTER_EXPERT_SCALES))
         return whole(op, 1, route->num_experts, NULL, 0);
+    if (role == MOE_ROLE_TOKEN_TABLE && op->router.vocab_size)
+        return whole(op, op->router.vocab_size, route->top_k, NULL, 0);
     return (moe_need){0};
 }
 

@@ -17,7 +17,7 @@ typedef struct workspace_layout {
     uint64_t shared_weights;
     uint64_t latent_input;
     uint64_t latent_output;
-    uint64_t input_copy;
+    uint64_t input_copy; /* or the normalized input */
     uint64_t end;
 } workspace_layout;
 
@@ -44,8 +44,8 @@ static workspace_layout lay_out(const moe_layer *layer, uint32_t num_tokens)
     layout.latent_input = after(layout.shared_weights, layer->steps[0].op->route.shared_gate * tokens * sizeof(float));
     layout.latent_output = after(layout.latent_input, latent);
     layout.input_copy = after(layout.latent_output, latent);
-    layout.end =
-        after(layout.input_copy, layer->copies_input ? moe_row_bytes(config->dtype, tokens * config->hidden_size) : 0);
+    const int keeps_input = layer->copies_input || config->flags & MOE_LAYER_NORMALIZE_INPUT;
+    layout.end = after(layout.input_copy, keeps_input ? moe_row_bytes(config->dtype, tokens * config->hidden_size) : 0);
     return layout;
 }
 
@@ -81,6 +81,10 @@ static moe_status check_routing(const moe_layer_config *config, const moe_run_ar
     }
     if (!config->router)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.expert_ids is NULL, and the layer has no router");
+    if (config->router->vocab_size && !args->token_ids)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.token_ids is NULL, but this layer routes by token id");
+    if (config->router->vocab_size)
+        MOE_TRY(check_array("token_ids", args->token_ids, sizeof(int32_t), error));
     return args->logits ? check_array("logits", args->logits, sizeof(float), error) : MOE_OK;
 }
 
@@ -188,6 +192,8 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     const int routes = !run->expert_ids;
     const int gated = layer->steps[0].op->route.shared_gate != 0;
     const int latent = layer->plan->config.layer.latent != NULL;
+    void *normalized =
+        layer->plan->config.layer.flags & MOE_LAYER_NORMALIZE_INPUT ? workspace + layout->input_copy : NULL;
     *args = MOE_INIT(moe_op_args, .num_tokens = run->num_tokens, .input = run->input, .output = run->output,
                      .stream = run->stream, .workspace = workspace, .output_scales = run->output_scales);
 
@@ -202,10 +208,13 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     }
 
     if (op->part.kind == MOE_PART_ROUTER) {
-        args->output = NULL;
+        args->output = normalized;
         args->logits = routes ? run->logits : NULL;
-        return routes || gated;
+        args->token_ids = routes && op->router.vocab_size ? run->token_ids : NULL;
+        return routes || gated || normalized;
     }
+    if (normalized)
+        args->input = normalized;
     if (op->part.kind == MOE_PART_LATENT_IN) {
         args->output = workspace + layout->latent_input;
     } else if (op->part.kind == MOE_PART_LATENT_OUT) {
@@ -297,6 +306,7 @@ moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int
     const moe_step *router = &layer->steps[0];
     moe_op_args op_args;
     wire(layer, router->op, &run, &layout, &op_args);
+    op_args.output = NULL;
     op_args.expert_ids = expert_ids;
     op_args.expert_weights = expert_weights;
     return run_step(router, &op_args, error);

@@ -19,6 +19,10 @@ static const char *const feature_names[] = {
     "an input that the host has quantized",
     "slots for its weights, which a mutable layer needs",
     "an input that the host has quantized to FP8 by groups of 128",
+    "sqrt-softplus scores",
+    "routing by token id",
+    "a router that scales its logits or each expert's weight",
+    "an RMS norm of the input",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)

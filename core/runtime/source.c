@@ -5,6 +5,7 @@
 #include "base/numeric.h"
 #include "base/threads.h"
 #include "runtime/download.h"
+#include "runtime/router_weights.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,7 +41,11 @@ static const char *name_matrix(const moe_fetched *matrix, char *text, size_t siz
                                                      "the router's choice bias",
                                                      "the latent input projection",
                                                      "the latent output projection",
-                                                     "the linear op's matrix"};
+                                                     "the linear op's matrix",
+                                                     "the router's input scales",
+                                                     "the router's expert scales",
+                                                     "the input norm's weight",
+                                                     "the router's token table"};
     if (matrix->role > MOE_ROLE_DOWN)
         return names[matrix->role];
     (void)snprintf(text, size, "the %s projection of expert %u", names[matrix->role], matrix->expert);
@@ -104,7 +109,7 @@ static moe_status open_matrix(void *context, uint64_t index, uint32_t worker, mo
     (void)worker;
     const moe_source *source = context;
     moe_fetched *matrix = &source->matrices[index];
-    if (!matrix->view.struct_size)
+    if (!matrix->view.struct_size || matrix->role == MOE_ROLE_TOKEN_TABLE)
         return MOE_OK;
     char name[64];
     const moe_need need = moe_op_need(source->op, matrix->role);
@@ -156,13 +161,32 @@ static moe_status open_all(moe_source *source, moe_device *device, void *stream,
     return moe_parallel_for(sorts ? source->num_threads : 1, source->num_matrices, open_matrix, source, error);
 }
 
+static int derives_matrices(const moe_op *op)
+{
+    return op->router.vocab_size || op->router.flags & MOE_ROUTER_INPUT_SCALES;
+}
+
+static moe_status derive_matrices(const moe_source *source, moe_device *device, moe_error *error)
+{
+    const moe_op *op = source->op;
+    moe_fetched *router = matrix_at(source, MOE_ROLE_ROUTER, 0), *table = matrix_at(source, MOE_ROLE_TOKEN_TABLE, 0);
+    if (op->router.flags & MOE_ROUTER_INPUT_SCALES)
+        MOE_TRY(moe_fold_router_scales(&router->stored, &matrix_at(source, MOE_ROLE_ROUTER_SCALES, 0)->stored,
+                                       &router->derived, error));
+    if (!op->router.vocab_size)
+        return MOE_OK;
+    moe_matrix view = table->view;
+    view.name = view.name ? view.name : name_matrix(table, NULL, 0);
+    return moe_open_token_table(&table->stored, &view, &op->route, device, &table->derived, error);
+}
+
 moe_status moe_source_check(moe_source *source, moe_device *device, void *stream, moe_error *error)
 {
     MOE_TRY(open_all(source, device, stream, error));
     const moe_op *op = source->op;
     int quantizes = 0;
-    source->on_device =
-        device && device->table.gather && moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_PACKS_ON_DEVICE;
+    source->on_device = device && device->table.gather && !derives_matrices(op) &&
+                        moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_PACKS_ON_DEVICE;
     for (const moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
         quantizes |= matrix->stored.quantizes;
         if (matrix->view.struct_size && (quantizes || !(matrix->view.flags & MOE_MATRIX_ON_DEVICE)))
@@ -170,8 +194,9 @@ moe_status moe_source_check(moe_source *source, moe_device *device, void *stream
     }
     if (!source->on_device)
         MOE_TRY(moe_source_download(source, device, error));
-    return quantizes ? moe_parallel_for(source->num_threads, source->num_matrices, survey_matrix, source, error)
-                     : MOE_OK;
+    if (quantizes)
+        MOE_TRY(moe_parallel_for(source->num_threads, source->num_matrices, survey_matrix, source, error));
+    return derives_matrices(op) ? derive_matrices(source, device, error) : MOE_OK;
 }
 
 moe_status moe_source_open(moe_source *source, const moe_op *op, const moe_weights *weights, uint32_t num_threads,
@@ -204,6 +229,7 @@ void moe_source_close(moe_source *source)
         moe_stored_close(&matrix->stored);
         free(matrix->downloads[0]);
         free(matrix->downloads[1]);
+        free(matrix->derived);
     }
     free(source->matrices);
 }
@@ -271,15 +297,8 @@ moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t e
     if (!matrix)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "a plugin asked for role %d of expert %u, which is no part of %s",
                         (int)role, expert, moe_op_name(op));
-    const moe_stored *stored = &matrix->stored;
-    *window = (moe_window){.stored = stored,
-                           .format = &stored->format,
-                           .rows = stored->view.rows,
-                           .cols = stored->view.cols,
-                           .stored_rows = {0, stored->view.rows},
-                           .stored_cols = {0, stored->view.cols},
-                           .col_order = stored->order,
-                           .adds_bias = op->adds_bias};
+    *window = moe_window_whole(&matrix->stored);
+    window->adds_bias = op->adds_bias;
     return MOE_OK;
 }
 

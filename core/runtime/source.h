@@ -24,6 +24,7 @@ typedef struct moe_fetched {
     moe_matrix view;
     moe_stored stored;
     void *downloads[2]; /* host copies of the group map and of the arrays, for a view of device memory */
+    float *derived;     /* what `stored` reads, if router_weights.c has worked it out from the view */
 } moe_fetched;
 
 struct moe_source {

@@ -12,6 +12,7 @@ add_library(moe_harness STATIC
   compare.c
   conformance.c
   engine_cases.c
+  family_cases.c
   live.c
   planned.c
   recipe.c

@@ -9,6 +9,7 @@ batch batch_for(const moe_layer_config *config, uint32_t tokens)
                     .hidden_size = config->hidden_size,
                     .top_k = config->top_k,
                     .num_experts = config->num_ids ? config->num_ids : config->num_experts,
+                    .vocab_size = config->router ? config->router->vocab_size : 0,
                     .dtype = config->dtype};
     if (config->flags & MOE_LAYER_INPUT_CODES) {
         const moe_format *format = &config->formats->up;
@@ -106,9 +107,22 @@ static float draw_logit(routing kind, uint64_t *state)
     }
 }
 
+/* The last of the vocabulary comes first, so that a run of one token has an output. */
+static void draw_token_ids(batch *tokens, uint64_t *state)
+{
+    const int32_t edges[] = {(int32_t)tokens->vocab_size - 1, 0, (int32_t)tokens->vocab_size, -1, INT32_MAX, INT32_MIN};
+    tokens->token_ids = allocate(tokens->tokens, sizeof *tokens->token_ids);
+    for (uint32_t token = 0; token < tokens->tokens; token++) {
+        const bool is_edge = token % 3 == 0 && token / 3 < MOE_COUNT_OF(edges);
+        tokens->token_ids[token] = is_edge ? edges[token / 3] : (int32_t)random_below(state, tokens->vocab_size);
+    }
+}
+
 void batch_draw_routing(batch *tokens, routing kind, uint64_t seed)
 {
     uint64_t state = ~seed;
+    if (tokens->vocab_size && kind >= ROUTING_LOGITS)
+        draw_token_ids(tokens, &state);
     if (kind < ROUTING_LOGITS) {
         draw_ids(tokens, kind, &state);
     } else if (kind != ROUTING_HIDDEN_STATES) {
@@ -131,6 +145,8 @@ batch batch_window(const batch *whole, uint32_t first, uint32_t count)
     }
     if (window.logits)
         window.logits += (size_t)first * whole->num_experts;
+    if (window.token_ids)
+        window.token_ids += first;
     return window;
 }
 
@@ -140,5 +156,6 @@ void batch_free(batch *tokens)
     free(tokens->ids);
     free(tokens->weights);
     free(tokens->logits);
+    free(tokens->token_ids);
     *tokens = (batch){0};
 }

@@ -29,12 +29,14 @@ typedef struct batch {
     uint32_t hidden_size;
     uint32_t top_k;
     uint32_t num_experts; /* or ids, where the config has num_ids */
+    uint32_t vocab_size;  /* 0 unless the layer routes by token id */
     moe_dtype dtype;
     float *input; /* values that `dtype` holds exactly */
     int32_t *ids;
     float *weights;
     float *logits;
-    bool in_place; /* a call puts the input where the output goes */
+    int32_t *token_ids; /* drawn with the routing; some lie outside the vocabulary */
+    bool in_place;      /* a call puts the input where the output goes */
     /* If either is set, a call quantizes the input as a host would, and is loaded whole. */
     moe_block_kind codes;
     moe_dtype fp8_scales; /* for FP8 by groups of 128: MOE_F32, or MOE_E8M0 for powers of two */

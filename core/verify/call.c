@@ -174,11 +174,13 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
     }
     if (tokens->logits)
         MOE_TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
-    self->args =
-        MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
-                 .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
-                 .logits = (const float *)self->logits, .stream = moe_device_stream(device),
-                 .workspace = self->workspace, .workspace_bytes = workspace_bytes, .output_scales = self->scales);
+    if (tokens->token_ids)
+        MOE_TRY(array_new(device, count * sizeof(int32_t), false, &self->token_ids, error));
+    self->args = MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
+                          .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
+                          .logits = (const float *)self->logits, .stream = moe_device_stream(device),
+                          .workspace = self->workspace, .workspace_bytes = workspace_bytes,
+                          .output_scales = self->scales, .token_ids = (const int32_t *)self->token_ids);
     if (tokens->in_place)
         self->args.input = self->output;
     if (has_codes(tokens))
@@ -188,8 +190,8 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
 
 void call_close(call *self)
 {
-    char *arrays[] = {self->input,     self->output, self->ids,         self->weights,     self->logits,
-                      self->workspace, self->scales, self->input_codes, self->input_scales};
+    char *arrays[] = {self->input,     self->output, self->ids,         self->weights,      self->logits,
+                      self->workspace, self->scales, self->input_codes, self->input_scales, self->token_ids};
     for (size_t i = 0; i < MOE_COUNT_OF(arrays); i++) {
         if (arrays[i])
             moe_device_free(self->device, arrays[i] - GUARD_BYTES);
@@ -211,6 +213,7 @@ moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error 
     MOE_TRY(load_rows(self, self->ids, tokens->ids, first, count, tokens->top_k * sizeof(int32_t), error));
     MOE_TRY(load_rows(self, self->weights, tokens->weights, first, count, tokens->top_k * sizeof(float), error));
     MOE_TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
+    MOE_TRY(load_rows(self, self->token_ids, tokens->token_ids, first, count, sizeof(int32_t), error));
     if (!tokens->input)
         return MOE_OK;
     if (has_codes(tokens))

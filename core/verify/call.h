@@ -18,7 +18,7 @@ typedef struct call {
     uint32_t output_size;
     const moe_silu_quantize_config *fused;
     /* The addresses in `args`, but writable. */
-    char *input, *output, *ids, *weights, *logits, *workspace, *scales, *input_codes, *input_scales;
+    char *input, *output, *ids, *weights, *logits, *workspace, *scales, *input_codes, *input_scales, *token_ids;
 } call;
 
 /* Sets every byte of some device memory. */

@@ -3,6 +3,7 @@
 
 #include "case_list.h"
 #include "engine_cases.h"
+#include "family_cases.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -229,6 +230,7 @@ static void add_routers(case_list *list, const char *format)
     ADD("router/long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, .tokens = {1, 9},
         .routing = ROUTING_HIDDEN_STATES, .router = ROUTER());
     ADD("router/overridden-by-ids", .router = ROUTER(.scaling = 2.5F));
+    add_family_routers(list, format);
 }
 
 static void add_shards(case_list *list, const char *format)
@@ -480,6 +482,7 @@ static void add_all(case_list *list)
     add_silu_quantize(list);
     first = list->count;
     add_engine_cases(list);
+    add_family_layers(list);
     allow_any_format(list, first, "mxfp4");
 }
 

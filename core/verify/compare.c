@@ -142,8 +142,8 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
 {
     moe_layer_config exact = *config;
     batch exact_tokens = *tokens;
-    /* How a latent vector is rounded decides which codes it becomes. */
-    if (!quantizing || !config->latent)
+    /* How a latent or normalized vector is rounded decides which codes it becomes. */
+    if (!quantizing || !(config->latent || config->flags & MOE_LAYER_NORMALIZE_INPUT))
         exact.dtype = exact_tokens.dtype = MOE_F32;
     exact.max_tokens = exact.num_ids = 0;
     exact.flags &= ~(uint32_t)MOE_LAYER_MUTABLE;

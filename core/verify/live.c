@@ -86,7 +86,7 @@ static moe_status route_on_reference(const live_layer *self, const moe_weights *
                                      moe_error *error)
 {
     moe_layer_config config = self->planned->config;
-    config.flags = MOE_LAYER_NO_ROUTED_EXPERTS;
+    config.flags = MOE_LAYER_NO_ROUTED_EXPERTS | (config.flags & MOE_LAYER_NORMALIZE_INPUT);
     config.num_experts = config.num_ids;
     config.num_ids = config.tp_size = 0;
     config.num_formats = 1;

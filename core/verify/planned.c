@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+static const float norm_epsilon = 1e-6F;
+
 /* 10,000 times the median magnitude of the other channels. */
 static const float outlier_size = 6900;
 
@@ -20,7 +22,8 @@ moe_layer_config config_of(const test_case *entry, moe_expert_format *formats)
                     .formats = formats, .num_formats = entry->odd_format.up.element ? entry->experts : 1,
                     .router = entry->router.struct_size ? &entry->router : NULL,
                     .shared = entry->shared.struct_size ? &entry->shared : NULL,
-                    .latent = entry->latent.struct_size ? &entry->latent : NULL);
+                    .latent = entry->latent.struct_size ? &entry->latent : NULL,
+                    .input_norm_epsilon = entry->layer_flags & MOE_LAYER_NORMALIZE_INPUT ? norm_epsilon : 0);
 }
 
 const char *refusal_of(const moe_plan *plan, uint32_t part, const char *backend)

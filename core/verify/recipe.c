@@ -111,7 +111,8 @@ static moe_status get_by_recipe(void *context, moe_role role, uint32_t expert, m
 {
     const recipe *self = context;
     bool routed = role <= MOE_ROLE_DOWN;
-    bool routes = role == MOE_ROLE_ROUTER || role == MOE_ROLE_CHOICE_BIAS || role == MOE_ROLE_SHARED_WEIGHT;
+    bool routes = role == MOE_ROLE_ROUTER || role == MOE_ROLE_CHOICE_BIAS || role == MOE_ROLE_SHARED_WEIGHT ||
+                  role >= MOE_ROLE_ROUTER_SCALES;
     origin source = routed ? self->experts[expert] : (origin){routes ? self->router_draw : self->other_draw, 0};
     const moe_weights *draw = &self->from->draws[source.draw];
     MOE_TRY(draw->get(draw->context, role, source.expert, matrix, error));

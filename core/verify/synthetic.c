@@ -25,7 +25,8 @@ typedef struct outline {
     uint32_t cols;
     uint32_t experts;
     moe_format format;
-    float deviation; /* of its values */
+    float deviation;  /* of its values */
+    uint32_t num_ids; /* which a token table's values stay below */
     bool has_bias;
 } outline;
 
@@ -47,6 +48,11 @@ typedef struct synthetic {
 static const moe_format bf16 = {.element = MOE_BF16};
 
 /* ---- Outlines ---- */
+
+static bool holds_factors(moe_role role)
+{
+    return role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM;
+}
 
 static outline outline_projection(const synthetic *layer, moe_role projection, const moe_expert_format *format,
                                   uint32_t width, uint32_t intermediate)
@@ -96,6 +102,11 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
     } else if (role == MOE_ROLE_CHOICE_BIAS) {
         result = outline_plain(1, ids, (moe_format){.element = MOE_F32}, false);
         result.deviation = 0.1F;
+    } else if (holds_factors(role)) {
+        result = outline_plain(1, role == MOE_ROLE_EXPERT_SCALES ? ids : hidden, bf16, false);
+    } else if (role == MOE_ROLE_TOKEN_TABLE) {
+        result = outline_plain(config->router->vocab_size, config->top_k, (moe_format){0}, false);
+        result.num_ids = ids;
     } else if (role == MOE_ROLE_LATENT_IN) {
         result = outline_plain(latent->size, hidden, latent->in, latent->flags & MOE_LATENT_BIAS);
     } else {
@@ -169,7 +180,18 @@ static float fill_codes(stock *target, uint32_t flags, uint64_t *state)
         return shape->deviation;
     }
     pool *codes = &target->codes;
+    if (shape->role == MOE_ROLE_TOKEN_TABLE) {
+        *codes = pool_new(1, shape->rows, shape->cols, sizeof(int32_t));
+        for (size_t i = 0; i < codes->count; i++)
+            ((int32_t *)codes->items)[i] = (int32_t)random_below(state, shape->num_ids);
+        return 1;
+    }
     *codes = pool_new(shape->experts, shape->rows, bits == 4 ? (shape->cols + 1) / 2 : shape->cols, (bits + 7) / 8);
+    if (holds_factors(shape->role)) {
+        for (size_t i = 0; i < codes->count; i++)
+            moe_store_float(element, codes->items, i, exp2f(2 * random_unit(state) - 1));
+        return 1;
+    }
     if (bits > 8) {
         fill_bell(codes, element, shape->deviation, state);
         return shape->deviation;
@@ -290,7 +312,7 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
     matrix->rows = shape.rows;
     matrix->cols = shape.cols;
     matrix->format = shape.format;
-    matrix->codes = pool_window(&source->codes, expert, stored);
+    matrix->codes = pool_window(&source->codes, expert, role == MOE_ROLE_TOKEN_TABLE ? MOE_INT32 : stored);
     matrix->scales = pool_window(&source->scales, expert, MOE_F32);
     matrix->zeros = pool_window(&source->zeros, expert, stored);
     matrix->bias = pool_window(&source->bias, expert, MOE_BF16);

@@ -3,6 +3,7 @@
 #define MOE_CPU_CPU_H
 
 #include "common/cpu/team.h"
+#include "common/route/extras.h"
 #include "host.h"
 #include "pack.h"
 
@@ -15,6 +16,8 @@ typedef struct cpu_op {
     const int32_t *expert_map;
     const float *choice_bias;
     const float *shared_weight;
+    const float *logit_bias; /* NULL where the router's matrix holds it */
+    route_extras extras;
     const uint16_t *silu_table; /* by the bits of a gate */
 } cpu_op;
 

@@ -63,7 +63,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     if (config->kind == MOE_OP_SILU_QUANTIZE)
         return moe_silu_probe(cpu_host, config->silu_quantize, reason);
     const moe_router *router = config->route->router;
-    if (router && (uint32_t)router->scoring > MOE_SCORE_SPARSEMIXER)
+    if (router && (uint32_t)router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return cpu_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
     return NULL;
 }
@@ -103,7 +103,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES | ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -4,13 +4,17 @@
 #include "linear.h"
 #include "memory.h"
 
+#define ROUTE_FUNCTION static inline
+#include "common/route/softplus.h"
+
 enum {
     PASS_TOKENS = 1024 /* bounds the workspace */
 };
 
-/* About what a token takes: for each expert that is ranked, and for each column of the shared expert's gate. */
+/* About what a token takes: for each expert that is ranked, and for each column of the shared expert's gate or the
+ * input norm. */
 static const double RANK_NS = 10;
-static const double GATE_COLUMN_NS = 0.3;
+static const double COLUMN_NS = 0.3;
 
 /* What turns a token's logits into scores. */
 typedef struct scorer {
@@ -23,7 +27,7 @@ typedef struct scorer {
 static scorer start_scoring(moe_scoring scoring, const float *logits, uint32_t experts)
 {
     scorer token = {.logits = logits, .scoring = scoring, .largest = -INFINITY};
-    if (scoring == MOE_SCORE_SIGMOID)
+    if (scoring == MOE_SCORE_SIGMOID || scoring == MOE_SCORE_SQRT_SOFTPLUS)
         return token;
     for (uint32_t e = 0; e < experts; e++)
         token.largest = logits[e] > token.largest ? logits[e] : token.largest;
@@ -40,8 +44,10 @@ static double sigmoid(double value)
 
 static double score_of(const scorer *token, uint32_t expert)
 {
-    const double logit = token->logits[expert];
-    return token->scoring == MOE_SCORE_SIGMOID ? sigmoid(logit) : exp(logit - token->largest) / token->total;
+    const float logit = token->logits[expert];
+    if (token->scoring == MOE_SCORE_SQRT_SOFTPLUS)
+        return sqrtf(softplus(logit, expf(-fabsf(logit))));
+    return token->scoring == MOE_SCORE_SIGMOID ? sigmoid(logit) : exp((double)logit - token->largest) / token->total;
 }
 
 /* Keys hold no NaN of their own, which leaves NaN free to mark those that are out of the running. */
@@ -116,27 +122,76 @@ static double sparsemixer_share(const float *logits, const double *keys, uint32_
     return 1 / total;
 }
 
-static void choose_experts(const cpu_op *op, const float *logits, int32_t *ids, float *weights)
+static void choose_experts(const cpu_op *op, const scorer *token, int32_t *ids, double *scores)
+{
+    const moe_route_config *route = op->config->route;
+    double keys[MOE_MAX_EXPERTS];
+    rank_experts(op, token, keys);
+    for (uint32_t k = 0; k < route->top_k; k++) {
+        const uint32_t expert = take_best(keys, route->num_experts);
+        ids[k] = (int32_t)expert;
+        scores[k] = token->scoring == MOE_SCORE_SPARSEMIXER
+                        ? sparsemixer_share(token->logits, keys, route->num_experts, expert, route->router->jitter)
+                        : score_of(token, expert);
+    }
+}
+
+static void look_up_experts(const cpu_op *op, const scorer *token, uint32_t token_id, int32_t *ids, double *scores)
+{
+    const moe_route_config *route = op->config->route;
+    const bool known = token_id < route->router->vocab_size;
+    for (uint32_t k = 0; k < route->top_k; k++) {
+        ids[k] = known ? (int32_t)op->extras.token_table[(uint64_t)token_id * route->top_k + k] : -1;
+        scores[k] = known ? score_of(token, (uint32_t)ids[k]) : 0;
+    }
+}
+
+static void route_token(const cpu_op *op, const moe_op_args *args, uint64_t index, const float *logits)
 {
     const moe_route_config *route = op->config->route;
     const moe_router *router = route->router;
     const scorer token = start_scoring(router->scoring, logits, route->num_experts);
-    double keys[MOE_MAX_EXPERTS];
-    rank_experts(op, &token, keys);
-
+    int32_t *ids = args->expert_ids + index * route->top_k;
+    float *weights = args->expert_weights + index * route->top_k;
     double scores[MOE_MAX_TOP_K];
+    if (router->vocab_size)
+        look_up_experts(op, &token, (uint32_t)args->token_ids[index], ids, scores);
+    else
+        choose_experts(op, &token, ids, scores);
+
     double total = 0;
-    for (uint32_t k = 0; k < route->top_k; k++) {
-        const uint32_t expert = take_best(keys, route->num_experts);
-        ids[k] = (int32_t)expert;
-        scores[k] = router->scoring == MOE_SCORE_SPARSEMIXER
-                        ? sparsemixer_share(logits, keys, route->num_experts, expert, router->jitter)
-                        : score_of(&token, expert);
-        total += scores[k];
-    }
-    total = router->flags & MOE_ROUTER_NORMALIZE ? fmax(total + router->norm_epsilon, router->norm_min) : 1;
     for (uint32_t k = 0; k < route->top_k; k++)
-        weights[k] = (float)(router->scaling * scores[k] / total);
+        total += scores[k];
+    total = router->flags & MOE_ROUTER_NORMALIZE ? fmax(total + router->norm_epsilon, router->norm_min) : 1;
+    const float *scales = op->extras.expert_scales;
+    for (uint32_t k = 0; k < route->top_k; k++)
+        weights[k] = ids[k] < 0 ? 0 : (float)(router->scaling * scores[k] / total * (scales ? scales[ids[k]] : 1));
+}
+
+/* Writes the token's row if there is an output, and returns the reciprocal of its root mean square. */
+static float normalize(const cpu_op *op, const moe_op_args *args, uint64_t token)
+{
+    const moe_dtype dtype = op->config->dtype;
+    const uint32_t hidden_size = op->config->route->hidden_size;
+    float values[CPU_PANEL_ROWS], sums[CPU_PANEL_ROWS] = {0};
+    for (uint32_t col = 0; col < hidden_size; col += CPU_PANEL_ROWS) {
+        cpu_load_values(op, dtype, args->input, token * hidden_size + col,
+                        MOE_MIN(hidden_size - col, (uint32_t)CPU_PANEL_ROWS), values);
+        for (size_t i = 0; i < CPU_PANEL_ROWS; i++)
+            sums[i] += values[i] * values[i];
+    }
+    double squares = 0;
+    for (size_t i = 0; i < CPU_PANEL_ROWS; i++)
+        squares += sums[i];
+    const float factor = (float)(1 / sqrt(squares / hidden_size + op->config->route->input_norm_epsilon));
+    for (uint32_t col = 0; args->output && col < hidden_size; col += CPU_PANEL_ROWS) {
+        const uint32_t count = MOE_MIN(hidden_size - col, (uint32_t)CPU_PANEL_ROWS);
+        cpu_load_values(op, dtype, args->input, token * hidden_size + col, count, values);
+        for (size_t i = 0; i < count; i++)
+            values[i] = values[i] * factor * op->extras.norm_weight[col + i];
+        cpu_store_values(op, dtype, args->output, token * hidden_size + col, count, values);
+    }
+    return factor;
 }
 
 static float weigh_shared_expert(const cpu_op *op, const void *input, uint64_t token)
@@ -170,10 +225,24 @@ static route_workspace place_workspace(const moe_op_config *config, uint32_t num
     return workspace;
 }
 
+static bool scales_logits(const moe_op_config *config)
+{
+    return config->needs & (MOE_NEEDS_INPUT_NORM | MOE_NEEDS_ROUTER_SCALING);
+}
+
+static const float *finish_logits(const cpu_op *op, float *products, float norm_factor)
+{
+    const moe_route_config *route = op->config->route;
+    const float factor = norm_factor * route->router->logit_scaling;
+    for (uint32_t e = 0; scales_logits(op->config) && e < route->num_experts; e++)
+        products[e] = products[e] * factor + (op->logit_bias ? op->logit_bias[e] : 0);
+    return products;
+}
+
 typedef struct route_pass {
     const cpu_op *op;
     const moe_op_args *args;
-    const float *logits; /* of the pass's tokens; NULL if no experts are chosen */
+    float *products; /* of the router's matrix and the pass's tokens, unless the run has logits */
     uint64_t first_token;
 } route_pass;
 
@@ -185,9 +254,13 @@ static void route_tokens(const void *context, uint64_t first, uint64_t end)
     for (uint64_t i = first, token = run->first_token + first; i < end; i++, token++) {
         if (route->shared_gate)
             args->shared_weights[token] = weigh_shared_expert(run->op, args->input, token);
-        if (run->logits)
-            choose_experts(run->op, run->logits + i * route->num_experts, args->expert_ids + token * route->top_k,
-                           args->expert_weights + token * route->top_k);
+        const float norm_factor = run->op->extras.norm_weight ? normalize(run->op, args, token) : 1;
+        if (!route->router || !args->expert_ids)
+            continue;
+        const float *logits = args->logits
+                                  ? args->logits + token * route->num_experts
+                                  : finish_logits(run->op, run->products + i * route->num_experts, norm_factor);
+        route_token(run->op, args, token, logits);
     }
 }
 
@@ -196,39 +269,40 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
     const moe_route_config *route = op->config->route;
     const uint64_t row_bytes = (uint64_t)route->hidden_size * cpu_host->dtype_bits(op->config->dtype) / 8;
     const bool chooses = route->router && args->expert_ids;
-    const double token_ns =
-        RANK_NS * chooses * route->num_experts + GATE_COLUMN_NS * route->shared_gate * route->hidden_size;
+    const uint32_t column_passes = route->shared_gate + (op->extras.norm_weight ? 2 : 0);
+    const double token_ns = RANK_NS * chooses * route->num_experts + COLUMN_NS * column_passes * route->hidden_size;
     cpu_arena arena = cpu_workspace_arena(args->workspace);
     const route_workspace workspace =
         route->router ? place_workspace(op->config, args->num_tokens, &arena) : (route_workspace){0};
 
     for (uint64_t first = 0; first < args->num_tokens; first += PASS_TOKENS) {
         const uint32_t tokens = (uint32_t)MOE_MIN(args->num_tokens - first, PASS_TOKENS);
-        const float *logits = args->logits ? args->logits + first * route->num_experts : workspace.logits;
         if (chooses && !args->logits)
             cpu_run_linear(op, (const uint8_t *)args->input + first * row_bytes, tokens, MOE_F32, workspace.logits,
                            workspace.linear);
         cpu_run_job(op, &(cpu_job){.task = route_tokens,
-                                   .context = &(route_pass){op, args, chooses ? logits : NULL, first},
+                                   .context = &(route_pass){op, args, workspace.logits, first},
                                    .count = tokens,
                                    .nanoseconds = token_ns * tokens});
     }
 }
 
-static cpu_pack_spec router_matrix(const moe_route_config *route)
+static cpu_pack_spec router_matrix(const moe_op_config *config)
 {
+    const moe_route_config *route = config->route;
     return (cpu_pack_spec){.role = MOE_ROLE_ROUTER,
                            .rows = route->num_experts,
                            .cols = route->hidden_size,
                            .format = route->router->format,
-                           .bias = route->router->flags & MOE_ROUTER_LOGIT_BIAS,
+                           .bias = route->router->flags & MOE_ROUTER_LOGIT_BIAS && !scales_logits(config),
                            .decoded = true};
 }
 
-/* The arrays of the op's two vectors, in f32. */
+/* The arrays of the op's vectors, in f32. */
 enum {
     CHOICE_BIAS,
-    SHARED_WEIGHT /* padded with zeros to whole panels */
+    SHARED_WEIGHT, /* padded with zeros to whole panels */
+    LOGIT_BIAS
 };
 
 static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_error *error)
@@ -239,26 +313,31 @@ static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_er
         if (tile->to[i])
             MOE_TRY(cpu_host->read_values(tile->source, roles[i], 0, 0, 1, tile->to[i], error));
     }
-    return MOE_OK;
+    return tile->to[LOGIT_BIAS] ? cpu_host->read_bias(tile->source, MOE_ROLE_ROUTER, 0, tile->to[LOGIT_BIAS], error)
+                                : MOE_OK;
 }
 
-static moe_packer vectors_packer(const moe_route_config *route)
+static moe_packer vectors_packer(const moe_op_config *config)
 {
-    const bool has_bias = route->router && (route->router->flags & MOE_ROUTER_CHOICE_BIAS);
-    const uint64_t bias = has_bias ? sizeof(float) * route->num_experts : 0;
+    const moe_route_config *route = config->route;
+    const uint32_t flags = route->router ? route->router->flags : 0;
+    const uint64_t bias = flags & MOE_ROUTER_CHOICE_BIAS ? sizeof(float) * route->num_experts : 0;
+    const uint64_t apart =
+        flags & MOE_ROUTER_LOGIT_BIAS && scales_logits(config) ? sizeof(float) * route->num_experts : 0;
     const uint64_t weight = route->shared_gate ? sizeof(float) * moe_round_up(route->hidden_size, CPU_PANEL_ROWS) : 0;
-    return MOE_INIT(moe_packer, .tiles = 1, .pack = pack_vectors,
-                    .arrays = {[CHOICE_BIAS] = {bias, bias}, [SHARED_WEIGHT] = {weight, weight}});
+    return MOE_INIT(
+        moe_packer, .tiles = 1, .pack = pack_vectors,
+        .arrays = {[CHOICE_BIAS] = {bias, bias}, [SHARED_WEIGHT] = {weight, weight}, [LOGIT_BIAS] = {apart, apart}});
 }
 
 static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const moe_route_config *route = config->route;
-    const moe_packer vectors = vectors_packer(route);
-    sizes->slot_bytes = moe_packer_bytes(&vectors);
+    const moe_packer vectors = vectors_packer(config);
+    sizes->slot_bytes = moe_packer_bytes(&vectors) + route_extras_bytes(config);
     if (!route->router)
         return;
-    const cpu_pack_spec spec = router_matrix(route);
+    const cpu_pack_spec spec = router_matrix(config);
     sizes->slot_bytes += cpu_slot_bytes(&spec);
     cpu_arena arena = cpu_workspace_arena(NULL);
     place_workspace(config, num_tokens, &arena);
@@ -268,14 +347,16 @@ static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_
 static moe_status prepare_route(cpu_op *op, moe_source *source, moe_error *error)
 {
     const moe_route_config *route = op->config->route;
-    const moe_packer vectors = vectors_packer(route);
+    const moe_packer vectors = vectors_packer(op->config);
     void *arrays[MOE_PACKER_ARRAYS];
     MOE_TRY(cpu_host->load_slots(source, &vectors, arrays, error));
     op->choice_bias = arrays[CHOICE_BIAS];
     op->shared_weight = arrays[SHARED_WEIGHT];
+    op->logit_bias = arrays[LOGIT_BIAS];
+    MOE_TRY(route_extras_load(cpu_host, op->config, source, &op->extras, error));
     if (!route->router)
         return MOE_OK;
-    const cpu_pack_spec spec = router_matrix(route);
+    const cpu_pack_spec spec = router_matrix(op->config);
     return cpu_load(op->config, op->kernels, &spec, source, &op->up, error);
 }
 

@@ -26,7 +26,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
         return reference_host->refuse(reason, "activation type %d is unknown", (int)config->dtype);
     if (bank && bank->activation.function > MOE_RELU2)
         return reference_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
-    if (router && router->scoring > MOE_SCORE_SPARSEMIXER)
+    if (router && router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return reference_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
     if (config->kind == MOE_OP_SILU_QUANTIZE)
         return moe_silu_probe(reference_host, config->silu_quantize, reason);
@@ -83,7 +83,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
                       MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES | MOE_NEEDS_MUTABLE |
-                      MOE_NEEDS_FP8_INPUT_CODES,
+                      MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE |
+                      MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -1,4 +1,4 @@
-/* The router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
+/* The input norm, the router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
 #include "reference.h"
 
 /* One token's figures, each [experts]. */
@@ -15,17 +15,26 @@ typedef struct ranking {
 enum {
     ROUTER,
     CHOICE_BIAS,
-    SHARED_GATE
+    SHARED_GATE,
+    EXPERT_SCALES,
+    TOKEN_TABLE,
+    INPUT_NORM
 };
 
 static uint64_t plan_route(const moe_op_config *config, matrix_slots matrices[OP_MATRICES])
 {
     const moe_route_config *route = config->route;
     const uint32_t experts = route->router ? route->num_experts : 0;
-    const uint32_t has_choice_bias = route->router && route->router->flags & MOE_ROUTER_CHOICE_BIAS;
+    const moe_router router = route->router ? *route->router : (moe_router){0};
+    const uint32_t has_choice_bias = (router.flags & MOE_ROUTER_CHOICE_BIAS) != 0;
+    const uint32_t has_scales = (router.flags & MOE_ROUTER_EXPERT_SCALES) != 0;
+    const uint32_t has_norm = (config->needs & MOE_NEEDS_INPUT_NORM) != 0;
     matrices[ROUTER] = (matrix_slots){MOE_ROLE_ROUTER, NULL, experts, route->hidden_size, {0}};
     matrices[CHOICE_BIAS] = (matrix_slots){MOE_ROLE_CHOICE_BIAS, NULL, has_choice_bias, experts, {0}};
     matrices[SHARED_GATE] = (matrix_slots){MOE_ROLE_SHARED_WEIGHT, NULL, route->shared_gate, route->hidden_size, {0}};
+    matrices[EXPERT_SCALES] = (matrix_slots){MOE_ROLE_EXPERT_SCALES, NULL, has_scales, experts, {0}};
+    matrices[TOKEN_TABLE] = (matrix_slots){MOE_ROLE_TOKEN_TABLE, NULL, router.vocab_size, route->top_k, {0}};
+    matrices[INPUT_NORM] = (matrix_slots){MOE_ROLE_INPUT_NORM, NULL, has_norm, route->hidden_size, {0}};
     return experts * (3 * sizeof(double) + 2);
 }
 
@@ -47,6 +56,11 @@ static double dot_with_token(const reference_op *op, const float *row, const moe
 static double sigmoid(double value)
 {
     return 1 / (1 + exp(-value));
+}
+
+static double sqrt_softplus(double value)
+{
+    return sqrt(value > 0 ? value + log1p(exp(-value)) : log1p(exp(value)));
 }
 
 static double rankable(double value)
@@ -74,7 +88,9 @@ static void score(moe_scoring scoring, const ranking *r, uint32_t experts)
     for (uint32_t e = 0; e < experts; e++)
         sum += exp(r->logits[e] - largest);
     for (uint32_t e = 0; e < experts; e++)
-        r->scores[e] = scoring == MOE_SCORE_SIGMOID ? sigmoid(r->logits[e]) : exp(r->logits[e] - largest) / sum;
+        r->scores[e] = scoring == MOE_SCORE_SIGMOID         ? sigmoid(r->logits[e])
+                       : scoring == MOE_SCORE_SQRT_SOFTPLUS ? sqrt_softplus(r->logits[e])
+                                                            : exp(r->logits[e] - largest) / sum;
 }
 
 static void drop_groups(const reference_op *op, const ranking *r)
@@ -114,53 +130,100 @@ static double sparsemixer_weight(const ranking *r, uint32_t experts, uint32_t ch
     return 1 / sum;
 }
 
-static void choose(const reference_op *op, const ranking *r, int32_t *ids, float *weights)
+static void choose(const reference_op *op, const ranking *r, int32_t *ids, double *chosen)
 {
     const moe_route_config *route = op->config->route;
     const moe_router *router = route->router;
-    score(router->scoring, r, route->num_experts);
     drop_groups(op, r);
     for (uint32_t e = 0; e < route->num_experts; e++)
         r->keys[e] = r->choice_bias ? r->scores[e] + r->choice_bias[e] : r->logits[e];
-
-    double chosen[MOE_MAX_TOP_K] = {0};
-    double sum = 0;
     for (uint32_t k = 0; k < route->top_k; k++) {
         const uint32_t e = best_of(r->keys, r->dropped, route->num_experts);
         chosen[k] = router->scoring == MOE_SCORE_SPARSEMIXER
                         ? sparsemixer_weight(r, route->num_experts, e, router->jitter)
                         : r->scores[e];
-        sum += chosen[k];
         ids[k] = (int32_t)e;
         r->dropped[e] = 1;
     }
+}
+
+static void look_up(const reference_op *op, const ranking *r, uint32_t token_id, int32_t *ids, double *chosen)
+{
+    const moe_route_config *route = op->config->route;
+    const float *table = values_of(op, TOKEN_TABLE);
+    for (uint32_t k = 0; k < route->top_k; k++) {
+        ids[k] = token_id < route->router->vocab_size ? (int32_t)table[(uint64_t)token_id * route->top_k + k] : -1;
+        chosen[k] = ids[k] < 0 ? 0 : r->scores[ids[k]];
+    }
+}
+
+static void weigh(const reference_op *op, const int32_t *ids, const double *chosen, float *weights)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_router *router = route->router;
+    const float *scales = values_of(op, EXPERT_SCALES);
+    double sum = 0;
+    for (uint32_t k = 0; k < route->top_k; k++)
+        sum += chosen[k];
     const double divisor =
         router->flags & MOE_ROUTER_NORMALIZE ? fmax(sum + router->norm_epsilon, router->norm_min) : 1;
     for (uint32_t k = 0; k < route->top_k; k++)
-        weights[k] = (float)(chosen[k] / divisor * router->scaling);
+        weights[k] = ids[k] < 0 ? 0 : (float)(chosen[k] / divisor * (scales ? scales[ids[k]] : 1) * router->scaling);
 }
 
-static void run_route(const reference_op *op, const moe_op_args *args)
+/* Returns what the input norm multiplies the token by, which is 1 if there is none. */
+static double normalize(const reference_op *op, const moe_op_args *args, uint64_t token)
+{
+    const float *weight = values_of(op, INPUT_NORM);
+    if (!weight)
+        return 1;
+    const moe_dtype dtype = op->config->dtype;
+    const uint32_t hidden = op->config->route->hidden_size;
+    double squares = 0;
+    for (uint32_t i = 0; i < hidden; i++) {
+        const double value = moe_load_float(dtype, args->input, token * hidden + i);
+        squares += value * value;
+    }
+    const double factor = 1 / sqrt(squares / hidden + op->config->route->input_norm_epsilon);
+    for (uint64_t i = 0, at = token * hidden; args->output && i < hidden; i++, at++)
+        moe_store_float(dtype, args->output, at, (float)(moe_load_float(dtype, args->input, at) * factor * weight[i]));
+    return factor;
+}
+
+static void route_token(const reference_op *op, const moe_op_args *args, uint64_t token, double norm_factor)
 {
     const moe_route_config *route = op->config->route;
-    for (uint64_t token = 0; route->shared_gate && token < args->num_tokens; token++)
-        args->shared_weights[token] = (float)sigmoid(dot_with_token(op, values_of(op, SHARED_GATE), args, token));
-    if (!args->expert_ids)
-        return;
-
     const uint64_t experts = route->num_experts;
     double *doubles = args->workspace;
     uint8_t *flags = (uint8_t *)(doubles + 3 * experts);
     const ranking r = {doubles, doubles + experts, doubles + 2 * experts,
                        flags,   flags + experts,   values_of(op, CHOICE_BIAS)};
-    const float *router = values_of(op, ROUTER);
-    const float *logit_bias = matrix_in_slot(&op->matrices[ROUTER], 0).bias;
+    const matrix router = matrix_in_slot(&op->matrices[ROUTER], 0);
+    const float *rows = (const float *)router.codes;
+    const double factor = norm_factor * route->router->logit_scaling;
+    for (uint64_t e = 0; e < experts; e++)
+        r.logits[e] = args->logits
+                          ? args->logits[token * experts + e]
+                          : dot_with_token(op, rows + e * route->hidden_size, args, token) * factor + router.bias[e];
+    score(route->router->scoring, &r, route->num_experts);
+
+    int32_t *ids = args->expert_ids + token * route->top_k;
+    double chosen[MOE_MAX_TOP_K] = {0};
+    if (route->router->vocab_size)
+        look_up(op, &r, (uint32_t)args->token_ids[token], ids, chosen);
+    else
+        choose(op, &r, ids, chosen);
+    weigh(op, ids, chosen, args->expert_weights + token * route->top_k);
+}
+
+static void run_route(const reference_op *op, const moe_op_args *args)
+{
     for (uint64_t token = 0; token < args->num_tokens; token++) {
-        for (uint64_t e = 0; e < experts; e++)
-            r.logits[e] = args->logits
-                              ? args->logits[token * experts + e]
-                              : dot_with_token(op, router + e * route->hidden_size, args, token) + logit_bias[e];
-        choose(op, &r, args->expert_ids + token * route->top_k, args->expert_weights + token * route->top_k);
+        if (op->config->route->shared_gate)
+            args->shared_weights[token] = (float)sigmoid(dot_with_token(op, values_of(op, SHARED_GATE), args, token));
+        const double norm_factor = normalize(op, args, token);
+        if (args->expert_ids)
+            route_token(op, args, token, norm_factor);
     }
 }
 

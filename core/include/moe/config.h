@@ -43,18 +43,22 @@ typedef enum moe_scoring {
     MOE_SCORE_SIGMOID = 1,
     /* Phi-MoE. For each choice, m is the largest logit not yet chosen. Of those not yet chosen, each z with
      * (m - z) / max(|z|, m) > 2 * jitter is dropped, and the weight is m's softmax share of the rest. */
-    MOE_SCORE_SPARSEMIXER = 2
+    MOE_SCORE_SPARSEMIXER = 2,
+    MOE_SCORE_SQRT_SOFTPLUS = 3 /* since 1.1; DeepSeek V4's sqrt(log(1 + exp(z))) */
 } moe_scoring;
 
 enum {
-    MOE_ROUTER_NORMALIZE = 1 << 0,  /* divide the chosen scores by max(their sum + norm_epsilon, norm_min) */
-    MOE_ROUTER_LOGIT_BIAS = 1 << 1, /* the router matrix has a bias */
-    MOE_ROUTER_CHOICE_BIAS = 1 << 2 /* choose by score + MOE_ROLE_CHOICE_BIAS; the weights stay unbiased */
+    MOE_ROUTER_NORMALIZE = 1 << 0,   /* divide the chosen scores by max(their sum + norm_epsilon, norm_min) */
+    MOE_ROUTER_LOGIT_BIAS = 1 << 1,  /* the router matrix has a bias */
+    MOE_ROUTER_CHOICE_BIAS = 1 << 2, /* choose by score + MOE_ROLE_CHOICE_BIAS; the weights stay unbiased */
+    /* These two are since 1.1. */
+    MOE_ROUTER_INPUT_SCALES = 1 << 3, /* MOE_ROLE_ROUTER_SCALES multiplies the router's input, element by element */
+    MOE_ROUTER_EXPERT_SCALES = 1 << 4 /* MOE_ROLE_EXPERT_SCALES multiplies each weight, after any normalization */
 };
 
 /* Logits and scores are computed in f32 or better. Experts are ranked by score + bias, or by logit if there is no
  * choice bias; ids are written best first. Among equals, experts or groups, the lower index wins. A NaN ranks as
- * minus infinity, so a token's ids are always valid and distinct. */
+ * minus infinity, so the ids that are chosen are always valid and distinct. */
 typedef struct moe_router {
     uint32_t struct_size;
     moe_scoring scoring;
@@ -67,6 +71,12 @@ typedef struct moe_router {
     float norm_min;
     float jitter;
     moe_format format; /* of the router matrix */
+    /* These two are since 1.1. */
+    float logit_scaling; /* multiplies the router matrix's product, before its bias; not negative, and 0 means 1 */
+    /* If it is not 0, nothing is chosen: a token's ids are the row of MOE_ROLE_TOKEN_TABLE that its entry in
+     * moe_run_args.token_ids names, and their scores give the weights as usual. There may be no groups, choice bias or
+     * MOE_SCORE_SPARSEMIXER. A token id outside the vocabulary gives ids of -1 and weights of 0. */
+    uint32_t vocab_size;
 } moe_router;
 
 enum {
@@ -132,7 +142,12 @@ enum {
      * MXFP4, MXFP8 or, since 1.1, FP8 by groups of 128. There must be no latent width. */
     MOE_LAYER_INPUT_CODES = 1 << 9,
     /* Since 1.1. The weights can be replaced, and slots copied between layers: see "Changing a layer" in moe/moe.h. */
-    MOE_LAYER_MUTABLE = 1 << 10
+    MOE_LAYER_MUTABLE = 1 << 10,
+    /* Since 1.1. The layer starts with an RMS norm, in f32 or better: n = x / sqrt(mean(x^2) + input_norm_epsilon). The
+     * router reads n as it is. All else reads n times MOE_ROLE_INPUT_NORM, element by element and rounded to the
+     * layer's dtype, even in a run that brings its own routing. It excludes MOE_LAYER_INPUT_CODES and
+     * MOE_SHARED_GATED. */
+    MOE_LAYER_NORMALIZE_INPUT = 1 << 11
 };
 
 /* These never change, so arrays may be sized by them. A library that comes to take more will do so only for a host that
@@ -141,6 +156,7 @@ enum {
 #define MOE_MAX_TOP_K 64
 #define MOE_MAX_WIDTH 262144    /* of the hidden, latent and intermediate sizes */
 #define MOE_MAX_TOKENS 16777216 /* in one run */
+#define MOE_MAX_VOCAB 16777216  /* since 1.1 */
 
 /* Sizes are those of the whole layer, even when it is split over ranks. The ranks' outputs add up to the layer's. */
 typedef struct moe_layer_config {
@@ -168,6 +184,8 @@ typedef struct moe_layer_config {
     const moe_router *router;        /* NULL if the host always passes ids and weights */
     const moe_shared_expert *shared; /* NULL if there is none */
     const moe_latent *latent;        /* NULL if there is none */
+    float input_norm_epsilon;        /* since 1.1; positive with MOE_LAYER_NORMALIZE_INPUT, and else 0 */
+    uint32_t reserved;               /* 0 */
 } moe_layer_config;
 
 /* The matrices of a layer, as rows x columns. H is the hidden size, W the latent size or else H, I the expert's width.
@@ -184,7 +202,14 @@ typedef enum moe_role {
     MOE_ROLE_CHOICE_BIAS = 8,   /* 1 x experts, in f32, f16 or bf16 */
     MOE_ROLE_LATENT_IN = 9,     /* W x H */
     MOE_ROLE_LATENT_OUT = 10,   /* H x W */
-    MOE_ROLE_LINEAR = 11        /* outputs x inputs: the one matrix of the linear op in moe/ops.h */
+    MOE_ROLE_LINEAR = 11,       /* outputs x inputs: the one matrix of the linear op in moe/ops.h */
+    /* The rest are since 1.1. The three vectors are in f32, f16 or bf16. */
+    MOE_ROLE_ROUTER_SCALES = 12, /* 1 x H */
+    MOE_ROLE_EXPERT_SCALES = 13, /* 1 x experts */
+    MOE_ROLE_INPUT_NORM = 14,    /* 1 x H */
+    /* vocab_size x top_k. Its codes are ids, in MOE_INT32 or MOE_INT64, and its format stays zero. An id that the
+     * router does not have is an error; one that a row repeats counts twice. */
+    MOE_ROLE_TOKEN_TABLE = 15
 } moe_role;
 
 MOE_END_DECLS

@@ -20,9 +20,11 @@ typedef enum moe_dtype {
     MOE_INT8 = 5,
     MOE_FP8_E4M3 = 6, /* the "FN" kind: no infinities, largest value 448 */
     MOE_FP4_E2M1 = 7,
-    MOE_E8M0 = 8,  /* scales only: 2^(byte - 127) */
-    MOE_UINT4 = 9, /* moe_array only: an int4 value plus 8 */
-    MOE_UINT8 = 10 /* moe_array only: an int8 value plus 128 */
+    MOE_E8M0 = 8,   /* scales only: 2^(byte - 127) */
+    MOE_UINT4 = 9,  /* moe_array only: an int4 value plus 8 */
+    MOE_UINT8 = 10, /* moe_array only: an int8 value plus 128 */
+    MOE_INT32 = 11, /* since 1.1; these two are for a moe_array of ids only */
+    MOE_INT64 = 12
 } moe_dtype;
 
 /* "bf16", "int4", "fp8_e4m3" and so on; "unknown" for any other value. The text is static. */

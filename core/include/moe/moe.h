@@ -173,7 +173,7 @@ typedef struct moe_run_args {
     /* [tokens][top_k]. An id outside 0 to num_experts - 1 is skipped and its weight ignored; a repeat counts twice. */
     const int32_t *expert_ids;
     const float *expert_weights; /* [tokens][top_k], used as they are: the router's scaling is not applied again */
-    const float *logits;         /* [tokens][num_experts], with any logit bias already added */
+    const float *logits;         /* [tokens][num_experts], with any logit scaling and bias already applied */
     void *stream;                /* a cudaStream_t, a hipStream_t or an immediate Level Zero command list */
     void *workspace;             /* any contents; the layer's until the queued work is complete */
     uint64_t workspace_bytes;
@@ -186,6 +186,9 @@ typedef struct moe_run_args {
     const void *input_scales;
     moe_scale_layout input_scale_layout;
     float input_global_scale; /* multiplies, in place of the stored input_scale of gate and up; 0 means 1 */
+    /* Since 1.1. [tokens]: each token's number in the vocabulary. A router with a vocab_size needs them unless the run
+     * has `expert_ids`; no other reads them, so a host may pass them to every layer of a model. */
+    const int32_t *token_ids;
 } moe_run_args;
 
 /* On a GPU this only queues work: it does not allocate, wait or read back, so it can be captured in a graph. The same
@@ -212,7 +215,8 @@ MOE_API moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *a
 MOE_API moe_status moe_layer_set_expert(moe_layer *layer, uint32_t expert, const moe_weights *weights, void *stream,
                                         moe_error *error);
 
-/* Replaces the router's matrix and biases, and the vector that weights a gated shared expert. */
+/* Replaces the router's matrix, biases, scales and token table, the input norm's weight, and the vector that weights a
+ * gated shared expert. */
 MOE_API moe_status moe_layer_set_router(moe_layer *layer, const moe_weights *weights, void *stream, moe_error *error);
 
 /* Replaces every matrix, also of a linear op. It rewrites all that the layer keeps in device memory, so it also

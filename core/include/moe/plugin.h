@@ -39,7 +39,12 @@ enum {
     /* Since 1.1. Whatever depends on the weights is in slots, laid out by the config alone and holding no address. Each
      * run reads them, and the map from host->expert_map, afresh. */
     MOE_NEEDS_MUTABLE = 1 << 10,
-    MOE_NEEDS_FP8_INPUT_CODES = 1 << 11 /* since 1.1; experts: a run may set input_codes, in FP8 by groups of 128 */
+    MOE_NEEDS_FP8_INPUT_CODES = 1 << 11, /* since 1.1; experts: a run may set input_codes, in FP8 by groups of 128 */
+    /* The rest are since 1.1, and for the route op. */
+    MOE_NEEDS_SQRT_SOFTPLUS = 1 << 12,  /* the scoring is MOE_SCORE_SQRT_SOFTPLUS */
+    MOE_NEEDS_TOKEN_TABLE = 1 << 13,    /* the router has a vocab_size */
+    MOE_NEEDS_ROUTER_SCALING = 1 << 14, /* it has MOE_ROUTER_EXPERT_SCALES, or a logit_scaling other than 1 */
+    MOE_NEEDS_INPUT_NORM = 1 << 15      /* as MOE_LAYER_NORMALIZE_INPUT defines it; there is then no shared gate */
 };
 
 enum {
@@ -65,16 +70,19 @@ typedef struct moe_experts_config {
     moe_expert_format format;  /* without a gate, format.gate is a copy of format.up */
 } moe_experts_config;
 
-/* Chooses experts, weighs the shared expert, or both. Its matrices are MOE_ROLE_ROUTER and MOE_ROLE_CHOICE_BIAS as
- * `router` calls for them, and MOE_ROLE_SHARED_WEIGHT. Read them with read_values. */
+/* Chooses experts, weighs the shared expert, normalizes the input, or does several of these. Its matrices are
+ * MOE_ROLE_ROUTER, MOE_ROLE_CHOICE_BIAS, MOE_ROLE_EXPERT_SCALES and MOE_ROLE_TOKEN_TABLE as `router` calls for them,
+ * MOE_ROLE_SHARED_WEIGHT and MOE_ROLE_INPUT_NORM. Read them with read_values, which gives the table's ids as floats,
+ * all valid. MOE_ROUTER_INPUT_SCALES asks nothing of a plugin: the core has multiplied the scales into the router's
+ * matrix, whose format is then f32. */
 typedef struct moe_route_config {
     uint32_t struct_size;
     uint32_t hidden_size;
     uint32_t num_experts;
     uint32_t top_k;
-    uint32_t shared_gate; /* 1 if shared_weights is to be written */
-    uint32_t reserved;
-    const moe_router *router; /* NULL if there is only the shared gate; scaling and num_groups are never 0 */
+    uint32_t shared_gate;     /* 1 if shared_weights is to be written */
+    float input_norm_epsilon; /* since 1.1; positive with MOE_NEEDS_INPUT_NORM, and else 0 */
+    const moe_router *router; /* NULL if it chooses no experts; scaling, logit_scaling and num_groups are never 0 */
 } moe_route_config;
 
 /* output = matrix * input + bias. The matrix is MOE_ROLE_UP of expert 0. */
@@ -107,7 +115,9 @@ typedef struct moe_op_args {
     uint32_t struct_size;
     uint32_t num_tokens; /* 1 to max_tokens */
     const void *input;
-    void *output; /* NULL for the route op */
+    /* The route op has one only with MOE_NEEDS_INPUT_NORM, and not in every run. It writes there, apart from the input,
+     * the normalized input times the norm's weight. */
+    void *output;
     /* [tokens][top_k]. The experts op reads them. The route op writes them, unless they are NULL. */
     int32_t *expert_ids;
     float *expert_weights;
@@ -123,6 +133,7 @@ typedef struct moe_op_args {
     const void *input_scales;
     moe_scale_layout input_scale_layout;
     float input_global_scale;
+    const int32_t *token_ids; /* since 1.1; [tokens], of any values, if the op needs a token table and writes ids */
 } moe_op_args;
 
 enum {

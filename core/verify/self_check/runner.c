@@ -22,6 +22,8 @@ uint32_t moe_result_cols(const moe_op *op, moe_result result)
         return op->route.router ? op->route.num_experts : 0;
     if (result == MOE_RESULT_GATE)
         return op->route.shared_gate;
+    if (op->config.needs & MOE_NEEDS_INPUT_NORM)
+        return op->route.hidden_size;
     return op->experts.hidden_size + op->linear.output_size + op->silu_quantize.width;
 }
 
@@ -38,7 +40,8 @@ static void lay_out(moe_runner *r)
         [MOE_RUN_IDS] = pairs * sizeof(int32_t),
         [MOE_RUN_WEIGHTS] = pairs * sizeof(float),
         [MOE_RUN_SHARED_WEIGHTS] = op->route.shared_gate || op->experts.num_shared ? tokens * sizeof(float) : 0,
-        [MOE_RUN_OUTPUT_SCALES] = fused ? moe_silu_scale_bytes(fused, op->config.max_tokens) : 0};
+        [MOE_RUN_OUTPUT_SCALES] = fused ? moe_silu_scale_bytes(fused, op->config.max_tokens) : 0,
+        [MOE_RUN_TOKEN_IDS] = op->router.vocab_size ? tokens * sizeof(int32_t) : 0};
     for (int array = 0; array < MOE_NUM_RUN_ARRAYS; array++)
         r->offsets[array + 1] = r->offsets[array] + moe_round_up(bytes[array], MOE_MEMORY_ALIGNMENT);
 }
@@ -117,7 +120,8 @@ moe_status moe_runner_run(moe_runner *runner, uint32_t num_tokens, moe_error *er
                  .output = array_in(runner, block, MOE_RUN_OUTPUT), .expert_ids = array_in(runner, block, MOE_RUN_IDS),
                  .expert_weights = array_in(runner, block, MOE_RUN_WEIGHTS),
                  .shared_weights = array_in(runner, block, MOE_RUN_SHARED_WEIGHTS),
-                 .output_scales = array_in(runner, block, MOE_RUN_OUTPUT_SCALES), .stream = moe_device_stream(device),
+                 .output_scales = array_in(runner, block, MOE_RUN_OUTPUT_SCALES),
+                 .token_ids = array_in(runner, block, MOE_RUN_TOKEN_IDS), .stream = moe_device_stream(device),
                  .workspace = (char *)block + block_bytes(runner));
     const moe_status status = runner->backend->plugin.run(runner->prepared, &args, error);
     if (status == MOE_OK)
@@ -144,7 +148,7 @@ static void read_routing(const moe_runner *r, float *rows)
         float *row = rows + pair / route->top_k * route->num_experts;
         if ((uint32_t)ids[pair] < route->num_experts)
             row[ids[pair]] += weights[pair];
-        else
+        else if (!route->router->vocab_size || ids[pair] != -1 || weights[pair] != 0)
             row[0] = NAN;
     }
 }

@@ -12,6 +12,7 @@ typedef enum moe_run_array {
     MOE_RUN_WEIGHTS,
     MOE_RUN_SHARED_WEIGHTS,
     MOE_RUN_OUTPUT_SCALES,
+    MOE_RUN_TOKEN_IDS,
     MOE_NUM_RUN_ARRAYS
 } moe_run_array;
 

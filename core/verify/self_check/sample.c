@@ -89,17 +89,30 @@ static moe_status sample_group_map(moe_sampler *sampler, moe_matrix *matrix, moe
     return MOE_OK;
 }
 
+static moe_status sample_ids(moe_sampler *sampler, moe_matrix *matrix, moe_error *error)
+{
+    uint8_t *data = NULL;
+    MOE_TRY(make_array(sampler, &matrix->codes, MOE_INT32, matrix->rows, matrix->cols, &data, error));
+    for (size_t i = 0; i < (size_t)matrix->rows * matrix->cols; i++)
+        memcpy(data + i * sizeof(int32_t), &(uint32_t){moe_sample_below(sampler, sampler->op->route.num_experts)},
+               sizeof(int32_t));
+    return MOE_OK;
+}
+
 static moe_status draw_matrix(moe_sampler *sampler, moe_role role, moe_matrix *matrix, moe_error *error)
 {
     const moe_expected expected = moe_op_need(sampler->op, role).expected;
     matrix->rows = expected.rows;
     matrix->cols = expected.cols;
+    if (role == MOE_ROLE_TOKEN_TABLE)
+        return sample_ids(sampler, matrix, error);
     matrix->format = expected.format ? *expected.format : (moe_format){.element = MOE_BF16};
     matrix->input_scale = 0x1p-4F;
 
-    /* Weights reach about 2 / sqrt(cols); codes reach about 8, or 128 in int8. */
+    /* Weights reach about 2 / sqrt(cols), and factors 2; codes reach about 8, or 128 in int8. */
     const moe_dtype element = matrix->format.element;
-    const int exponent = 1 - ilogbf((float)matrix->cols) / 2;
+    const int holds_factors = role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM;
+    const int exponent = holds_factors ? 1 : 1 - ilogbf((float)matrix->cols) / 2;
     MOE_TRY(sample_array(sampler, &matrix->codes, element, matrix->rows, matrix->cols, ldexpf(1, exponent), error));
     if (expected.bias)
         MOE_TRY(sample_array(sampler, &matrix->bias, MOE_BF16, matrix->rows, 1, 0.5F, error));

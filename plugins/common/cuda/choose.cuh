@@ -6,6 +6,9 @@
 #include "common/cuda/ptx.cuh"
 #include "common/cuda/route_kernels.h"
 
+#define ROUTE_FUNCTION MOE_DEVICE
+#include "common/route/softplus.h"
+
 // Keys are unsigned integers in the order of the floats that they stand for, so that a warp finds the greatest in one
 // instruction. No float has this key.
 constexpr uint32_t excluded = 0;
@@ -55,7 +58,11 @@ struct choice_notes {
 
 static_assert(sizeof(choice_notes) <= CHOOSE_FIXED_BYTES, "the host makes room for them");
 
+// What choice_notes.chosen has for a token that lies outside the token table.
+constexpr uint16_t no_expert = 0xffff;
+
 // Latency is what counts, so no step takes the experts one at a time.
+template <bool Extended>
 struct chooser {
     const choose_args &args;
     const moe_router &router;
@@ -73,14 +80,20 @@ struct chooser {
         largest = value_of(__reduce_max_sync(all_lanes, key_of(largest)));
     }
 
-    MOE_DEVICE void read_logits(const float *sums)
+    MOE_DEVICE bool scores_by_softplus() const
+    {
+        return Extended && router.scoring == MOE_SCORE_SQRT_SOFTPLUS;
+    }
+
+    MOE_DEVICE void read_logits(const float *sums, float factor)
     {
 #pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x) {
-            logits[e] = args.logits ? args.logits[token * args.experts + e] : sums[e] + biases[e];
+            logits[e] = args.logits ? args.logits[token * args.experts + e]
+                                    : (Extended ? sums[e] * factor : sums[e]) + biases[e];
             largest = fmaxf(largest, logits[e]);
         }
-        if (router.scoring == MOE_SCORE_SIGMOID)
+        if (router.scoring == MOE_SCORE_SIGMOID || scores_by_softplus())
             return __syncthreads();
         share_largest();
 #pragma unroll 1
@@ -98,6 +111,8 @@ struct chooser {
 
     MOE_DEVICE float score(uint32_t e) const
     {
+        if (scores_by_softplus())
+            return sqrtf(softplus(logits[e], expf(-fabsf(logits[e]))));
         return router.scoring == MOE_SCORE_SIGMOID ? sigmoid(logits[e]) : expf(logits[e] - largest) / sum;
     }
 
@@ -214,10 +229,21 @@ struct chooser {
         return 1 / warp_sum(total);
     }
 
+    MOE_DEVICE void skip_pairs() const
+    {
+#pragma unroll 1
+        for (uint32_t pair = lane; pair < args.top_k; pair += 32) {
+            args.ids[token * args.top_k + pair] = -1;
+            args.weights[token * args.top_k + pair] = 0;
+        }
+    }
+
     // For the first warp. Lane l has pairs l and l + 32.
     MOE_DEVICE void write_pairs() const
     {
         static_assert(MOE_MAX_TOP_K <= 64, "two pairs for each lane");
+        if (Extended && notes.chosen[0] == no_expert)
+            return skip_pairs();
         const bool mixes = router.scoring == MOE_SCORE_SPARSEMIXER;
         float weights[2] = {};
 #pragma unroll 1
@@ -239,8 +265,10 @@ struct chooser {
         for (uint32_t i = 0; i < 2; i++)
             if (lane + 32 * i < args.top_k) {
                 const uint64_t at = token * args.top_k + lane + 32 * i;
-                args.ids[at] = notes.chosen[lane + 32 * i];
-                args.weights[at] = weights[i] / divisor * router.scaling;
+                const uint32_t id = notes.chosen[lane + 32 * i];
+                const float scale = Extended && args.expert_scales ? __ldg(args.expert_scales + id) : 1;
+                args.ids[at] = id;
+                args.weights[at] = weights[i] / divisor * scale * router.scaling;
             }
     }
 };
@@ -252,28 +280,43 @@ MOE_DEVICE uint8_t *dynamic_shared_memory()
     return static_cast<uint8_t *>(__cvta_shared_to_generic(uniform(shared_address(shared))));
 }
 
+// Takes the place of the choice. The barrier in read_logits is what passes the ids on.
+MOE_DEVICE void look_up_token(const choose_args &args, uint32_t token, uint8_t *scratch)
+{
+    const uint64_t row = static_cast<uint32_t>(args.token_ids[token]);
+#pragma unroll 1
+    for (uint32_t pair = threadIdx.x; pair < args.top_k; pair += blockDim.x)
+        reinterpret_cast<choice_notes *>(scratch)->chosen[pair] =
+            row < args.router.vocab_size ? static_cast<uint16_t>(__ldg(args.token_table + row * args.top_k + pair))
+                                         : no_expert;
+}
+
 // `sums` are those of the router's rows and then the shared gate's. `scratch` is shared memory: CHOOSE_FIXED_BYTES, and
-// CHOOSE_BYTES_PER_EXPERT for each expert.
-MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, const float *biases,
-                                 uint8_t *scratch)
+// CHOOSE_BYTES_PER_EXPERT for each expert. In an extended kernel, `factor` multiplies the router's sums, and a token
+// table has been looked up already.
+template <bool Extended>
+MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, float factor,
+                                 const float *biases, uint8_t *scratch)
 {
     if (args.shared_weights && threadIdx.x == blockDim.x - 1)
         args.shared_weights[token] = sigmoid(sums[args.experts]);
     if (!args.ids)
         return;
     uint32_t *arrays = reinterpret_cast<uint32_t *>(scratch + CHOOSE_FIXED_BYTES);
-    chooser c = {args,
-                 args.router,
-                 token,
-                 biases,
-                 *reinterpret_cast<choice_notes *>(scratch),
-                 reinterpret_cast<float *>(arrays),
-                 arrays + args.experts,
-                 reinterpret_cast<uint16_t *>(arrays + 2 * args.experts)};
-    c.read_logits(sums);
-    c.find_keys();
-    c.list_candidates();
-    c.rank_candidates();
+    chooser<Extended> c = {args,
+                           args.router,
+                           token,
+                           biases,
+                           *reinterpret_cast<choice_notes *>(scratch),
+                           reinterpret_cast<float *>(arrays),
+                           arrays + args.experts,
+                           reinterpret_cast<uint16_t *>(arrays + 2 * args.experts)};
+    c.read_logits(sums, factor);
+    if (!Extended || !args.token_table) {
+        c.find_keys();
+        c.list_candidates();
+        c.rank_candidates();
+    }
     if (threadIdx.x < 32)
         c.write_pairs();
 }

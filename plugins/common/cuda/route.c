@@ -14,13 +14,25 @@ static uint32_t router_rows(const moe_route_config *route)
     return route->router ? route->num_experts : 0;
 }
 
+static bool is_extended(const moe_op_config *config)
+{
+    return config->needs & ROUTE_EXTRA_NEEDS;
+}
+
+/* A bf16 weight times a bf16 input scale has 16 significant bits, which two planes hold exactly. */
+static uint32_t count_planes(const moe_op_config *config)
+{
+    const moe_router *router = config->route->router;
+    if (!router || router->format.element == config->dtype)
+        return 1;
+    return config->dtype == MOE_F16 || router->flags & MOE_ROUTER_INPUT_SCALES ? 2 : 3;
+}
+
+/* It has no rows if the op only normalizes. */
 static router_matrix describe_matrix(const moe_op_config *config)
 {
     const moe_route_config *route = config->route;
-    const bool exact = !route->router || route->router->format.element == config->dtype;
-    return (router_matrix){.planes = exact                      ? 1
-                                     : config->dtype == MOE_F16 ? 2
-                                                                : 3,
+    return (router_matrix){.planes = count_planes(config),
                            .rows = (uint32_t)moe_round_up(router_rows(route) + route->shared_gate, LOGITS_LARGE_ROWS),
                            .stride = (uint32_t)moe_round_up(route->hidden_size, LOGITS_STEP_COLS)};
 }
@@ -71,7 +83,7 @@ static moe_packer describe_packer(const cuda_route *route)
 const char *cuda_route_probe(const moe_op_config *config, moe_error *reason)
 {
     const moe_router *router = config->route->router;
-    if (router && router->scoring > MOE_SCORE_SPARSEMIXER)
+    if (router && router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return cuda_host->refuse(reason, "router scoring %d is unknown to it", (int)router->scoring);
     return NULL;
 }
@@ -80,7 +92,7 @@ void cuda_route_measure(const moe_op_config *config, uint32_t num_tokens, moe_op
 {
     const router_matrix m = describe_matrix(config);
     const moe_packer packer = describe_packer(&(cuda_route){.config = config, .matrix = m});
-    sizes->slot_bytes = moe_packer_bytes(&packer);
+    sizes->slot_bytes = (m.rows ? moe_packer_bytes(&packer) : 0) + route_extras_bytes(config);
     const uint64_t packet_bytes = PACKET_BYTES_PER_ROW * FUSED_MAX_SPLITS * MOE_MIN(num_tokens, FUSED_TOKENS);
     sizes->workspace_bytes = m.rows * MOE_MAX(sizeof(float) * MOE_MIN(num_tokens, BATCH_TOKENS), packet_bytes);
 }
@@ -90,8 +102,8 @@ static moe_status load_kernels(cuda_route *route, moe_error *error)
     cuda_queue queue = cuda_begin(route->config->device->index, NULL, false);
     cuda_load(&queue, logits_kernel(route->config->dtype, 0), 0);
     cuda_load(&queue, logits_kernel(route->config->dtype, 1), 0);
-    cuda_load(&queue, fused_route_kernel(route->config->dtype), 0);
-    route->pdl = cuda_load(&queue, choose_kernel(), 0);
+    cuda_load(&queue, fused_route_kernel(route->config->dtype, is_extended(route->config)), 0);
+    route->pdl = cuda_load(&queue, choose_kernel(route->config->dtype, is_extended(route->config)), 0);
     return cuda_end(&queue, "loading the routing kernels", error);
 }
 
@@ -99,8 +111,10 @@ moe_status cuda_route_prepare(const moe_op_config *config, moe_source *source, c
 {
     *route = (cuda_route){.config = config, .matrix = describe_matrix(config)};
     const moe_packer packer = describe_packer(route);
-    void *arrays[MOE_PACKER_ARRAYS];
-    MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    void *arrays[MOE_PACKER_ARRAYS] = {0};
+    if (route->matrix.rows)
+        MOE_TRY(cuda_host->load_slots(source, &packer, arrays, error));
+    MOE_TRY(route_extras_load(cuda_host, config, source, &route->extras, error));
     route->matrix.data = arrays[PLANES];
     route->biases = arrays[BIASES];
     return load_kernels(route, error);
@@ -116,7 +130,7 @@ static void launch_fused(const cuda_route *route, fused_route_args args, cuda_qu
     const cuda_shape shape = {{whole * args.splits + args.logits.tokens},
                               32 * FUSED_WARPS,
                               CHOOSE_FIXED_BYTES + FUSED_BYTES_PER_ROW * m->rows};
-    cuda_launch(queue, fused_route_kernel(route->config->dtype), shape, &args);
+    cuda_launch(queue, fused_route_kernel(route->config->dtype, is_extended(route->config)), shape, &args);
 }
 
 static void launch_batch(const cuda_route *route, const moe_op_args *args, uint64_t first, uint32_t tokens,
@@ -146,10 +160,24 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
         0};
     if (begin != end)
         cuda_launch(queue, logits_kernel(config->dtype, large), shape, &logits);
-    const uint32_t threads = (uint32_t)MOE_MIN(moe_round_up(end, 32), CHOOSE_MAX_THREADS);
-    cuda_launch(queue, choose_kernel(),
+    const uint32_t threads = config->needs & MOE_NEEDS_INPUT_NORM
+                                 ? CHOOSE_MAX_THREADS
+                                 : (uint32_t)MOE_MIN(moe_round_up(end, 32), CHOOSE_MAX_THREADS);
+    cuda_launch(queue, choose_kernel(config->dtype, is_extended(config)),
                 (cuda_shape){{tokens}, threads, CHOOSE_FIXED_BYTES + CHOOSE_BYTES_PER_EXPERT * choose->experts},
                 choose);
+}
+
+static norm_args describe_norm(const cuda_route *route, const moe_op_args *args, uint64_t first)
+{
+    const moe_route_config *r = route->config->route;
+    if (!route->extras.norm_weight || (!args->output && args->logits))
+        return (norm_args){0};
+    return (norm_args){.input = (const uint16_t *)args->input + first * r->hidden_size,
+                       .output = args->output ? (uint16_t *)args->output + first * r->hidden_size : NULL,
+                       .weight = route->extras.norm_weight,
+                       .cols = r->hidden_size,
+                       .epsilon = r->input_norm_epsilon};
 }
 
 moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_error *error)
@@ -164,11 +192,15 @@ moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_
                               .shared_weights = r->shared_gate ? args->shared_weights + first : NULL,
                               .sums_stride = route->matrix.rows,
                               .experts = router_rows(r),
-                              .top_k = r->top_k};
+                              .top_k = r->top_k,
+                              .norm = describe_norm(route, args, first)};
         if (args->expert_ids) {
             choose.ids = args->expert_ids + first * r->top_k;
             choose.weights = args->expert_weights + first * r->top_k;
             choose.router = *r->router;
+            choose.expert_scales = route->extras.expert_scales;
+            choose.token_table = route->extras.token_table;
+            choose.token_ids = choose.token_table ? args->token_ids + first : NULL;
         }
         launch_batch(route, args, first, tokens, &choose, &queue);
     }

@@ -1,8 +1,11 @@
-// The router's kernels: router_logits and then choose_experts, or for a few tokens, route_fused alone.
+// The router's kernels: router_logits and then choose_experts, or for a few tokens, route_fused alone. An input
+// norm takes no launch: the matrix multiplies the input as it is, and the block that chooses for a token scales the
+// sums and writes the normalized row. In route_fused it does so while it waits for them.
 //
 // Logits are fp32. The matrix is small, so operands go straight from memory to the tensor cores. A lane loads 8
 // neighbouring columns of a row at once; that shuffles the columns, but alike for A and B, so the sums are the same.
 #include "common/cuda/choose.cuh"
+#include "common/cuda/input_norm.cuh"
 #include "common/cuda/mma.cuh"
 
 namespace
@@ -74,15 +77,17 @@ MOE_DEVICE void multiply_steps(float (&sums)[Fragments][Octets][4], const logits
 }
 
 // The same, from the start of a kernel. The weights are cold, and need not wait for the input.
-template <typename T, int Fragments, int Octets>
+template <typename T, bool Extended = false, int Fragments, int Octets>
 MOE_DEVICE void join_and_multiply(float (&sums)[Fragments][Octets][4], const logits_args &args, uint32_t row,
                                   uint32_t token, uint32_t begin, uint32_t col_step)
 {
     const router_matrix &m = args.matrix;
     const uint16_t *top = m.data + static_cast<uint64_t>(row) * m.stride;
-    for (uint32_t col = begin; col < m.stride && Fragments == 1; col += col_step)
-        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(top + col),
-                     "l"(top + col + 8 * m.stride));
+    for (uint32_t plane = 0; plane < (Extended ? m.planes : 1); plane++, top += uint64_t{m.rows} * m.stride) {
+        for (uint32_t col = begin; col < m.stride && Fragments == 1; col += col_step)
+            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(top + col),
+                         "l"(top + col + 8 * m.stride));
+    }
     wait_and_let_next_start();
     if (args.cols % 8 == 0)
         multiply_steps<T, true>(sums, args, row, token, begin, col_step);
@@ -121,11 +126,32 @@ __global__ __launch_bounds__(32 * LOGITS_WARPS,
     }
 }
 
+// `values` may be NULL.
+MOE_DEVICE void prefetch_floats(const float *values, uint32_t count)
+{
+    constexpr uint32_t sector_floats = 8;
+#pragma unroll 1
+    for (uint32_t i = sector_floats * threadIdx.x; values && i < count; i += sector_floats * blockDim.x)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(values + i));
+}
+
+// What an extended kernel's block does for its token before it needs the sums. Returns the factor for them.
+template <typename T>
+MOE_DEVICE float prepare_token(const choose_args &args, uint32_t token, uint8_t *scratch)
+{
+    if (args.token_table)
+        look_up_token(args, token, scratch);
+    return (args.norm.input ? normalize_token<T>(args.norm, token) : 1) * args.router.logit_scaling;
+}
+
+template <typename T, bool Extended>
 __global__ __launch_bounds__(CHOOSE_MAX_THREADS) void choose_experts(const __grid_constant__ choose_args args)
 {
     uint8_t *shared = dynamic_shared_memory();
     wait_and_let_next_start();
-    choose_for_token(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, args.biases, shared);
+    const float factor = Extended ? prepare_token<T>(args, blockIdx.x, shared) : 1;
+    choose_for_token<Extended>(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, factor, args.biases,
+                               shared);
 }
 
 // In route_fused, a block that multiplies hands its sums to one that chooses in packets: those of rows g and g + 8, and
@@ -146,7 +172,7 @@ MOE_DEVICE uint4 *packets_of(const fused_route_args &args, uint32_t token, uint3
     return static_cast<uint4 *>(args.packets) + (token * args.splits + split) * args.row_blocks * 8;
 }
 
-template <typename T>
+template <typename T, bool Extended>
 MOE_DEVICE void send_sums(const fused_route_args &args)
 {
     __shared__ float2 warp_sums[2][FUSED_WARPS][32];
@@ -155,9 +181,9 @@ MOE_DEVICE void send_sums(const fused_route_args &args)
     const uint32_t split = block % args.splits, row_block = block / args.splits % args.row_blocks;
     const uint32_t first_token = block / args.splits / args.row_blocks * LOGITS_SMALL_TOKENS;
     float sums[1][1][4] = {};
-    join_and_multiply<T>(sums, args.logits, args.logits.first_row + row_block * LOGITS_SMALL_ROWS + g, first_token + g,
-                         (split * FUSED_WARPS + warp) * LOGITS_STEP_COLS + 8 * t,
-                         args.splits * FUSED_WARPS * LOGITS_STEP_COLS);
+    join_and_multiply<T, Extended>(sums, args.logits, args.logits.first_row + row_block * LOGITS_SMALL_ROWS + g,
+                                   first_token + g, (split * FUSED_WARPS + warp) * LOGITS_STEP_COLS + 8 * t,
+                                   args.splits * FUSED_WARPS * LOGITS_STEP_COLS);
     warp_sums[0][warp][lane] = {sums[0][0][0], sums[0][0][2]};
     warp_sums[1][warp][lane] = {sums[0][0][1], sums[0][0][3]};
     __syncthreads();
@@ -206,14 +232,19 @@ MOE_DEVICE float2 receive_sums(const fused_route_args &args, uint32_t token, uin
 
 // The receivers come first, so no sender waits for a block that has yet to start. They are too few to keep the senders
 // from the GPU: route.c allows one for two multiprocessors.
-template <typename T>
+template <typename T, bool Extended>
 __global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_args args)
 {
     const uint32_t token = blockIdx.x, rows = args.logits.matrix.rows;
     if (token >= args.logits.tokens)
-        return send_sums<T>(args);
+        return send_sums<T, Extended>(args);
 
     float *sums = reinterpret_cast<float *>(dynamic_shared_memory()), *biases = sums + rows;
+    uint8_t *scratch = reinterpret_cast<uint8_t *>(biases + 2 * rows);
+    if constexpr (Extended) {
+        prefetch_floats(args.choose.norm.weight, args.choose.norm.cols);
+        prefetch_floats(args.choose.expert_scales, args.choose.experts);
+    }
     for (uint32_t i = threadIdx.x; i < 2 * args.choose.experts; i += blockDim.x)
         biases[i] = __ldg(args.choose.biases + i);
     wait_and_let_next_start();
@@ -221,6 +252,7 @@ __global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_
         for (uint32_t split = 0; split < args.splits; split++)
             store_whole(packets_of(args, token, split) + i, {0, 0, WANTED, 0});
     }
+    const float factor = Extended ? prepare_token<T>(args.choose, token, scratch) : 1;
     for (uint32_t i = threadIdx.x; i < args.row_blocks * 8; i += blockDim.x) {
         const float2 sum = receive_sums(args, token, i);
         const uint32_t row = args.logits.first_row + i / 8 * LOGITS_SMALL_ROWS + i % 8;
@@ -228,7 +260,7 @@ __global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_
         sums[row + 8] = sum.y;
     }
     __syncthreads();
-    choose_for_token(args.choose, token, sums, biases, reinterpret_cast<uint8_t *>(biases + 2 * rows));
+    choose_for_token<Extended>(args.choose, token, sums, factor, biases, scratch);
 }
 
 template <typename T>
@@ -245,12 +277,16 @@ const void *logits_kernel(moe_dtype type, int large)
     return type == MOE_BF16 ? logits_kernel_of<bf16>(large) : logits_kernel_of<fp16>(large);
 }
 
-const void *choose_kernel(void)
+const void *choose_kernel(moe_dtype type, int extended)
 {
-    return reinterpret_cast<const void *>(choose_experts);
+    if (!extended) // it reads no input, so one serves both types
+        return reinterpret_cast<const void *>(choose_experts<bf16, false>);
+    return reinterpret_cast<const void *>(type == MOE_BF16 ? choose_experts<bf16, true> : choose_experts<fp16, true>);
 }
 
-const void *fused_route_kernel(moe_dtype type)
+const void *fused_route_kernel(moe_dtype type, int extended)
 {
-    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_fused<bf16> : route_fused<fp16>);
+    if (!extended)
+        return reinterpret_cast<const void *>(type == MOE_BF16 ? route_fused<bf16, false> : route_fused<fp16, false>);
+    return reinterpret_cast<const void *>(type == MOE_BF16 ? route_fused<bf16, true> : route_fused<fp16, true>);
 }

@@ -4,11 +4,13 @@
 
 #include "common/cuda/launch.h"
 #include "common/cuda/route_kernels.h"
+#include "common/route/extras.h"
 
 typedef struct cuda_route {
     const moe_op_config *config;
     router_matrix matrix;
     const float *biases; /* of the logits, and then for the choice */
+    route_extras extras;
     bool pdl;
 } cuda_route;
 

@@ -42,6 +42,14 @@ typedef struct logits_args {
     uint32_t first_row;
 } logits_args;
 
+typedef struct norm_args {
+    const uint16_t *input; /* NULL if this run needs no norm */
+    uint16_t *output;      /* NULL if only the logits need it */
+    const float *weight;
+    uint32_t cols;
+    float epsilon;
+} norm_args;
+
 /* Launch with a block for each token. */
 typedef struct choose_args {
     const float *sums;
@@ -54,6 +62,11 @@ typedef struct choose_args {
     uint32_t experts;
     uint32_t top_k;
     moe_router router;
+    /* Only the extended kernels read the rest. Each pointer may be NULL. */
+    const float *expert_scales;
+    const float *token_table;
+    const int32_t *token_ids;
+    norm_args norm;
 } choose_args;
 
 /* Launch with a block for each token that chooses, and then token blocks x row_blocks x splits small ones that
@@ -66,9 +79,10 @@ typedef struct fused_route_args {
     uint32_t splits; /* of the columns */
 } fused_route_args;
 
-const void *fused_route_kernel(moe_dtype type);
+/* The extended kernels also implement ROUTE_EXTRA_NEEDS. They are apart so that no other family pays for that. */
+const void *fused_route_kernel(moe_dtype type, int extended);
 const void *logits_kernel(moe_dtype type, int large);
-const void *choose_kernel(void);
+const void *choose_kernel(moe_dtype type, int extended);
 
 MOE_END_DECLS
 

@@ -1,0 +1,93 @@
+#include "family_cases.h"
+
+#include "case_list.h"
+
+#define DEEPSEEK_V4(more_flags, ...)                                                                                   \
+    ROUTER(.scoring = MOE_SCORE_SQRT_SOFTPLUS, .flags = MOE_ROUTER_NORMALIZE | (more_flags), .scaling = 1.5F,          \
+           .norm_epsilon = 1e-20F, __VA_ARGS__)
+#define BY_TOKEN .router = DEEPSEEK_V4(0, .vocab_size = 50)
+
+#define GEMMA_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES)
+#define NORM(more_flags) .layer_flags = MOE_LAYER_NORMALIZE_INPUT | (more_flags), .input_gain = 7
+#define GEMMA_4(more_flags) NORM(more_flags), .router = ROUTER(.flags = GEMMA_FLAGS, .logit_scaling = 0.7F)
+
+#define FROM_HIDDEN .routing = ROUTING_HIDDEN_STATES
+#define NARROW .hidden = 64, .intermediate = 32
+
+/* On CUDA, the first two counts take one launch, the third small blocks, and the last large ones. */
+#define EACH_LAUNCH .tokens = {1, 19, 43, 270}
+
+void add_family_routers(case_list *list, const char *format)
+{
+    const moe_router biased = DEEPSEEK_V4(MOE_ROUTER_CHOICE_BIAS, );
+    ADD("router/deepseek-v4-hidden", .experts = 256, .top_k = 6, NARROW, .router = biased, FROM_HIDDEN);
+    ADD("router/deepseek-v4-ties", .experts = 24, .top_k = 6, NARROW, .router = DEEPSEEK_V4(0, ),
+        .routing = ROUTING_TIED_LOGITS);
+    ADD("router/deepseek-v4-negative", .experts = 24, .top_k = 6, NARROW, .router = biased,
+        .routing = ROUTING_NEGATIVE_LOGITS);
+    ADD("router/deepseek-v4-extreme", .experts = 32, NARROW, .router = DEEPSEEK_V4(0, ),
+        .routing = ROUTING_EXTREME_LOGITS);
+    ADD("router/deepseek-v4-nan", .experts = 24, NARROW, .router = biased, .routing = ROUTING_LOGITS,
+        .flags = CASE_NAN_ROWS);
+    ADD("router/deepseek-v4-groups-unnormalized", .experts = 24, .top_k = 3, NARROW, FROM_HIDDEN,
+        .router = ROUTER(.scoring = MOE_SCORE_SQRT_SOFTPLUS, .num_groups = 6, .top_groups = 2, .group_top = 2));
+
+    ADD("router/deepseek-v4-by-token", .experts = 40, .top_k = 6, NARROW, BY_TOKEN, FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/deepseek-v4-by-token-logits", .experts = 9, NARROW, BY_TOKEN, .routing = ROUTING_LOGITS);
+    ADD("router/deepseek-v4-by-token-overridden", NARROW, BY_TOKEN);
+    ADD("router/deepseek-v4-by-token-softmax-top-40", .experts = 48, .top_k = 40, NARROW, FROM_HIDDEN,
+        .tokens = {9, 33}, .router = ROUTER(.flags = MOE_ROUTER_EXPERT_SCALES, .vocab_size = 1000));
+    ADD("router/deepseek-v4-by-token-gate-graph", NARROW, BY_TOKEN, FROM_HIDDEN, .tokens = {3, 40},
+        .flags = CASE_REPLAY | CASE_FUSED, .shared = SHARED(32, format, .flags = MOE_SHARED_GATED));
+
+    ADD("router/gemma4-hidden", .experts = 40, .top_k = 4, NARROW, GEMMA_4(0), FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/gemma4-long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, GEMMA_4(0), FROM_HIDDEN,
+        .tokens = {1, 9, 33});
+    ADD("router/gemma4-odd-sizes", .experts = 7, .hidden = 203, .dtype = MOE_F16, GEMMA_4(0), FROM_HIDDEN);
+    ADD("router/gemma4-f32", .dtype = MOE_F32, GEMMA_4(0), FROM_HIDDEN);
+    ADD("router/gemma4-logits", .experts = 9, NARROW, GEMMA_4(0), .routing = ROUTING_LOGITS);
+    ADD("router/gemma4-overridden", NARROW, GEMMA_4(0));
+    ADD("router/gemma4-nan", .experts = 9, NARROW, GEMMA_4(0), FROM_HIDDEN, .flags = CASE_NAN_ROWS);
+    ADD("router/gemma4-workspace", .experts = 24, .top_k = 3, .hidden = 256, .intermediate = 32, GEMMA_4(0),
+        FROM_HIDDEN, .tokens = {1, 4, 17}, .flags = CASE_WORKSPACES);
+    ADD("router/gemma4-quantized-matrix-bias", .experts = 9, NORM(0), FROM_HIDDEN,
+        .router = MOE_INIT(moe_router, .flags = GEMMA_FLAGS | MOE_ROUTER_LOGIT_BIAS, .logit_scaling = 0.5F,
+                           .format = find_format("int8-g64-ordered")));
+    ADD("router/gemma4-norm-alone", .hidden = 203, NORM(0));
+    /* The inputs are so small that the epsilon decides their size. */
+    ADD("router/gemma4-norm-epsilon", .layer_flags = MOE_LAYER_NORMALIZE_INPUT, .input_gain = 5e-4F, .router = ROUTER(),
+        FROM_HIDDEN);
+    ADD("router/gemma4-scales-without-norm", .experts = 9, FROM_HIDDEN,
+        .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = GEMMA_FLAGS, .logit_scaling = 2.5F));
+
+    /* More tokens than a backend routes at once. */
+    ADD("router/gemma4-by-token-many-batches", .experts = 3, .top_k = 1, .hidden = 16, .intermediate = 16, NORM(0),
+        BY_TOKEN, FROM_HIDDEN, .tokens = {16400}, .flags = CASE_LARGE);
+}
+
+static void add_layers(case_list *list, const char *format)
+{
+    static const storage on_device = {.name = "transposed", .flags = STORAGE_TRANSPOSED};
+    const uint32_t updates = UPDATE_ROUTER | UPDATE_EXPERTS | UPDATE_AFTER_SLEEP;
+    const moe_activation gelu = {.function = MOE_GELU_TANH}, clamped = {.limit = 10};
+    ADD("family/gemma4", GEMMA_4(0), FROM_HIDDEN, .activation = gelu, .hidden = 256, .intermediate = 192);
+    ADD("family/gemma4-in-place-graph", GEMMA_4(0), FROM_HIDDEN, .activation = gelu, .tokens = {1, 40},
+        .flags = CASE_IN_PLACE | CASE_REPLAY);
+    ADD("family/gemma4-tp2-ep2", GEMMA_4(0), FROM_HIDDEN, .activation = gelu, .tp = 2, .ep = 2, .intermediate = 256);
+    ADD("family/gemma4-batch-invariant", GEMMA_4(MOE_LAYER_BATCH_INVARIANT), FROM_HIDDEN, .activation = gelu);
+    ADD("family/gemma4-mutable-on-device", GEMMA_4(0), FROM_HIDDEN, .activation = gelu, .tokens = {2, 40}, .num_ids = 6,
+        .updates = updates | UPDATE_MAP, .storage = &on_device);
+    ADD("family/norm-before-shared-and-latent", NORM(0), .flags = CASE_IN_PLACE, .shared = SHARED(96, format, ),
+        .latent = MOE_INIT(moe_latent, .size = 64, .in.element = MOE_BF16, .out.element = MOE_BF16));
+    ADD("family/deepseek-v4-tp2-ep2", BY_TOKEN, FROM_HIDDEN, .activation = clamped, .tp = 2, .ep = 2,
+        .intermediate = 256, .shared = SHARED(256, "bf16", .activation = clamped), .weights.inner_gain = 5);
+    ADD("family/deepseek-v4-mutable-on-device", BY_TOKEN, FROM_HIDDEN, .tokens = {2, 40}, .num_ids = 6,
+        .updates = updates | UPDATE_MAP, .storage = &on_device);
+}
+
+void add_family_layers(case_list *list)
+{
+    static const char *const formats[] = {"int4-g32", "mxfp4", "w8a8-block", "w4a8-mx"};
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++)
+        add_layers(list, formats[i]);
+}
