@@ -143,7 +143,8 @@ moe_status moe_stored_open(moe_stored *stored, const moe_matrix *view, const moe
 {
     *stored = (moe_stored){.view = *view, .global_scale = 1, .global_divisor = 1};
     stored->view.row_step = MOE_MAX(view->row_step, 1);
-    (void)snprintf(stored->name, sizeof stored->name, "%s", view->name ? view->name : fallback_name);
+    const char *name = view->name ? view->name : fallback_name;
+    memcpy(stored->name, name, strnlen(name, sizeof stored->name - 1));
 
     if (view->rows != expected->rows || view->cols != expected->cols)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: has %u rows and %u columns, but the config says %u and %u",

@@ -107,6 +107,7 @@ static moe_status open_device(moe_runtime *runtime, moe_device_info info, moe_de
     }
     opened->info.arch[sizeof info.arch - 1] = '\0';
     opened->info.name[sizeof info.name - 1] = '\0';
+    pthread_mutex_init(&opened->staging_lock, NULL);
     *device = opened;
     return MOE_OK;
 }
@@ -144,7 +145,11 @@ moe_status moe_device_open_target(moe_runtime *runtime, const char *arch, moe_de
 
 void moe_device_close(moe_device *device)
 {
-    if (device && device->table.close)
+    if (!device)
+        return;
+    moe_device_free(device, device->staging);
+    pthread_mutex_destroy(&device->staging_lock);
+    if (device->table.close)
         device->table.close(device->handle);
     free(device);
 }

@@ -11,6 +11,10 @@ struct moe_device {
     moe_device_info info;
     moe_device_table table; /* all NULL for a target */
     void *handle;           /* what the table's entries take */
+    /* Staging memory for replacing one expert. It is kept, since freeing device memory waits for every stream. */
+    pthread_mutex_t staging_lock;
+    void *staging;
+    uint64_t staging_bytes;
 };
 
 static inline int moe_device_is_real(const moe_device *device)

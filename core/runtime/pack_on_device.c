@@ -163,7 +163,13 @@ static moe_status gather_batch(const job *j, const batch *b, uint8_t *list, moe_
 /* The device tells only in which slot a value is wrong. Reading that one on the host gives the usual message. */
 static moe_status explain_flaw(job *j, uint32_t slot, moe_error *error)
 {
-    MOE_TRY(moe_source_download(j->source, j->device, error));
+    const moe_packer *packer = &j->packed->packer;
+    for (uint32_t i = 0; i < packer->num_roles; i++) {
+        moe_window window;
+        MOE_TRY(moe_source_window(j->source, packer->roles[i], slot, &window, error));
+        if (window.stored)
+            MOE_TRY(moe_source_download(j->source, j->device, window.stored, error));
+    }
     j->slots = (moe_slice){slot, 1};
     MOE_TRY(upload_all(j, error));
     return moe_fail(error, MOE_ERROR_DEVICE, "the weights of slot %u of %s changed while they were read", slot,
@@ -193,6 +199,33 @@ static moe_status gather_all(job *j, moe_error *error)
     return flawed == NO_FLAW ? MOE_OK : explain_flaw(j, flawed, error);
 }
 
+static moe_status pack_through(job *j, void *staging, uint64_t bytes, moe_error *error)
+{
+    j->flawed = staging;
+    j->room = (uint8_t *)staging + MOE_MEMORY_ALIGNMENT;
+    j->room_bytes = bytes - MOE_MEMORY_ALIGNMENT;
+    /* Even after a failure, no queued work may outlast the memory that it uses. */
+    const moe_status status = j->source->on_device ? gather_all(j, error) : upload_all(j, error);
+    const moe_status waited = moe_device_wait(j->device, status == MOE_OK ? error : NULL);
+    return status == MOE_OK ? waited : status;
+}
+
+static moe_status pack_one_expert(job *j, uint64_t bytes, moe_error *error)
+{
+    moe_device *device = j->device;
+    moe_status status = MOE_OK;
+    pthread_mutex_lock(&device->staging_lock);
+    if (device->staging_bytes < bytes) {
+        moe_device_free(device, device->staging);
+        status = moe_device_allocate(device, bytes, &device->staging, error);
+        device->staging_bytes = status == MOE_OK ? bytes : 0;
+    }
+    if (status == MOE_OK)
+        status = pack_through(j, device->staging, bytes, error);
+    pthread_mutex_unlock(&device->staging_lock);
+    return status;
+}
+
 moe_status moe_pack_on_device(const moe_packed *packed, moe_source *source, moe_error *error)
 {
     job j = {.packed = packed, .source = source, .device = source->arena->device, .slots = moe_source_slots(source)};
@@ -201,16 +234,11 @@ moe_status moe_pack_on_device(const moe_packed *packed, moe_source *source, moe_
     for (uint32_t i = 0; i < packed->packer.num_roles; i++)
         MOE_TRY(moe_source_window(source, packed->packer.roles[i], j.slots.first, &j.shapes[i], error));
     const uint64_t bytes = moe_staging_bytes(source->op, j.slots.count);
+    if (!source->whole)
+        return pack_one_expert(&j, bytes, error);
     if (!source->temporaries.device)
         moe_arena_open(&source->temporaries, j.device, &source->arena->options);
     if (!source->staging)
         MOE_TRY(moe_arena_allocate(&source->temporaries, MOE_MEMORY_DEVICE, bytes, &source->staging, error));
-    j.flawed = source->staging;
-    j.room = (uint8_t *)source->staging + MOE_MEMORY_ALIGNMENT;
-    j.room_bytes = bytes - MOE_MEMORY_ALIGNMENT;
-
-    /* Even after a failure, no queued work may outlast the memory that it uses. */
-    const moe_status status = source->on_device ? gather_all(&j, error) : upload_all(&j, error);
-    const moe_status waited = moe_device_wait(j.device, status == MOE_OK ? error : NULL);
-    return status == MOE_OK ? waited : status;
+    return pack_through(&j, source->staging, bytes, error);
 }

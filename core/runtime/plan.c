@@ -32,6 +32,11 @@ static moe_status fill_plan(moe_plan *plan, moe_describe *describe, const void *
     MOE_TRY(describe(plan, config, backend, error));
     MOE_TRY(moe_backend_find(plan->device->runtime, backend, &forced, error));
     MOE_TRY(moe_select(&plan->ops, plan->device, forced, &plan->refusal, error));
+    if (plan->config.layer.flags & MOE_LAYER_MUTABLE && !plan->refusal.message[0] && moe_device_is_real(plan->device) &&
+        !plan->device->table.wait_for)
+        moe_set_message(&plan->refusal,
+                        "the layer is mutable, but the plugin that opened this device cannot wait for a "
+                        "host's stream; remove that plugin, or its device table");
     fill_info(plan);
     return MOE_OK;
 }

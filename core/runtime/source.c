@@ -131,11 +131,10 @@ static moe_status survey_matrix(void *context, uint64_t index, uint32_t worker, 
     return moe_stored_survey(&matrix->stored, need.rows, need.cols, error);
 }
 
-moe_status moe_source_download(moe_source *source, moe_device *device, moe_error *error)
+moe_status moe_source_download(moe_source *source, moe_device *device, const moe_stored *only, moe_error *error)
 {
-    source->on_device = 0;
     for (moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
-        if (matrix->stored.view.flags & MOE_MATRIX_ON_DEVICE)
+        if (matrix->stored.view.flags & MOE_MATRIX_ON_DEVICE && (!only || only == &matrix->stored))
             MOE_TRY(moe_download_arrays(device, &matrix->stored.view, &matrix->downloads[1], error));
     }
     return MOE_OK;
@@ -193,7 +192,7 @@ moe_status moe_source_check(moe_source *source, moe_device *device, void *stream
             source->on_device = 0;
     }
     if (!source->on_device)
-        MOE_TRY(moe_source_download(source, device, error));
+        MOE_TRY(moe_source_download(source, device, NULL, error));
     if (quantizes)
         MOE_TRY(moe_parallel_for(source->num_threads, source->num_matrices, survey_matrix, source, error));
     return derives_matrices(op) ? derive_matrices(source, device, error) : MOE_OK;

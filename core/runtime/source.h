@@ -55,8 +55,8 @@ moe_status moe_source_fetch(moe_source *source, const moe_op *op, const moe_weig
                             uint32_t num_threads, moe_error *error);
 moe_status moe_source_check(moe_source *source, moe_device *device, void *stream, moe_error *error);
 
-/* Copies the arrays that are on the device to the host. */
-moe_status moe_source_download(moe_source *source, moe_device *device, moe_error *error);
+/* Copies arrays that are on the device to the host: those of one matrix, or with NULL those of all. */
+moe_status moe_source_download(moe_source *source, moe_device *device, const moe_stored *only, moe_error *error);
 
 /* For when all has been read, or reading has ended with `status`. A mapped file that changed meanwhile is the error. */
 moe_status moe_source_finish(const moe_source *source, moe_status status, moe_error *error);

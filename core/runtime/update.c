@@ -21,6 +21,8 @@ static moe_status refill(const moe_step *steps, moe_source *sources, uint32_t co
     for (uint32_t i = 0; i < count; i++) {
         sources[i].dry_run = dry_run;
         MOE_TRY(moe_slots_refill(&steps[i].slots, &sources[i], error));
+        if (count > 1)
+            moe_source_drop_staging(&sources[i]);
     }
     return MOE_OK;
 }

@@ -59,8 +59,8 @@ MOE_INLINE int rows_rank_wants(const rows_job *job, uint32_t rank, uint32_t toke
     const uint32_t each = shape->num_experts / ep_size, extra = shape->num_experts % ep_size;
     const uint32_t first = ep_rank * each + (ep_rank < extra ? ep_rank : extra);
     int wants = 0;
-    for (uint32_t slot = 0; slot < shape->top_k; slot++)
-        wants |= (uint32_t)job->tokens.ids[(uint64_t)token * shape->top_k + slot] - first < each + (ep_rank < extra);
+    for (uint32_t pair = 0; pair < shape->top_k; pair++)
+        wants |= (uint32_t)job->tokens.ids[(uint64_t)token * shape->top_k + pair] - first < each + (ep_rank < extra);
     return wants;
 }
 

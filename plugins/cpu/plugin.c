@@ -110,6 +110,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .run = run,
         .devices = &cpu_device_table,
     };
+    if (!moe_host_has_slots(host))
+        return NULL;
     /* The table is always the same one, and another runtime's threads may be reading this. */
     if (cpu_host != host)
         cpu_host = host;

@@ -46,11 +46,11 @@ struct tile_results : tile_place {
 #pragma unroll
             for (int i = 0; i < 32; i++) {
                 float *to = sums[i / 16][i / 8 % 2] + i % 8 * 4;
-                const float4 part = token(i / 8 % 2) < j.rows ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
-                to[0] += part.x;
-                to[1] += part.y;
-                to[2] += part.z;
-                to[3] += part.w;
+                const float4 partial = token(i / 8 % 2) < j.rows ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
+                to[0] += partial.x;
+                to[1] += partial.y;
+                to[2] += partial.z;
+                to[3] += partial.w;
             }
         }
     }

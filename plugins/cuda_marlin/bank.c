@@ -3,6 +3,10 @@
 
 #include "base/numeric.h"
 
+enum {
+    CACHE_LINE_BYTES = 128
+};
+
 /* CODING_COUNT if there is none. */
 static coding coding_of(const moe_format *format)
 {
@@ -88,7 +92,7 @@ static projection describe_projection(const moe_op_config *config, moe_role role
     m->factors_at = m->groups_at + p.groups * strip_group_bytes(p.coding);
     m->biases_at = m->factors_at + FACTOR_BYTES;
     m->strip_bytes = m->biases_at + (p.biased ? BIAS_BYTES : 0);
-    m->expert_bytes = moe_round_up((uint64_t)m->strips * m->strip_bytes, 128);
+    m->expert_bytes = moe_round_up((uint64_t)m->strips * m->strip_bytes, CACHE_LINE_BYTES);
     return p;
 }
 

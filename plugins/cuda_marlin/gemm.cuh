@@ -59,11 +59,11 @@ struct job_sums {
 #pragma unroll
             for (int i = 0; i < N / 4; i++) {
                 const int at = i / 2 * 4 + i % 2;
-                const float4 part = has_token(i / 2 * 8 + i % 2) ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
-                sums[0][at] += part.x;
-                sums[0][at + 2] += part.y;
-                sums[1][at] += part.z;
-                sums[1][at + 2] += part.w;
+                const float4 partial = has_token(i / 2 * 8 + i % 2) ? __ldcg(from + 32 * i) : float4{0, 0, 0, 0};
+                sums[0][at] += partial.x;
+                sums[0][at + 2] += partial.y;
+                sums[1][at] += partial.z;
+                sums[1][at + 2] += partial.w;
             }
         }
     }

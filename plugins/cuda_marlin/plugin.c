@@ -69,6 +69,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .run = run,
         .devices = &cuda_devices,
     };
+    if (!moe_host_has_slots(host))
+        return NULL;
     cuda_host = host;
     return &plugin;
 }

@@ -10,11 +10,22 @@ bool prefers_prefill(const bank *b, uint32_t tokens)
            routing_expert_rows(&b->routing, tokens) > most_decode_rows;
 }
 
+/* A small linear op has too few tiles of weights for the device, and split-K costs in proportion to a tile's tokens. On
+ * an H200, dealing the tokens out to a few tiles is up to a quarter faster for such a matrix, and slower for a larger
+ * one. */
+static uint32_t wanted_tile_tokens(const bank *b, uint32_t tokens)
+{
+    const uint32_t few_tiles = 3, least_tokens = 48, small_weights = 16 << 20;
+    const bool small = !b->num_first && (uint64_t)b->last.rows * b->last.cols <= small_weights;
+    return small && tokens > least_tokens ? MOE_MAX(tokens / few_tiles, least_tokens) : tokens;
+}
+
 tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
 {
     const uint32_t unit = gemm_token_unit(b->hopper, prefill);
+    const uint32_t wanted = (uint32_t)moe_round_up(wanted_tile_tokens(b, tokens), unit);
     return (tiling){.blocks = b->config->device->compute_units * (prefill ? 1 : 2),
-                    .tile_tokens = MOE_MIN((uint32_t)moe_round_up(tokens, unit), gemm_max_tokens(b->hopper, prefill)),
+                    .tile_tokens = MOE_MIN(wanted, gemm_max_tokens(b->hopper, prefill)),
                     .token_unit = unit};
 }
 
@@ -25,9 +36,10 @@ void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipelin
     const uint64_t reserved = 1024, shared_bytes = b->config->device->shared_memory_bytes;
     const uint64_t room = (prefill ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
     const bool short_chunks = code_bits(c) == 4;
-    const uint32_t wanted = prefill ? (short_chunks ? PIPELINE_MAX_STAGES : 4) : (short_chunks ? 6 : 3);
+    const uint32_t prefill_stages = short_chunks ? PIPELINE_MAX_STAGES : 4, decode_stages = short_chunks ? 6 : 3;
+    const uint32_t wanted = prefill ? prefill_stages : decode_stages, burst_stages = 4;
     pipeline->stages = (uint32_t)MOE_MIN(room / pipeline->stage_bytes, wanted);
-    pipeline->burst = !prefill && pipeline->stages == 6 ? 4 : 1;
+    pipeline->burst = !prefill && short_chunks && pipeline->stages == wanted ? burst_stages : 1;
 }
 
 bool prefers_gemv(const bank *b, uint32_t tokens)
@@ -66,9 +78,9 @@ bool prefers_linear(const bank *b, uint32_t tokens)
  * costs more than further warps gain. */
 uint32_t choose_linear_warps(const bank *b, uint32_t tokens, uint32_t warp_bytes)
 {
-    const uint32_t few_warps = 4, reserved_bytes = 1024;
+    const uint32_t few_warps = 4, mma_tokens = 8, reserved_bytes = 1024;
     const uint32_t share = MOE_MIN(strip_share(b), LINEAR_MAX_WARPS / few_warps);
-    const uint32_t wanted = share > 1 && tokens > 8 ? few_warps : LINEAR_MAX_WARPS / share;
+    const uint32_t wanted = share > 1 && tokens > mma_tokens ? few_warps : LINEAR_MAX_WARPS / share;
     const uint64_t fitting = (b->config->device->shared_memory_bytes / share - reserved_bytes) / warp_bytes;
     return (uint32_t)MOE_MAX(MOE_MIN(wanted, fitting), 1);
 }

@@ -91,6 +91,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .run = run,
     };
     /* Writing the same pointer again would race with the threads of an earlier runtime. */
+    if (!moe_host_has_slots(host))
+        return NULL;
     if (reference_host != host)
         reference_host = host;
     return &plugin;

@@ -230,8 +230,9 @@ MOE_API moe_status moe_layer_set_expert_map(moe_layer *layer, const int32_t *map
 
 /* A packed expert lives in a slot, which is its share of each of a few arrays in device memory. A part's first
  * moe_part.num_experts slots hold its routed experts, in order. The bytes hold no address. So the host may copy a slot,
- * in its own stream's order, to any slot of a layer whose config differs in no more than ep_rank, on the same backend,
- * architecture and release, and with weights that were stored alike. They are not a format to store. */
+ * in its own stream's order, to any slot for an expert of the same formats, in a layer whose config differs in no more
+ * than ep_rank, on the same backend, architecture and release, and with weights that were stored alike. They are not a
+ * format to store. */
 typedef struct moe_slot_array {
     uint32_t struct_size;
     uint32_t num_slots;

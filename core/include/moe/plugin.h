@@ -185,7 +185,7 @@ typedef struct moe_band {
  * packed, with a packer for each packed matrix. The core owns the memory, the threads, the copies and the map from ids
  * to slots, and calls the same packers when the host replaces weights. */
 
-#define MOE_PACKER_ARRAYS 6
+#define MOE_PACKER_ARRAYS 8
 #define MOE_MAX_TILE_ROWS 256
 
 /* One of a packer's arrays, which is [slots][slot_bytes]. Tile t fills a slot's bytes from t * tile_bytes on, as far as
@@ -313,6 +313,12 @@ typedef struct moe_host {
     int (*rows_share_scales)(moe_source *source, moe_role role, uint32_t rows);
 } moe_host;
 
+/* Since 1.1. If not, a plugin that uses slots returns NULL from moe_plugin_v1. */
+static inline int moe_host_has_slots(const moe_host *host)
+{
+    return host->struct_size > offsetof(moe_host, rows_share_scales);
+}
+
 /* ---- What a plugin offers ---- */
 
 /* Since 1.1. Along one axis of a gather, element i < count is at (offset + step * j) / block of the source, where j is
@@ -375,7 +381,8 @@ typedef struct moe_device_table {
     moe_status (*wait_for)(void *device, void *stream, moe_error *error);
     moe_status (*copy)(void *device, void *to, const void *from, uint64_t bytes, void *stream, moe_error *error);
     /* Queues `count` gathers on the device's own stream. `on_device` is a copy of the list. It lowers *flawed, also in
-     * device memory, to the `tag` of any that meets a value that does not fit. */
+     * device memory, to the `tag` of any that meets a value that does not fit. It is given only the kinds, types and
+     * packings of 1.1; a release with more will add an entry for those. */
     moe_status (*gather)(void *device, const moe_gather *list, const moe_gather *on_device, uint32_t count,
                          uint32_t *flawed, moe_error *error);
 } moe_device_table;

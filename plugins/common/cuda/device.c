@@ -232,8 +232,9 @@ static void free_graph(void *device, void *graph)
 static double best_seconds(const cuda_device *device, cuda_queue *queue, const void *kernel, uint32_t blocks,
                            rates_args args)
 {
+    const int tries = 8; /* the first few warm the clocks up */
     double best = 0;
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < tries; i++) {
         CUDA_TRY(queue, cudaEventRecord(device->start, queue->stream));
         cuda_launch(queue, kernel, (cuda_shape){.blocks = {blocks}, .threads = RATES_THREADS}, &args);
         double seconds = stop_clock(device, queue);

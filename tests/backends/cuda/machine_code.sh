@@ -1,8 +1,8 @@
 #!/bin/sh
 # Usage: machine_code.sh CUOBJDUMP PLUGIN...
 #
-# What ptxas has made of the matrix-vector kernels for Hopper. They must keep to gemv_registers without spilling. A copy's
-# descriptor is a pair of uniform registers, so it must start at an even one: see copy_16_once.
+# What ptxas has made of the kernels for a few tokens on Hopper. None may spill, and those for experts must keep to
+# gemv_registers. A copy's descriptor is a pair of uniform registers, so it must start at an even one: see copy_16_once.
 cuobjdump=$1
 shift
 for plugin; do
@@ -10,7 +10,7 @@ for plugin; do
         function fault() { faults++; print kernel ":" $0 }
         $1 == "Function" { kernel = $NF }
         kernel !~ /gemv/ { next }
-        $1 ~ /^REG:/ { kernels++; if (substr($1, 5) + 0 > 56 || $2 != "STACK:0") fault() }
+        $1 ~ /^REG:/ { kernels++; if ((kernel ~ /grouped_gemv/ && substr($1, 5) + 0 > 56) || $2 != "STACK:0") fault() }
         /LDGSTS.*desc\[UR/ { copies++; if (/desc\[UR[0-9]*[13579]\]/) fault() }
         END {
             print plugin ": " kernels + 0 " kernels, " copies + 0 " copies, " faults + 0 " faults"

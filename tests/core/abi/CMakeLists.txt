@@ -10,6 +10,9 @@ if(CMAKE_C_FLAGS MATCHES "-fsanitize")
   return()
 endif()
 
+moe_test(abi_older_core older_core.c)
+target_link_libraries(test_abi_older_core PRIVATE ${CMAKE_DL_LIBS})
+
 abi_test(headers)
 abi_test(binaries)
 find_program(MOE_PROGRAM_jq jq)

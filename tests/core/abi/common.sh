@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset MOE_BACKEND MOE_PLUGIN_PATH
-export LC_ALL=C OMP_WAIT_POLICY=passive
+export LC_ALL=C
 CC=${CC:-cc}
 
 fail() {
