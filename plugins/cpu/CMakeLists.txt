@@ -1,5 +1,5 @@
 moe_plugin(cpu batches.c device.c experts.c host.c inputs.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
-include(../common/cpu/cpu.cmake)
+include(${PROJECT_SOURCE_DIR}/core/base/team/team.cmake)
 target_link_libraries(moe_cpu PRIVATE moe_cpu_team)
 target_compile_options(moe_cpu PRIVATE -fopenmp-simd) # only the hints to vectorize, which need no runtime
 

@@ -2,7 +2,7 @@
 #ifndef MOE_CPU_CPU_H
 #define MOE_CPU_CPU_H
 
-#include "common/cpu/team.h"
+#include "base/team/team.h"
 #include "common/route/extras.h"
 #include "host.h"
 #include "pack.h"

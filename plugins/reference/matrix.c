@@ -1,6 +1,6 @@
 /* Matrices in slots, and their products. */
+#include "base/team/team.h"
 #include "base/try.h"
-#include "common/cpu/team.h"
 #include "reference.h"
 
 const moe_host *reference_host;

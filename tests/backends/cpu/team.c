@@ -1,6 +1,6 @@
 /* The parallel loop of the CPU plugins, with many callers at once. `./dev races` runs this under ThreadSanitizer. */
-#include "common/cpu/team.h"
-#include "common/cpu/float_mode.h"
+#include "base/team/team.h"
+#include "base/team/float_mode.h"
 #include "support/test.h"
 
 #include <float.h>

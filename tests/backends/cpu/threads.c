@@ -2,8 +2,8 @@
  *
  * The CPU backends in other people's processes. Each scene changes its process for good, so each is played by a new
  * one. */
-#include "common/cpu/host_team.h"
-#include "common/cpu/team.h"
+#include "base/team/host_team.h"
+#include "base/team/team.h"
 #include "layer.h"
 #include "support/process.h"
 #include "support/test.h"

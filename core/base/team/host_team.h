@@ -3,8 +3,8 @@
  * After each of the host's parallel regions they spin on their cores for many milliseconds. Workers of our own would
  * get half of each core at best, so jobs run on those threads instead. We link no OpenMP runtime, and never leave one
  * with threads that it did not have: GCC's ends the process if it cannot start one, and hangs after a fork. */
-#ifndef MOE_COMMON_CPU_HOST_TEAM_H
-#define MOE_COMMON_CPU_HOST_TEAM_H
+#ifndef MOE_BASE_TEAM_HOST_TEAM_H
+#define MOE_BASE_TEAM_HOST_TEAM_H
 
 #include <stdint.h>
 

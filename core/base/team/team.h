@@ -5,8 +5,8 @@
  * nothing but its help. Where waiting for workers costs more than they save, the caller does without them for a while.
  *
  * Any number of threads may call it at once. */
-#ifndef MOE_COMMON_CPU_TEAM_H
-#define MOE_COMMON_CPU_TEAM_H
+#ifndef MOE_BASE_TEAM_H
+#define MOE_BASE_TEAM_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
 /* A thread's floating-point mode. Every thread of a job takes the same, whatever the host has set, or a result's bits
  * would depend on who computed them. */
-#ifndef MOE_COMMON_CPU_FLOAT_MODE_H
-#define MOE_COMMON_CPU_FLOAT_MODE_H
+#ifndef MOE_BASE_TEAM_FLOAT_MODE_H
+#define MOE_BASE_TEAM_FLOAT_MODE_H
 
 #include <stdbool.h>
 #include <stdint.h>

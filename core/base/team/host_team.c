@@ -1,4 +1,4 @@
-#include "common/cpu/host_team.h"
+#include "base/team/host_team.h"
 
 #include "base/affinity.h"
 #include "base/numeric.h"

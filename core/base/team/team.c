@@ -1,9 +1,9 @@
-#include "common/cpu/team.h"
+#include "base/team/team.h"
 
 #include "base/affinity.h"
 #include "base/numeric.h"
-#include "common/cpu/float_mode.h"
-#include "common/cpu/host_team.h"
+#include "base/team/float_mode.h"
+#include "base/team/host_team.h"
 
 #include <errno.h>
 #include <limits.h>
