@@ -21,6 +21,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.model_loader import base_loader, reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -33,6 +34,8 @@ TOLERANCE, FP8_TOLERANCE = 1e-2, 8e-2
 
 # Latent attention has no backend for a CPU, and attention never runs here.
 os.environ["VLLM_MLA_DISABLE"] = "1"
+# vLLM would inspect each family in a new process, which imports everything again.
+registry._run_in_subprocess = lambda call: call()
 
 
 def error(actual, expected):

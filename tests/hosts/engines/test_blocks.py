@@ -38,7 +38,7 @@ TAKEN = {
     "llama4-text": EXPERTS,
     # What only one of the releases reads, or builds in the way that we know.
     **{
-        "0.26": {"gptq-desc-act": ROUTER, "ct-int4-actorder": WHOLE, "glm4-moe": EXPERTS},
+        "0.26": {"gptq-desc-act": ROUTER, "glm4-moe": EXPERTS},
         "0.36": {"quark-int4-group": ROUTER, "glm4-moe": WHOLE, "nemotron-h": EXPERTS, "nemotron-h-latent": EXPERTS},
     }[VERSION],
 }
@@ -66,6 +66,12 @@ def test_fixture(name):
     assert_right(fixture)
     kept = fixture.runner.routed_experts.named_parameters()
     assert not [name for name, parameter in kept if name.startswith("w") and parameter.numel()]
+
+
+@pytest.mark.skipif(VERSION != "0.26", reason="later releases refuse activation order")
+def test_orders_that_vllm_would_mix_up_are_refused():
+    with pytest.raises(moe_runtime.UnsupportedError, match="gate and up differ in order"):
+        Fixture("ct-int4-actorder")
 
 
 @pytest.mark.parametrize("name", ["ct-int4-group", "awq"])
@@ -164,7 +170,9 @@ def test_a_compiled_graph_names_no_layer_of_ours(monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     fixture, graphs = Fixture("qwen3-next"), []
     expected = fixture.run()
-    fixture.module = torch.compile(fixture.module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    fixture.module = torch.compile(
+        fixture.module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     assert torch.equal(fixture.run(), expected) and fixture.block.runs == 2
     assert "vllm.moe_forward(" in graphs[0].code and "moe_runtime" not in graphs[0].code
 

@@ -19,6 +19,8 @@ GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph
 COMPILED = {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 8, 32]}}
 COMPILED_FORMATS = ("ct-int4",)
 RELOADED_FORMATS = ("ct-int4", "fp8-block", "gpt-oss-mxfp4")
+# vLLM 0.26 does not reload gpt-oss's attention sinks, so that model does not survive sleep at level 2.
+SLEEPING_FORMATS = ("ct-int4", "fp8-block")
 
 # Relative to the spread of a position's logits. Two layers of bf16 leave about 1e-2 between two right engines. Each
 # rounding of activations to FP8 costs 3e-2, and the two engines round at different points.
@@ -56,7 +58,10 @@ def engines(tmp_path_factory):
         engines.start(f"{name}.stock", name, options, VLLM_PLUGINS="")
         if name in RELOADED_FORMATS:
             checkpoints.write(name, engines.folder / f"{name}-other", seed=1)
-            options = options | {"other": str(engines.folder / f"{name}-other"), "enable_sleep_mode": True}
+            options = options | {
+                "other": str(engines.folder / f"{name}-other"),
+                "enable_sleep_mode": name in SLEEPING_FORMATS,
+            }
         engines.start(name, name, options)
     engines.start("other.stock", "ct-int4-other", GRAPHS, VLLM_PLUGINS="")
     engines.start("dummy", "ct-nvfp4", GRAPHS | {"load_format": "dummy"})
@@ -93,7 +98,7 @@ def test_logits_are_stocks(engines, name):
 def test_sleep_and_reloads_keep_the_graphs_right(engines, name):
     ours = engines[name]
     assert errors(ours["other"], ours["decode"]).median() > 1
-    assert torch.equal(ours["other after sleep"], ours["other"])
+    assert name not in SLEEPING_FORMATS or torch.equal(ours["other after sleep"], ours["other"])
     assert torch.equal(ours["reloaded"], ours["decode"])
 
 

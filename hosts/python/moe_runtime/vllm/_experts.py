@@ -45,7 +45,7 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
         self._loader.create_weights(layer=layer, **arguments)
-        load_once_for_gate_and_up(layer)
+        load_once_for_gate_and_up(layer, self.scheme)
         layer.get_expert_weights = self.block.slots
         if self._share.width * self.moe.tp_size != self._share.whole:
             layer._load_w13 = functools.partial(self._load_share, layer._load_w13)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import Options
+from .. import Options, UnsupportedError
 from .._engines.parameters import release
 from .._engines.schemes import Scheme, make_valid
 
@@ -33,7 +33,7 @@ class Loading:
         return True
 
 
-def load_once_for_gate_and_up(layer: nn.Module) -> None:
+def load_once_for_gate_and_up(layer: nn.Module, scheme: Scheme) -> None:
     """Some parameters are written for the gate and again, with the same values, for up.
 
     A reload counts what is written to tell when a layer is complete, and would hand it to us before its last tensors.
@@ -41,6 +41,13 @@ def load_once_for_gate_and_up(layer: nn.Module) -> None:
     stock = weakref.WeakMethod(
         layer.weight_loader
     )  # vLLM keeps a parameter's attributes for as long as its layer lives
+    orders: dict[int, Tensor] = {}
+
+    def check_order(order: Tensor, name: str, expert: int) -> None:
+        if expert not in orders:
+            orders[expert] = order
+        elif not orders.pop(expert).equal(order):
+            raise UnsupportedError(f"{name}: expert {expert}'s gate and up differ in order, and vLLM keeps only one")
 
     def load(
         param: Tensor,
@@ -50,6 +57,8 @@ def load_once_for_gate_and_up(layer: nn.Module) -> None:
         expert_id: int,
         return_success: bool = False,
     ) -> Any:
+        if scheme.ordered and "g_idx" in weight_name:
+            check_order(loaded_weight, weight_name, expert_id)
         loader = stock()
         assert loader is not None
         return shard_id == "w3" or loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
