@@ -5,6 +5,7 @@ and 16 tokens, over 96, with CUDA graphs and temperature 1. Prefill is 4 prompts
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
@@ -83,9 +84,11 @@ def measure(llm: Any, options: argparse.Namespace) -> dict[str, Any]:
     prefills = [milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1) for _ in range(options.repeats + 1)]
     result |= {"prefill": statistics.median(prefills[1:]), "peak_bytes": llm.collective_rpc("peak_bytes")[0]}
 
+    print(result, flush=True)
+
     # Routing is counted on what the model itself has sampled, which is what the timed steps were fed.
     outputs = [request.outputs[0] for request in generate(prompts(max(options.sequences), PROMPT), SHORT, logprobs=1)]
-    assert all(math.isfinite(output.cumulative_logprob) for output in outputs), "the logits are not finite"
+    result["finite"] = all(math.isfinite(output.cumulative_logprob) for output in outputs)
     llm.collective_rpc("watch_routing")
     generate([[token for output in outputs for token in output.token_ids]], 1)
     return result | llm.collective_rpc("facts")[0]
@@ -97,12 +100,24 @@ def serve(pipe: Connection, model: str, variant: str, folder: Path, options: arg
         os.dup2(log.fileno(), stream.fileno())
     begin = time.perf_counter()
     llm = start(model, variant, folder, options)
-    pipe.send(time.perf_counter() - begin)
-    pipe.recv()
-    result = measure(llm, options)
-    assert (result["blocks"] > 0) == (variant == "ours"), f"{result['blocks']} blocks ran on moe-runtime"
-    assert result["busiest_expert"] < BUSIEST_EXPERT and result["experts_used"] > 0.95, f"narrow routing: {result}"
-    pipe.send(result)
+    try:
+        pipe.send(time.perf_counter() - begin)
+        pipe.recv()
+        pipe.send(measure(llm, options))
+        pipe.recv()  # shutting down now would disturb the next engine's timing
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # or this process would wait for the engine's as it exits
+
+
+def fault(name: str, result: dict[str, Any]) -> str | None:
+    """Why a timing does not count."""
+    if (result["blocks"] > 0) != name.endswith(".ours"):
+        return f"{result['blocks']} blocks ran on moe-runtime"
+    if not result["finite"]:
+        return "the logits are not finite"
+    if result["busiest_expert"] > BUSIEST_EXPERT or result["experts_used"] < 0.95:
+        return f"the routing is narrow: the busiest expert has {result['busiest_expert']:.1f} times its share"
+    return None
 
 
 def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -127,11 +142,17 @@ def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[st
         try:
             start_seconds = pipe.recv()
             pipe.send(None)
-            results[name] = pipe.recv() | {"start_seconds": start_seconds}
-            print(row(name, results), flush=True)
-            (options.output / f"{name}.json").write_text(json.dumps(results[name]))
+            result = pipe.recv() | {"start_seconds": start_seconds}
+            (options.output / f"{name}.json").write_text(json.dumps(result))
+            if not (why := fault(name, result)):
+                results[name] = result
+            print(f"| {name} | failed: {why} |" if why else row(name, results), flush=True)
         except (EOFError, OSError):
             print(f"| {name} | failed: see {options.output / name}.log |", flush=True)
+    for _, pipe, _ in engines:
+        with contextlib.suppress(OSError):
+            pipe.send(None)
+    for _, _, process in engines:
         process.join()
     return results
 

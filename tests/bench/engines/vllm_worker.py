@@ -8,7 +8,8 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 # Small enough that a token's embedding stays the largest part of its hidden state, which spreads the routing.
-WEIGHT_DEVIATION = 0.01
+# Attention adds much the same to every token of a sequence, which would grow from layer to layer, so it is smaller yet.
+WEIGHT_DEVIATION, ATTENTION_OUTPUT_DEVIATION = 0.01, 0.002
 INT4_DEVIATION, FP4_DEVIATION, FP8_DEVIATION = 4.0, 2.9, 64.0
 FP4_SCALE_BYTE = 127 - 8
 POOL = 1 << 24
@@ -33,13 +34,14 @@ def _fill(loader: Any, model: nn.Module, model_config: Any) -> None:
         .view(torch.uint8),
     }
     for path, module in model.named_modules():
+        deviation = ATTENTION_OUTPUT_DEVIATION if path.endswith(("o_proj", "out_proj")) else WEIGHT_DEVIATION
         for name, parameter in module.named_parameters(recurse=False):
             tensor, kind = parameter.data, type(module).__name__
             if name.endswith("weight_scale") and tensor.element_size() == 1:
                 tensor.fill_(FP4_SCALE_BYTE if tensor.dtype is torch.uint8 else 1)
             elif "weight_scale" in name:
                 codes = FP8_DEVIATION if "inv" in name else FP4_DEVIATION if "scale_2" in name else INT4_DEVIATION
-                tensor.fill_(WEIGHT_DEVIATION / codes)
+                tensor.fill_(deviation / codes)
             elif "input_scale" in name:
                 tensor.fill_(0.01)
             elif "scale" in name or "g_idx" in name or "shape" in name:
@@ -49,7 +51,7 @@ def _fill(loader: Any, model: nn.Module, model_config: Any) -> None:
             elif "Norm" in kind:
                 tensor.fill_(0 if "Gemma" in kind or "Qwen3_5" in kind else 1)  # those add 1
             else:
-                tensor.normal_(0, 1 if path.endswith(("embed_tokens", "embedding")) else WEIGHT_DEVIATION)
+                tensor.normal_(0, 1 if path.endswith(("embed_tokens", "embedding")) else deviation)
 
 
 DummyModelLoader.load_weights = _fill
