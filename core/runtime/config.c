@@ -89,6 +89,16 @@ static moe_status settle_groups(moe_router *router, const moe_layer_config *laye
     return MOE_OK;
 }
 
+static moe_status check_image_tokens(const moe_router *router, moe_error *error)
+{
+    const uint32_t count = router->num_image_tokens;
+    MOE_TRY(moe_check_range("router.num_image_tokens", count, 0, MOE_MAX_VOCAB, error));
+    if (count && !(router->flags & MOE_ROUTER_CHOICE_BIAS))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "router: image tokens need MOE_ROUTER_CHOICE_BIAS");
+    return moe_check_range("router.first_image_token", router->first_image_token, 0, count ? MOE_MAX_VOCAB - count : 0,
+                           error);
+}
+
 static moe_status settle_router(moe_settled *settled, moe_error *error)
 {
     moe_router *router = &settled->router;
@@ -103,6 +113,7 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     MOE_TRY(settle_number("router", "jitter", &router->jitter, 0, error));
     MOE_TRY(settle_number("router", "logit_scaling", &router->logit_scaling, 0, error));
     MOE_TRY(moe_check_range("router.vocab_size", router->vocab_size, 0, MOE_MAX_VOCAB, error));
+    MOE_TRY(check_image_tokens(router, error));
     if (router->scaling == 0)
         router->scaling = 1;
     if (router->logit_scaling == 0)

@@ -195,7 +195,8 @@ static uint64_t needs_of(const moe_router *router)
 {
     const int scales = router->flags & MOE_ROUTER_EXPERT_SCALES || router->logit_scaling != 1;
     return (router->scoring == MOE_SCORE_SQRT_SOFTPLUS ? MOE_NEEDS_SQRT_SOFTPLUS : 0) |
-           (router->vocab_size ? MOE_NEEDS_TOKEN_TABLE : 0) | (scales ? MOE_NEEDS_ROUTER_SCALING : 0);
+           (router->vocab_size ? MOE_NEEDS_TOKEN_TABLE : 0) | (scales ? MOE_NEEDS_ROUTER_SCALING : 0) |
+           (router->num_image_tokens ? MOE_NEEDS_IMAGE_BIAS : 0);
 }
 
 static void add_router(const cutter *c)

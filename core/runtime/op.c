@@ -149,7 +149,8 @@ static moe_need route_need(const moe_op *op, moe_role role)
     if (role == MOE_ROLE_ROUTER && route->router)
         return whole(op, route->num_experts, route->hidden_size, &op->stored.up, (flags & MOE_ROUTER_LOGIT_BIAS) != 0);
     if ((role == MOE_ROLE_CHOICE_BIAS && flags & MOE_ROUTER_CHOICE_BIAS) ||
-        (role == MOE_ROLE_EXPERT_SCALES && flags & MOE_ROUTER_EXPERT_SCALES))
+        (role == MOE_ROLE_EXPERT_SCALES && flags & MOE_ROUTER_EXPERT_SCALES) ||
+        (role == MOE_ROLE_IMAGE_BIAS && op->router.num_image_tokens))
         return whole(op, 1, route->num_experts, NULL, 0);
     if (role == MOE_ROLE_TOKEN_TABLE && op->router.vocab_size)
         return whole(op, op->router.vocab_size, route->top_k, NULL, 0);

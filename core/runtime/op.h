@@ -61,6 +61,11 @@ const char *moe_op_name(const moe_op *op);
 /* Asks an accepting backend. */
 moe_op_sizes moe_op_measure(const moe_op *op, const moe_backend *backend, uint32_t num_tokens);
 
+static inline int moe_op_reads_token_ids(const moe_op *op)
+{
+    return (op->config.needs & (MOE_NEEDS_TOKEN_TABLE | MOE_NEEDS_IMAGE_BIAS)) != 0;
+}
+
 uint32_t moe_op_slots(const moe_op *op);
 
 /* Of the table from ids to slots; 0 if the op has none. */

@@ -83,7 +83,7 @@ static moe_status check_routing(const moe_layer_config *config, const moe_run_ar
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.expert_ids is NULL, and the layer has no router");
     if (config->router->vocab_size && !args->token_ids)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args.token_ids is NULL, but this layer routes by token id");
-    if (config->router->vocab_size)
+    if (args->token_ids)
         MOE_TRY(check_array("token_ids", args->token_ids, sizeof(int32_t), error));
     return args->logits ? check_array("logits", args->logits, sizeof(float), error) : MOE_OK;
 }
@@ -210,7 +210,7 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     if (op->part.kind == MOE_PART_ROUTER) {
         args->output = normalized;
         args->logits = routes ? run->logits : NULL;
-        args->token_ids = routes && op->router.vocab_size ? run->token_ids : NULL;
+        args->token_ids = routes && moe_op_reads_token_ids(op) ? run->token_ids : NULL;
         return routes || gated || normalized;
     }
     if (normalized)

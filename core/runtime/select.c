@@ -23,6 +23,7 @@ static const char *const feature_names[] = {
     "routing by token id",
     "a router that scales its logits or each expert's weight",
     "an RMS norm of the input",
+    "a second choice bias, for image tokens",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)

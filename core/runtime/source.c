@@ -45,6 +45,7 @@ static const char *name_matrix(const moe_fetched *matrix, char *text, size_t siz
                                                      "the router's input scales",
                                                      "the router's expert scales",
                                                      "the input norm's weight",
+                                                     "the router's bias for image tokens",
                                                      "the router's token table"};
     if (matrix->role > MOE_ROLE_DOWN)
         return names[matrix->role];

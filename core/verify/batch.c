@@ -3,13 +3,19 @@
 #include <math.h>
 #include <stdlib.h>
 
+/* With image tokens, it ends one past them. */
+static uint32_t vocabulary_of(const moe_router *router)
+{
+    return router->num_image_tokens ? router->first_image_token + router->num_image_tokens + 1 : router->vocab_size;
+}
+
 batch batch_for(const moe_layer_config *config, uint32_t tokens)
 {
     batch result = {.tokens = tokens,
                     .hidden_size = config->hidden_size,
                     .top_k = config->top_k,
                     .num_experts = config->num_ids ? config->num_ids : config->num_experts,
-                    .vocab_size = config->router ? config->router->vocab_size : 0,
+                    .vocab_size = config->router ? vocabulary_of(config->router) : 0,
                     .dtype = config->dtype};
     if (config->flags & MOE_LAYER_INPUT_CODES) {
         const moe_format *format = &config->formats->up;

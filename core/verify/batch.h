@@ -29,7 +29,7 @@ typedef struct batch {
     uint32_t hidden_size;
     uint32_t top_k;
     uint32_t num_experts; /* or ids, where the config has num_ids */
-    uint32_t vocab_size;  /* 0 unless the layer routes by token id */
+    uint32_t vocab_size;  /* within which token ids are drawn; 0 if the layer reads none */
     moe_dtype dtype;
     float *input; /* values that `dtype` holds exactly */
     int32_t *ids;

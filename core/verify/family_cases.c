@@ -6,6 +6,7 @@
     ROUTER(.scoring = MOE_SCORE_SQRT_SOFTPLUS, .flags = MOE_ROUTER_NORMALIZE | (more_flags), .scaling = 1.5F,          \
            .norm_epsilon = 1e-20F, __VA_ARGS__)
 #define BY_TOKEN .router = DEEPSEEK_V4(0, .vocab_size = 50)
+#define IMAGE_TOKENS .router = DEEPSEEK_V4(MOE_ROUTER_CHOICE_BIAS, .first_image_token = 1, .num_image_tokens = 2)
 
 #define GEMMA_FLAGS (MOE_ROUTER_NORMALIZE | MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES)
 #define NORM(more_flags) .layer_flags = MOE_LAYER_NORMALIZE_INPUT | (more_flags), .input_gain = 7
@@ -32,6 +33,10 @@ void add_family_routers(case_list *list, const char *format)
     ADD("router/deepseek-v4-groups-unnormalized", .experts = 24, .top_k = 3, NARROW, FROM_HIDDEN,
         .router = ROUTER(.scoring = MOE_SCORE_SQRT_SOFTPLUS, .num_groups = 6, .top_groups = 2, .group_top = 2));
 
+    ADD("router/deepseek-v4-image-tokens", .experts = 40, .top_k = 6, NARROW, IMAGE_TOKENS, FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/deepseek-v4-image-tokens-groups", .experts = 24, .top_k = 3, NARROW, .routing = ROUTING_LOGITS,
+        .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = MOE_ROUTER_CHOICE_BIAS, .num_groups = 6,
+                         .top_groups = 2, .group_top = 2, .num_image_tokens = 1));
     ADD("router/deepseek-v4-by-token", .experts = 40, .top_k = 6, NARROW, BY_TOKEN, FROM_HIDDEN, EACH_LAUNCH);
     ADD("router/deepseek-v4-by-token-logits", .experts = 9, NARROW, BY_TOKEN, .routing = ROUTING_LOGITS);
     ADD("router/deepseek-v4-by-token-overridden", NARROW, BY_TOKEN);
@@ -81,6 +86,7 @@ static void add_layers(case_list *list, const char *format)
         .latent = MOE_INIT(moe_latent, .size = 64, .in.element = MOE_BF16, .out.element = MOE_BF16));
     ADD("family/deepseek-v4-tp2-ep2", BY_TOKEN, FROM_HIDDEN, .activation = clamped, .tp = 2, .ep = 2,
         .intermediate = 256, .shared = SHARED(256, "bf16", .activation = clamped), .weights.inner_gain = 5);
+    ADD("family/deepseek-v4-image-tokens-mutable", IMAGE_TOKENS, FROM_HIDDEN, .tokens = {2, 40}, .updates = updates);
     ADD("family/deepseek-v4-mutable-on-device", BY_TOKEN, FROM_HIDDEN, .tokens = {2, 40}, .num_ids = 6,
         .updates = updates | UPDATE_MAP, .storage = &on_device);
 }

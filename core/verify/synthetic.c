@@ -99,7 +99,7 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
         result = outline_plain(1, hidden, bf16, false);
     } else if (role == MOE_ROLE_ROUTER) {
         result = outline_plain(ids, hidden, config->router->format, config->router->flags & MOE_ROUTER_LOGIT_BIAS);
-    } else if (role == MOE_ROLE_CHOICE_BIAS) {
+    } else if (role == MOE_ROLE_CHOICE_BIAS || role == MOE_ROLE_IMAGE_BIAS) {
         result = outline_plain(1, ids, (moe_format){.element = MOE_F32}, false);
         result.deviation = 0.1F;
     } else if (holds_factors(role)) {

@@ -19,6 +19,7 @@ static const double COLUMN_NS = 0.3;
 /* What turns a token's logits into scores. */
 typedef struct scorer {
     const float *logits;
+    const float *choice_bias; /* may be NULL */
     moe_scoring scoring;
     float largest; /* these two serve the softmax */
     double total;
@@ -94,16 +95,16 @@ static void rank_experts(const cpu_op *op, const scorer *token, double *keys)
     const uint32_t group_size = experts / router->num_groups;
     const bool has_groups = router->num_groups > 1;
     double ranks[MOE_MAX_EXPERTS];
-    if (op->choice_bias || has_groups) {
+    if (token->choice_bias || has_groups) {
         for (uint32_t e = 0; e < experts; e++)
-            keys[e] = as_key(score_of(token, e) + (op->choice_bias ? op->choice_bias[e] : 0));
+            keys[e] = as_key(score_of(token, e) + (token->choice_bias ? token->choice_bias[e] : 0));
     }
     if (has_groups)
         choose_groups(router, keys, group_size, ranks);
     for (uint32_t e = 0; e < experts; e++) {
         if (has_groups && !isnan(ranks[e / group_size]))
             keys[e] = NAN;
-        else if (!op->choice_bias)
+        else if (!token->choice_bias)
             keys[e] = as_key(token->logits[e]);
     }
 }
@@ -150,7 +151,10 @@ static void route_token(const cpu_op *op, const moe_op_args *args, uint64_t inde
 {
     const moe_route_config *route = op->config->route;
     const moe_router *router = route->router;
-    const scorer token = start_scoring(router->scoring, logits, route->num_experts);
+    const bool is_image =
+        args->token_ids && (uint32_t)args->token_ids[index] - router->first_image_token < router->num_image_tokens;
+    scorer token = start_scoring(router->scoring, logits, route->num_experts);
+    token.choice_bias = is_image ? op->extras.image_bias : op->choice_bias;
     int32_t *ids = args->expert_ids + index * route->top_k;
     float *weights = args->expert_weights + index * route->top_k;
     double scores[MOE_MAX_TOP_K];

@@ -84,7 +84,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
                       MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES | MOE_NEEDS_MUTABLE |
                       MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE |
-                      MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM,
+                      MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM | MOE_NEEDS_IMAGE_BIAS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

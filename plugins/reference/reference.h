@@ -38,7 +38,7 @@ typedef struct matrix_slots {
 } matrix_slots;
 
 enum {
-    OP_MATRICES = 6 /* the most that an op has */
+    OP_MATRICES = 7 /* the most that an op has */
 };
 
 typedef struct reference_op {

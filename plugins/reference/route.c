@@ -18,7 +18,8 @@ enum {
     SHARED_GATE,
     EXPERT_SCALES,
     TOKEN_TABLE,
-    INPUT_NORM
+    INPUT_NORM,
+    IMAGE_BIAS
 };
 
 static uint64_t plan_route(const moe_op_config *config, matrix_slots matrices[OP_MATRICES])
@@ -35,6 +36,7 @@ static uint64_t plan_route(const moe_op_config *config, matrix_slots matrices[OP
     matrices[EXPERT_SCALES] = (matrix_slots){MOE_ROLE_EXPERT_SCALES, NULL, has_scales, experts, {0}};
     matrices[TOKEN_TABLE] = (matrix_slots){MOE_ROLE_TOKEN_TABLE, NULL, router.vocab_size, route->top_k, {0}};
     matrices[INPUT_NORM] = (matrix_slots){MOE_ROLE_INPUT_NORM, NULL, has_norm, route->hidden_size, {0}};
+    matrices[IMAGE_BIAS] = (matrix_slots){MOE_ROLE_IMAGE_BIAS, NULL, router.num_image_tokens != 0, experts, {0}};
     return experts * (3 * sizeof(double) + 2);
 }
 
@@ -196,8 +198,10 @@ static void route_token(const reference_op *op, const moe_op_args *args, uint64_
     const uint64_t experts = route->num_experts;
     double *doubles = args->workspace;
     uint8_t *flags = (uint8_t *)(doubles + 3 * experts);
+    const int is_image = args->token_ids && (uint32_t)args->token_ids[token] - route->router->first_image_token <
+                                                route->router->num_image_tokens;
     const ranking r = {doubles, doubles + experts, doubles + 2 * experts,
-                       flags,   flags + experts,   values_of(op, CHOICE_BIAS)};
+                       flags,   flags + experts,   values_of(op, is_image ? IMAGE_BIAS : CHOICE_BIAS)};
     const matrix router = matrix_in_slot(&op->matrices[ROUTER], 0);
     const float *rows = (const float *)router.codes;
     const double factor = norm_factor * route->router->logit_scaling;

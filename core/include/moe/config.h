@@ -71,12 +71,16 @@ typedef struct moe_router {
     float norm_min;
     float jitter;
     moe_format format; /* of the router matrix */
-    /* These two are since 1.1. */
+    /* The rest are since 1.1. */
     float logit_scaling; /* multiplies the router matrix's product, before its bias; not negative, and 0 means 1 */
     /* If it is not 0, nothing is chosen: a token's ids are the row of MOE_ROLE_TOKEN_TABLE that its entry in
      * moe_run_args.token_ids names, and their scores give the weights as usual. There may be no groups, choice bias or
      * MOE_SCORE_SPARSEMIXER. A token id outside the vocabulary gives ids of -1 and weights of 0. */
     uint32_t vocab_size;
+    /* With MOE_ROUTER_CHOICE_BIAS. Tokens whose entry in moe_run_args.token_ids lies in this range stand for images,
+     * and choose by MOE_ROLE_IMAGE_BIAS in its place. Both are 0 if there are none. */
+    uint32_t first_image_token;
+    uint32_t num_image_tokens;
 } moe_router;
 
 enum {
@@ -203,13 +207,14 @@ typedef enum moe_role {
     MOE_ROLE_LATENT_IN = 9,     /* W x H */
     MOE_ROLE_LATENT_OUT = 10,   /* H x W */
     MOE_ROLE_LINEAR = 11,       /* outputs x inputs: the one matrix of the linear op in moe/ops.h */
-    /* The rest are since 1.1. The three vectors are in f32, f16 or bf16. */
+    /* The rest are since 1.1. The vectors are in f32, f16 or bf16. */
     MOE_ROLE_ROUTER_SCALES = 12, /* 1 x H */
     MOE_ROLE_EXPERT_SCALES = 13, /* 1 x experts */
     MOE_ROLE_INPUT_NORM = 14,    /* 1 x H */
+    MOE_ROLE_IMAGE_BIAS = 15,    /* 1 x experts */
     /* vocab_size x top_k. Its codes are ids, in MOE_INT32 or MOE_INT64, and its format stays zero. An id that the
      * router does not have is an error; one that a row repeats counts twice. */
-    MOE_ROLE_TOKEN_TABLE = 15
+    MOE_ROLE_TOKEN_TABLE = 16
 } moe_role;
 
 MOE_END_DECLS

@@ -187,7 +187,8 @@ typedef struct moe_run_args {
     moe_scale_layout input_scale_layout;
     float input_global_scale; /* multiplies, in place of the stored input_scale of gate and up; 0 means 1 */
     /* Since 1.1. [tokens]: each token's number in the vocabulary. A router with a vocab_size needs them unless the run
-     * has `expert_ids`; no other reads them, so a host may pass them to every layer of a model. */
+     * has `expert_ids`. One with image tokens takes NULL to mean that all are text. No other reads them, so a host may
+     * pass them to every layer of a model. */
     const int32_t *token_ids;
 } moe_run_args;
 

@@ -44,7 +44,8 @@ enum {
     MOE_NEEDS_SQRT_SOFTPLUS = 1 << 12,  /* the scoring is MOE_SCORE_SQRT_SOFTPLUS */
     MOE_NEEDS_TOKEN_TABLE = 1 << 13,    /* the router has a vocab_size */
     MOE_NEEDS_ROUTER_SCALING = 1 << 14, /* it has MOE_ROUTER_EXPERT_SCALES, or a logit_scaling other than 1 */
-    MOE_NEEDS_INPUT_NORM = 1 << 15      /* as MOE_LAYER_NORMALIZE_INPUT defines it; there is then no shared gate */
+    MOE_NEEDS_INPUT_NORM = 1 << 15,     /* as MOE_LAYER_NORMALIZE_INPUT defines it; there is then no shared gate */
+    MOE_NEEDS_IMAGE_BIAS = 1 << 16      /* the router has image tokens */
 };
 
 enum {
@@ -71,10 +72,9 @@ typedef struct moe_experts_config {
 } moe_experts_config;
 
 /* Chooses experts, weighs the shared expert, normalizes the input, or does several of these. Its matrices are
- * MOE_ROLE_ROUTER, MOE_ROLE_CHOICE_BIAS, MOE_ROLE_EXPERT_SCALES and MOE_ROLE_TOKEN_TABLE as `router` calls for them,
- * MOE_ROLE_SHARED_WEIGHT and MOE_ROLE_INPUT_NORM. Read them with read_values, which gives the table's ids as floats,
- * all valid. MOE_ROUTER_INPUT_SCALES asks nothing of a plugin: the core has multiplied the scales into the router's
- * matrix, whose format is then f32. */
+ * MOE_ROLE_SHARED_WEIGHT, MOE_ROLE_INPUT_NORM, and those that `router` calls for. Read them with read_values, which
+ * gives a token table's ids as floats, all valid. MOE_ROUTER_INPUT_SCALES asks nothing of a plugin: the core has
+ * multiplied the scales into the router's matrix, whose format is then f32. */
 typedef struct moe_route_config {
     uint32_t struct_size;
     uint32_t hidden_size;
@@ -133,7 +133,9 @@ typedef struct moe_op_args {
     const void *input_scales;
     moe_scale_layout input_scale_layout;
     float input_global_scale;
-    const int32_t *token_ids; /* since 1.1; [tokens], of any values, if the op needs a token table and writes ids */
+    /* Since 1.1. [tokens], of any values, for a route op that writes ids. It is set with MOE_NEEDS_TOKEN_TABLE, and may
+     * be with MOE_NEEDS_IMAGE_BIAS. */
+    const int32_t *token_ids;
 } moe_op_args;
 
 enum {

@@ -11,7 +11,8 @@
 #define SMALL_HIDDEN 256
 #define SMALL_WIDTH 128
 #define SMALL_SHARED 2
-#define SMALL_VOCAB 12 /* fewer than the trial's inputs, whose numbers are their token ids, so some lie outside */
+#define SMALL_VOCAB 12       /* fewer than the trial's inputs, whose numbers are their token ids, so some lie outside */
+#define SMALL_IMAGE_TOKENS 2 /* and the first of them, so that the smallest batch has one */
 
 /* Kernels take up to this many columns a step, and have other code for what is left. A small op leaves as much. */
 #define WIDEST_STEP 128
@@ -104,6 +105,8 @@ static void shrink(small_op *small, const moe_op *real, int shrink_matrices)
     } else if (op->config.kind == MOE_OP_ROUTE) {
         op->stored.up = op->router.format;
         op->router.vocab_size = op->router.vocab_size ? SMALL_VOCAB : 0;
+        op->router.first_image_token = op->router.num_image_tokens =
+            op->router.num_image_tokens ? SMALL_IMAGE_TOKENS : 0;
         if (shrink_matrices)
             op->route.hidden_size = small_cols(SMALL_HIDDEN, op->route.hidden_size, &op->stored.up, &op->stored.up);
     } else if (op->config.kind == MOE_OP_SILU_QUANTIZE) {

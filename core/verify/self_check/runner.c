@@ -41,7 +41,7 @@ static void lay_out(moe_runner *r)
         [MOE_RUN_WEIGHTS] = pairs * sizeof(float),
         [MOE_RUN_SHARED_WEIGHTS] = op->route.shared_gate || op->experts.num_shared ? tokens * sizeof(float) : 0,
         [MOE_RUN_OUTPUT_SCALES] = fused ? moe_silu_scale_bytes(fused, op->config.max_tokens) : 0,
-        [MOE_RUN_TOKEN_IDS] = op->router.vocab_size ? tokens * sizeof(int32_t) : 0};
+        [MOE_RUN_TOKEN_IDS] = moe_op_reads_token_ids(op) ? tokens * sizeof(int32_t) : 0};
     for (int array = 0; array < MOE_NUM_RUN_ARRAYS; array++)
         r->offsets[array + 1] = r->offsets[array] + moe_round_up(bytes[array], MOE_MEMORY_ALIGNMENT);
 }

@@ -84,7 +84,7 @@ static void store_input(const trial *t, const moe_runner *r, size_t token, size_
     void *rows = moe_runner_array(r, MOE_RUN_INPUT);
     for (size_t col = 0; col < cols; col++)
         moe_store_float(r->op.config.dtype, rows, token * cols + col, t->inputs[input * cols + col]);
-    if (t->op->router.vocab_size)
+    if (moe_op_reads_token_ids(t->op))
         ((int32_t *)moe_runner_array(r, MOE_RUN_TOKEN_IDS))[token] = (int32_t)input;
 }
 

@@ -61,6 +61,12 @@ static_assert(sizeof(choice_notes) <= CHOOSE_FIXED_BYTES, "the host makes room f
 // What choice_notes.chosen has for a token that lies outside the token table.
 constexpr uint16_t no_expert = 0xffff;
 
+// What an extended kernel has found out about a token before its sums arrive.
+struct token_traits {
+    float factor; // for the router's sums
+    bool is_image;
+};
+
 // Latency is what counts, so no step takes the experts one at a time.
 template <bool Extended>
 struct chooser {
@@ -68,6 +74,7 @@ struct chooser {
     const moe_router &router;
     uint64_t token;
     const float *biases;
+    token_traits traits;
     choice_notes &notes;
     float *logits;  // [experts], as are the two below
     uint32_t *keys; // of the groups, and then of the experts
@@ -85,12 +92,12 @@ struct chooser {
         return Extended && router.scoring == MOE_SCORE_SQRT_SOFTPLUS;
     }
 
-    MOE_DEVICE void read_logits(const float *sums, float factor)
+    MOE_DEVICE void read_logits(const float *sums)
     {
 #pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x) {
             logits[e] = args.logits ? args.logits[token * args.experts + e]
-                                    : (Extended ? sums[e] * factor : sums[e]) + biases[e];
+                                    : (Extended ? sums[e] * traits.factor : sums[e]) + biases[e];
             largest = fmaxf(largest, logits[e]);
         }
         if (router.scoring == MOE_SCORE_SIGMOID || scores_by_softplus())
@@ -118,7 +125,7 @@ struct chooser {
 
     MOE_DEVICE uint32_t biased_key(uint32_t e) const
     {
-        return key_of(score(e) + biases[args.experts + e]);
+        return key_of(score(e) + (Extended && traits.is_image ? __ldg(args.image_bias + e) : biases[args.experts + e]));
     }
 
     // Of equal keys, the first is the greatest.
@@ -292,10 +299,9 @@ MOE_DEVICE void look_up_token(const choose_args &args, uint32_t token, uint8_t *
 }
 
 // `sums` are those of the router's rows and then the shared gate's. `scratch` is shared memory: CHOOSE_FIXED_BYTES, and
-// CHOOSE_BYTES_PER_EXPERT for each expert. In an extended kernel, `factor` multiplies the router's sums, and a token
-// table has been looked up already.
+// CHOOSE_BYTES_PER_EXPERT for each expert. An extended kernel has looked the token up already, if there is a table.
 template <bool Extended>
-MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, float factor,
+MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, token_traits traits,
                                  const float *biases, uint8_t *scratch)
 {
     if (args.shared_weights && threadIdx.x == blockDim.x - 1)
@@ -307,11 +313,12 @@ MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const 
                            args.router,
                            token,
                            biases,
+                           traits,
                            *reinterpret_cast<choice_notes *>(scratch),
                            reinterpret_cast<float *>(arrays),
                            arrays + args.experts,
                            reinterpret_cast<uint16_t *>(arrays + 2 * args.experts)};
-    c.read_logits(sums, factor);
+    c.read_logits(sums);
     if (!Extended || !args.token_table) {
         c.find_keys();
         c.list_candidates();

@@ -200,7 +200,8 @@ moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_
             choose.router = *r->router;
             choose.expert_scales = route->extras.expert_scales;
             choose.token_table = route->extras.token_table;
-            choose.token_ids = choose.token_table ? args->token_ids + first : NULL;
+            choose.image_bias = route->extras.image_bias;
+            choose.token_ids = args->token_ids ? args->token_ids + first : NULL;
         }
         launch_batch(route, args, first, tokens, &choose, &queue);
     }

@@ -135,13 +135,17 @@ MOE_DEVICE void prefetch_floats(const float *values, uint32_t count)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(values + i));
 }
 
-// What an extended kernel's block does for its token before it needs the sums. Returns the factor for them.
+// What an extended kernel's block does for its token before it needs the sums.
 template <typename T>
-MOE_DEVICE float prepare_token(const choose_args &args, uint32_t token, uint8_t *scratch)
+MOE_DEVICE token_traits prepare_token(const choose_args &args, uint32_t token, uint8_t *scratch)
 {
     if (args.token_table)
         look_up_token(args, token, scratch);
-    return (args.norm.input ? normalize_token<T>(args.norm, token) : 1) * args.router.logit_scaling;
+    const moe_router &router = args.router;
+    const bool is_image =
+        args.image_bias && args.token_ids &&
+        static_cast<uint32_t>(args.token_ids[token]) - router.first_image_token < router.num_image_tokens;
+    return {(args.norm.input ? normalize_token<T>(args.norm, token) : 1) * router.logit_scaling, is_image};
 }
 
 template <typename T, bool Extended>
@@ -149,8 +153,8 @@ __global__ __launch_bounds__(CHOOSE_MAX_THREADS) void choose_experts(const __gri
 {
     uint8_t *shared = dynamic_shared_memory();
     wait_and_let_next_start();
-    const float factor = Extended ? prepare_token<T>(args, blockIdx.x, shared) : 1;
-    choose_for_token<Extended>(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, factor, args.biases,
+    const token_traits traits = Extended ? prepare_token<T>(args, blockIdx.x, shared) : token_traits{};
+    choose_for_token<Extended>(args, blockIdx.x, args.sums + blockIdx.x * args.sums_stride, traits, args.biases,
                                shared);
 }
 
@@ -252,7 +256,7 @@ __global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_
         for (uint32_t split = 0; split < args.splits; split++)
             store_whole(packets_of(args, token, split) + i, {0, 0, WANTED, 0});
     }
-    const float factor = Extended ? prepare_token<T>(args.choose, token, scratch) : 1;
+    const token_traits traits = Extended ? prepare_token<T>(args.choose, token, scratch) : token_traits{};
     for (uint32_t i = threadIdx.x; i < args.row_blocks * 8; i += blockDim.x) {
         const float2 sum = receive_sums(args, token, i);
         const uint32_t row = args.logits.first_row + i / 8 * LOGITS_SMALL_ROWS + i % 8;
@@ -260,7 +264,7 @@ __global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_
         sums[row + 8] = sum.y;
     }
     __syncthreads();
-    choose_for_token<Extended>(args.choose, token, sums, factor, biases, scratch);
+    choose_for_token<Extended>(args.choose, token, sums, traits, biases, scratch);
 }
 
 template <typename T>

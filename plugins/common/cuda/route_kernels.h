@@ -65,6 +65,7 @@ typedef struct choose_args {
     /* Only the extended kernels read the rest. Each pointer may be NULL. */
     const float *expert_scales;
     const float *token_table;
+    const float *image_bias;
     const int32_t *token_ids;
     norm_args norm;
 } choose_args;

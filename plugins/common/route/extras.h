@@ -8,13 +8,15 @@
 
 /* For moe_plugin.implements. */
 #define ROUTE_EXTRA_NEEDS                                                                                              \
-    (MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE | MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM)
+    (MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE | MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM |               \
+     MOE_NEEDS_IMAGE_BIAS)
 
 /* Each is NULL if the op has none. */
 typedef struct route_extras {
     const float *expert_scales;
     const float *norm_weight; /* padded with zeros to a multiple of ROUTE_NORM_PADDING */
     const float *token_table; /* [vocab_size][top_k] */
+    const float *image_bias;
 } route_extras;
 
 enum {
@@ -24,7 +26,8 @@ enum {
 enum {
     ROUTE_EXPERT_SCALES,
     ROUTE_NORM_WEIGHT,
-    ROUTE_TOKEN_TABLE
+    ROUTE_TOKEN_TABLE,
+    ROUTE_IMAGE_BIAS
 };
 
 typedef struct route_extras_reader {
@@ -36,7 +39,8 @@ static inline moe_status route_extras_pack(const void *context, const moe_tile *
 {
     static const moe_role roles[] = {[ROUTE_EXPERT_SCALES] = MOE_ROLE_EXPERT_SCALES,
                                      [ROUTE_NORM_WEIGHT] = MOE_ROLE_INPUT_NORM,
-                                     [ROUTE_TOKEN_TABLE] = MOE_ROLE_TOKEN_TABLE};
+                                     [ROUTE_TOKEN_TABLE] = MOE_ROLE_TOKEN_TABLE,
+                                     [ROUTE_IMAGE_BIAS] = MOE_ROLE_IMAGE_BIAS};
     const route_extras_reader *reader = context;
     for (size_t i = 0; i < MOE_COUNT_OF(roles); i++) {
         if (tile->to[i])
@@ -54,7 +58,8 @@ static inline moe_packer route_extras_packer(const moe_op_config *config)
                                [ROUTE_NORM_WEIGHT] = config->needs & MOE_NEEDS_INPUT_NORM
                                                          ? moe_round_up(route->hidden_size, ROUTE_NORM_PADDING)
                                                          : 0,
-                               [ROUTE_TOKEN_TABLE] = (uint64_t)router.vocab_size * route->top_k};
+                               [ROUTE_TOKEN_TABLE] = (uint64_t)router.vocab_size * route->top_k,
+                               [ROUTE_IMAGE_BIAS] = router.num_image_tokens ? route->num_experts : 0};
     moe_packer packer = MOE_INIT(moe_packer, .tiles = 1, .pack = route_extras_pack);
     for (size_t i = 0; i < MOE_COUNT_OF(counts); i++)
         packer.arrays[i] = (moe_packed_array){counts[i] * sizeof(float), counts[i] * sizeof(float)};
@@ -81,7 +86,8 @@ static inline moe_status route_extras_load(const moe_host *host, const moe_op_co
     *(route_extras_reader *)reader = (route_extras_reader){host, router ? router->vocab_size : 0};
     packer.context = reader;
     MOE_TRY(host->load_slots(source, &packer, arrays, error));
-    *extras = (route_extras){arrays[ROUTE_EXPERT_SCALES], arrays[ROUTE_NORM_WEIGHT], arrays[ROUTE_TOKEN_TABLE]};
+    *extras = (route_extras){arrays[ROUTE_EXPERT_SCALES], arrays[ROUTE_NORM_WEIGHT], arrays[ROUTE_TOKEN_TABLE],
+                             arrays[ROUTE_IMAGE_BIAS]};
     return MOE_OK;
 }
 
