@@ -53,12 +53,13 @@ moe_packer matrix_packer(const matrix_slots *slots)
     const moe_format format = slots->format ? *slots->format : (moe_format){.element = MOE_F32};
     const uint64_t groups = moe_format_groups(&format, slots->cols);
     /* For each row; but from ORDER on, for the matrix. */
-    const uint64_t bytes[] = {[CODES] = row_bytes(&format, slots->cols),
-                              [SCALES] = groups * sizeof(float),
-                              [ZEROS] = moe_is_integer(format.element) ? groups : 0,
-                              [BIAS] = sizeof(float),
-                              [ORDER] = format.flags & MOE_FORMAT_GROUP_MAP ? slots->cols * sizeof(int32_t) : 0,
-                              [SCALARS] = sizeof(float[2])};
+    const uint64_t bytes[MOE_PACKER_ARRAYS] = {
+        [CODES] = row_bytes(&format, slots->cols),
+        [SCALES] = groups * sizeof(float),
+        [ZEROS] = moe_is_integer(format.element) ? groups : 0,
+        [BIAS] = sizeof(float),
+        [ORDER] = format.flags & MOE_FORMAT_GROUP_MAP ? slots->cols * sizeof(int32_t) : 0,
+        [SCALARS] = sizeof(float[2])};
     moe_packer packer = MOE_INIT(moe_packer, .tiles = (uint32_t)moe_ceil_div(slots->rows, TILE_ROWS), .context = slots,
                                  .pack = pack_tile);
     for (int i = 0; i < MOE_PACKER_ARRAYS && slots->rows; i++)
