@@ -11,9 +11,17 @@
 /* The handler takes this lock. That is safe, as it does so only for a fault of the thread's own reading, and nothing
  * reads a mapping while it holds the lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t forks_once = PTHREAD_ONCE_INIT;
 static moe_mapping *mappings;
-static struct sigaction hosts_action;
-static bool is_installed;
+
+/* A host may set a handler over ours at any time, and that one may end the process before it calls ours, as Python's
+ * faulthandler does. So ours is set over it in turn. Each time it is another function, which knows whom it replaced, so
+ * a fault that is passed down the chain never goes round in a circle. */
+enum {
+    MOST_LEVELS = 4
+};
+static struct sigaction hosts_actions[MOST_LEVELS];
+static size_t num_levels; /* those that may still be called */
 
 static void take_lock(void)
 {
@@ -50,58 +58,96 @@ static bool replace_with_zeros(moe_mapping *mapping)
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED;
 }
 
-static void pass_on(int number, siginfo_t *info, void *context)
+/* Does what the kernel would have done without us. */
+static void pass_on(const struct sigaction *hosts, int number, siginfo_t *info, void *context)
 {
-    if (hosts_action.sa_handler == SIG_IGN && info->si_code <= 0)
+    if (hosts->sa_handler == SIG_IGN && info->si_code <= 0)
         return;
-    if (hosts_action.sa_handler == SIG_DFL || hosts_action.sa_handler == SIG_IGN) {
-        /* What the kernel would have done without us. */
+    const bool is_fatal = hosts->sa_handler == SIG_DFL || hosts->sa_handler == SIG_IGN;
+    if (is_fatal || hosts->sa_flags & SA_RESETHAND)
         (void)signal(number, SIG_DFL);
+    if (is_fatal)
         (void)raise(number);
-    } else if (hosts_action.sa_flags & SA_SIGINFO) {
-        hosts_action.sa_sigaction(number, info, context);
-    } else {
-        hosts_action.sa_handler(number);
-    }
+    else if (hosts->sa_flags & SA_SIGINFO)
+        hosts->sa_sigaction(number, info, context);
+    else
+        hosts->sa_handler(number);
 }
 
-static void on_bus_error(int number, siginfo_t *info, void *context)
+static void on_bus_error(size_t level, int number, siginfo_t *info, void *context)
 {
     const int hosts_errno = errno;
     moe_mapping *mapping = info->si_code == BUS_ADRERR ? mapping_at(info->si_addr) : NULL;
     const bool is_mended = mapping && replace_with_zeros(mapping);
     errno = hosts_errno;
     if (!is_mended)
-        pass_on(number, info, context);
+        pass_on(&hosts_actions[level], number, info, context);
 }
 
-/* A handler that the host set over ours may call ours, so ours is never set over that one in turn. If the host has put
- * back what it had before, ours is set again. */
+#define HANDLER(level)                                                                                                 \
+    static void handler_##level(int number, siginfo_t *info, void *context)                                            \
+    {                                                                                                                  \
+        on_bus_error(level, number, info, context);                                                                    \
+    }
+HANDLER(0)
+HANDLER(1)
+HANDLER(2)
+HANDLER(3)
+static void (*const handlers[MOST_LEVELS])(int, siginfo_t *, void *) = {handler_0, handler_1, handler_2, handler_3};
+
+/* MOST_LEVELS if it is none of ours. */
+static size_t level_of(const struct sigaction *action)
+{
+    size_t level = 0;
+    while (level < MOST_LEVELS && action->sa_sigaction != handlers[level])
+        level++;
+    return level;
+}
+
 static void install_handler(void)
 {
     struct sigaction current;
-    if (sigaction(SIGBUS, NULL, &current) != 0 ||
-        (is_installed && current.sa_handler != SIG_DFL && current.sa_handler != hosts_action.sa_handler))
+    if (sigaction(SIGBUS, NULL, &current) != 0)
         return;
-    hosts_action = current;
-    const struct sigaction ours = {.sa_sigaction = on_bus_error,
+    if (level_of(&current) < MOST_LEVELS) {
+        num_levels = level_of(&current) + 1;
+        return;
+    }
+    /* A host that has put back what it had before has dropped all that lay over it. */
+    size_t level = 0;
+    while (level < num_levels && current.sa_handler != SIG_DFL && current.sa_handler != hosts_actions[level].sa_handler)
+        level++;
+    if (level == MOST_LEVELS)
+        return;
+    hosts_actions[level] = current;
+    const struct sigaction ours = {.sa_sigaction = handlers[level],
                                    .sa_mask = current.sa_mask,
-                                   .sa_flags = SA_SIGINFO | SA_ONSTACK | (current.sa_flags & SA_NODEFER)};
-    is_installed = sigaction(SIGBUS, &ours, NULL) == 0;
+                                   .sa_flags =
+                                       SA_SIGINFO | SA_ONSTACK | (current.sa_flags & (SA_NODEFER | SA_RESTART))};
+    num_levels = level + (sigaction(SIGBUS, &ours, NULL) == 0);
 }
 
 static void remove_handler(void)
 {
     struct sigaction current;
-    if (sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_bus_error)
-        is_installed = sigaction(SIGBUS, &hosts_action, NULL) != 0;
+    const size_t level = sigaction(SIGBUS, NULL, &current) == 0 ? level_of(&current) : MOST_LEVELS;
+    if (level < MOST_LEVELS && sigaction(SIGBUS, &hosts_actions[level], NULL) == 0)
+        num_levels = level;
+}
+
+void moe_guard_mappings(void)
+{
+    pthread_once(&forks_once, prepare_for_forks);
+    take_lock();
+    if (mappings)
+        install_handler();
+    release_lock();
 }
 
 /* ---- Mappings ---- */
 
 bool moe_mapping_open(moe_mapping *mapping, int file, const struct stat *facts, const char *path)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     *mapping = (moe_mapping){.path = path, .facts = *facts};
     if (facts->st_size == 0)
         return true;
@@ -110,7 +156,7 @@ bool moe_mapping_open(moe_mapping *mapping, int file, const struct stat *facts, 
         return false;
     mapping->data = data;
     mapping->bytes = (size_t)facts->st_size;
-    pthread_once(&once, prepare_for_forks);
+    pthread_once(&forks_once, prepare_for_forks);
     take_lock();
     install_handler();
     mapping->next = mappings;

@@ -29,6 +29,10 @@ bool moe_mapping_open(moe_mapping *mapping, int file, const struct stat *facts, 
 /* Accepts a mapping that is all zero. */
 void moe_mapping_close(moe_mapping *mapping);
 
+/* Call it before reading from a mapping that was opened in an earlier call, as the host may since have replaced our
+ * handler. */
+void moe_guard_mappings(void);
+
 /* Whether two results of stat describe one file with the same contents. */
 bool moe_same_contents(const struct stat *before, const struct stat *after);
 

@@ -202,6 +202,7 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
         !layer->matrices[moe_matrix_index(role, expert)].struct_size)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "layer %u of the checkpoint has no matrix of role %d for expert %u",
                         layer->index, (int)role, expert);
+    moe_guard_mappings();
     MOE_TRY(moe_mapping_confirm(layer->files[moe_matrix_index(role, expert)], error));
     return MOE_STRUCT_WRITE_ALL(moe_matrix, matrix, &layer->matrices[moe_matrix_index(role, expert)], error);
 }
@@ -220,6 +221,7 @@ static void confirm_files(const moe_model_layer *layer, moe_fault *fault)
 /* The caller holds the lock. */
 static moe_model_layer *load(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
 {
+    moe_guard_mappings();
     const moe_model_layer *described = describe(checkpoint, layer, fault);
     if (described && !checkpoint->store)
         checkpoint->store = moe_store_open(checkpoint->folder, checkpoint->weights, fault);

@@ -60,6 +60,7 @@ static moe_status copy_once(const moe_tensor_file *file, const moe_file_tensor *
         void *copy = malloc(tensor->bytes + 1);
         if (!copy)
             return moe_out_of_memory(error, "a tensor");
+        moe_guard_mappings();
         memcpy(copy, tensor->data, tensor->bytes);
         const moe_status status = moe_mapping_confirm(tensor->file, error);
         void *none = NULL;

@@ -199,14 +199,129 @@ static void the_hosts_own_faults_stay_its_own(void **state)
     assert_true(signal(SIGBUS, before) == hosts_handler);
 }
 
+static struct sigaction before_reporter;
+
+/* Like Python's faulthandler, it takes every fault for fatal. */
+static void reporter(int number)
+{
+    sigaction(number, &before_reporter, NULL);
+    raise(number);
+}
+
+static void set_reporter(void)
+{
+    sigaction(SIGBUS, &(struct sigaction){.sa_handler = reporter, .sa_flags = SA_NODEFER}, &before_reporter);
+}
+
+static void set_default(void)
+{
+    signal(SIGBUS, SIG_DFL);
+}
+
+/* The child must be done within seconds. */
+static int end_of(void (*host)(void (*)(void)), void (*argument)(void))
+{
+    const pid_t child = fork();
+    if (child == 0) {
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        alarm(20);
+        set_default();
+        host(argument);
+        _exit(0);
+    }
+    int status = 0;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    return status;
+}
+
+static void reads_a_view(void (*set_handler)(void))
+{
+    loaded_layer layer;
+    assert_int_equal(try_load(open_fresh_model(), &layer, NULL), MOE_OK);
+    set_handler();
+    const volatile uint8_t *codes = matrix_of(&layer, MOE_ROLE_UP, 1).codes.data;
+    cut_short();
+    assert_int_equal(*codes, 0);
+}
+
+static void gets_a_tensor(void (*set_handler)(void))
+{
+    moe_error error;
+    moe_tensor_file *file = NULL;
+    moe_tensor tensor = {.struct_size = sizeof tensor};
+    weights_write("model.safetensors", 1);
+    assert_int_equal(moe_tensor_file_open("model.safetensors", &file, &error), MOE_OK);
+    set_handler();
+    cut_short();
+    assert_changed(moe_tensor_file_get(file, BLOCK "experts.1.up_proj.weight", &tensor, &error), &error);
+}
+
+static void the_host_may_change_its_handler_while_a_file_is_open(void **state)
+{
+    (void)state;
+    assert_int_equal(end_of(reads_a_view, set_reporter), 0);
+    assert_int_equal(end_of(reads_a_view, set_default), 0);
+    assert_int_equal(end_of(gets_a_tensor, set_reporter), 0);
+    assert_int_equal(end_of(gets_a_tensor, set_default), 0);
+}
+
+static void returns(int number)
+{
+    (void)number;
+}
+
+/* It counts on the fault to happen again, and then to be fatal. */
+static void set_one_shot_handler(void)
+{
+    sigaction(SIGBUS, &(struct sigaction){.sa_handler = returns, .sa_flags = SA_RESETHAND}, NULL);
+}
+
+static void read_past_an_end(void)
+{
+    loaded_layer layer;
+    assert_int_equal(try_load(open_fresh_model(), &layer, NULL), MOE_OK);
+    const volatile char *own = mmap(NULL, 1, PROT_READ, MAP_PRIVATE, open("own", O_RDONLY | O_CREAT, 0600), 0);
+    _exit(*own);
+}
+
+static void faults_with_an_earlier_handler(void (*set_handler)(void))
+{
+    set_handler();
+    read_past_an_end();
+}
+
+static void faults_with_a_later_handler(void (*set_handler)(void))
+{
+    loaded_layer layer;
+    assert_int_equal(try_load(open_fresh_model(), &layer, NULL), MOE_OK);
+    set_handler();
+    read_past_an_end();
+}
+
+static void a_fatal_fault_never_goes_round_in_a_circle(void **state)
+{
+    (void)state;
+    void (*const setters[])(void) = {set_one_shot_handler, set_reporter};
+    for (size_t i = 0; i < 2 * MOE_COUNT_OF(setters); i++) {
+        const int status = end_of(i % 2 ? faults_with_a_later_handler : faults_with_an_earlier_handler, setters[i / 2]);
+        assert_true(WIFSIGNALED(status));
+        assert_int_equal(WTERMSIG(status), SIGBUS);
+    }
+}
+
 #define file_test(function) cmocka_unit_test_setup_teardown(function, scratch_enter, close_and_leave)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        file_test(a_change_before_or_after_a_load), file_test(a_change_while_a_layer_is_prepared),
-        file_test(a_mapped_file_outlives_its_name), file_test(a_shard_that_was_replaced_before_it_was_needed),
-        file_test(a_tensor_keeps_its_values),       file_test(the_hosts_own_faults_stay_its_own),
+        file_test(a_change_before_or_after_a_load),
+        file_test(a_change_while_a_layer_is_prepared),
+        file_test(a_mapped_file_outlives_its_name),
+        file_test(a_shard_that_was_replaced_before_it_was_needed),
+        file_test(a_tensor_keeps_its_values),
+        file_test(the_hosts_own_faults_stay_its_own),
+        file_test(the_host_may_change_its_handler_while_a_file_is_open),
+        file_test(a_fatal_fault_never_goes_round_in_a_circle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
