@@ -40,10 +40,9 @@ function(moe_copy_notice name header)
   file(APPEND ${MOE_LICENSE_FOLDER}/${name}.txt "${text}*/\n\n")
 endfunction()
 
-# Where there is no archive of these two, the system's shared library is used, and no package holds them.
-if(MOE_JSON_C_LIBRARY MATCHES "\\.a$")
-  moe_copy_license(json-c ${MOE_JSON_C_LIBRARY} share/doc/libjson-c-dev/copyright share/licenses/json-c*/*)
-endif()
+moe_copy_license(json-c ${MOE_JSON_C_LIBRARY} share/doc/libjson-c-dev/copyright share/licenses/json-c*/*)
+
+# Where there is no archive, the system's shared library is used, and no package holds it.
 if(MOE_PCRE2_LIBRARY MATCHES "\\.a$")
   moe_copy_license(pcre2 ${MOE_PCRE2_LIBRARY}
     share/doc/libpcre2-dev/copyright share/licenses/pcre2*/LICEN* share/doc/pcre2/LICEN*)

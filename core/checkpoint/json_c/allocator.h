@@ -1,7 +1,7 @@
 /* The library promises that a failed allocation is an error, and leaks nothing. json-c does not survive one: it
  * crashes, or drops a member or part of a text and reports success. Nor has it a hook for an allocator. So json_c.cmake
  * renames the functions that its static library calls to those below, and it never sees a failure. A shared json-c
- * cannot be changed so, and is used as it is.
+ * cannot be changed so, and the build refuses it.
  *
  * This folder can go once a parser with such a hook is packaged for every system that we build on. Jansson's hook is
  * not enough, as Jansson refuses the Infinity and NaN that Python writes into configs. */

@@ -2,9 +2,6 @@
 
 find_package(Threads REQUIRED)
 
-string(REGEX MATCH "\\.a$" static_json_c ${MOE_JSON_C_LIBRARY})
-add_compile_definitions(SHARED_JSON_C=$<NOT:$<BOOL:${static_json_c}>>)
-
 foreach(name IN ITEMS bad_input changing_files families formats labels limits names no_memory options refusals rules
                       saved_files scale spellings tensor_file tensors)
   moe_test(checkpoint_${name} ${name}.c model.c)
@@ -12,6 +9,10 @@ foreach(name IN ITEMS bad_input changing_files families formats labels limits na
 endforeach()
 target_link_libraries(test_checkpoint_spellings PRIVATE PkgConfig::COMMAND_JSON)
 target_link_libraries(test_checkpoint_no_memory PRIVATE moe_test_heap)
+
+add_test(NAME checkpoint_shared_json_c COMMAND ${CMAKE_COMMAND} -DMOE_JSON_C_INCLUDE=${MOE_JSON_C_INCLUDE}
+  -DMOE_JSON_C_LIBRARY=libjson-c.so -P ${PROJECT_SOURCE_DIR}/core/checkpoint/json_c/json_c.cmake)
+set_tests_properties(checkpoint_shared_json_c PROPERTIES PASS_REGULAR_EXPRESSION "libjson-c.a, is required")
 
 # One test compares with transformers itself. It reaches the library through the Python package, and the command.
 find_program(MOE_TEST_PYTHON python PATHS ${PROJECT_SOURCE_DIR}/.toolchains/python/python/bin NO_DEFAULT_PATH)

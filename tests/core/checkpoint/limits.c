@@ -254,8 +254,8 @@ static void too_many_files(void **state)
 static void a_tight_memory_limit_is_an_error(void **state)
 {
     (void)state;
-    if (SANITIZED || SHARED_JSON_C) {
-        print_message("skipped: neither a sanitizer nor a shared json-c can work under this limit\n");
+    if (SANITIZED) {
+        print_message("skipped: a sanitizer cannot work under this limit\n");
         skip();
     }
     list_write(TINY, "'x':[", "{'a':", "}", 190000);

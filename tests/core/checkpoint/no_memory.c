@@ -137,10 +137,6 @@ static void a_file_of_activations(void **state)
 
 int main(void)
 {
-    if (SHARED_JSON_C) {
-        puts("Skipped: this build has a shared json-c, which does not survive a failed allocation");
-        return 77;
-    }
     /* In a locale of the host's choosing, the C library would allocate more. */
     if (!heap_watch("/libmoe.so") || !heap_watch("/libc.so") || !setlocale(LC_ALL, "C.UTF-8"))
         return 1;
