@@ -10,11 +10,9 @@ if(NOT MOE_JSON_C_LIBRARY MATCHES "\\.a$")
     "Name the folder that it is installed under in CMAKE_PREFIX_PATH.")
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/rename.cmake)
 set(json_c ${CMAKE_CURRENT_BINARY_DIR}/libmoe-json-c.a)
-foreach(function IN ITEMS malloc calloc realloc strdup free)
-  list(APPEND renames --redefine-sym=${function}=moe_json_${function})
-endforeach()
-execute_process(COMMAND ${CMAKE_OBJCOPY} -p ${renames} ${MOE_JSON_C_LIBRARY} ${json_c} COMMAND_ERROR_IS_FATAL ANY)
+moe_rename_allocator(${MOE_JSON_C_LIBRARY} ${json_c})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${MOE_JSON_C_LIBRARY})
 
 target_sources(moe PRIVATE ${CMAKE_CURRENT_LIST_DIR}/allocator.c)

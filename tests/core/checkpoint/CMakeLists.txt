@@ -13,6 +13,8 @@ target_link_libraries(test_checkpoint_no_memory PRIVATE moe_test_heap)
 add_test(NAME checkpoint_shared_json_c COMMAND ${CMAKE_COMMAND} -DMOE_JSON_C_INCLUDE=${MOE_JSON_C_INCLUDE}
   -DMOE_JSON_C_LIBRARY=libjson-c.so -P ${PROJECT_SOURCE_DIR}/core/checkpoint/json_c/json_c.cmake)
 set_tests_properties(checkpoint_shared_json_c PROPERTIES PASS_REGULAR_EXPRESSION "libjson-c.a, is required")
+add_test(NAME checkpoint_old_json_c COMMAND ${CMAKE_COMMAND} -DARCHIVE=${MOE_JSON_C_LIBRARY} -DCMAKE_NM=${CMAKE_NM}
+  -DCMAKE_OBJCOPY=${CMAKE_OBJCOPY} -P ${CMAKE_CURRENT_SOURCE_DIR}/old_json_c.cmake)
 
 # One test compares with transformers itself. It reaches the library through the Python package, and the command.
 find_program(MOE_TEST_PYTHON python PATHS ${PROJECT_SOURCE_DIR}/.toolchains/python/python/bin NO_DEFAULT_PATH)
