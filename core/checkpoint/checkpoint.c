@@ -148,6 +148,47 @@ const moe_checkpoint_info *moe_checkpoint_get_info(const moe_checkpoint *checkpo
     return checkpoint ? &checkpoint->info : NULL;
 }
 
+/* ---- Locking ---- */
+
+/* A fork waits until no checkpoint is locked, or the child would inherit a lock from a thread that it does not have. */
+static pthread_rwlock_t fork_gate = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+static void close_gate(void)
+{
+    pthread_rwlock_wrlock(&fork_gate);
+}
+
+static void open_gate(void)
+{
+    pthread_rwlock_unlock(&fork_gate);
+}
+
+/* The child's thread has another id, so it cannot unlock. */
+static void renew_gate(void)
+{
+    fork_gate = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+}
+
+/* A load takes the mappings' lock inside the gate, and so must a fork. Its handlers run in reverse order, and
+ * moe_guard_mappings registers the other one. */
+__attribute__((constructor)) static void prepare_for_forks(void)
+{
+    moe_guard_mappings();
+    (void)pthread_atfork(close_gate, open_gate, renew_gate);
+}
+
+static void lock(moe_checkpoint *checkpoint)
+{
+    pthread_rwlock_rdlock(&fork_gate);
+    pthread_mutex_lock(&checkpoint->lock);
+}
+
+static void unlock(moe_checkpoint *checkpoint)
+{
+    pthread_mutex_unlock(&checkpoint->lock);
+    open_gate();
+}
+
 /* ---- Layers ---- */
 
 static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, moe_error *error)
@@ -186,9 +227,9 @@ moe_status moe_checkpoint_config(moe_checkpoint *checkpoint, uint32_t layer, moe
 {
     MOE_TRY(check_layer(checkpoint, layer, error));
     moe_fault fault = {.error = error};
-    pthread_mutex_lock(&checkpoint->lock);
+    lock(checkpoint);
     const moe_model_layer *described = describe(checkpoint, layer, &fault);
-    pthread_mutex_unlock(&checkpoint->lock);
+    unlock(checkpoint);
     if (!described)
         return fault.status;
     return MOE_STRUCT_WRITE_ALL(moe_layer_config, config, &described->architecture.config, error);
@@ -245,11 +286,11 @@ moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, uint32_t layer, moe_l
 {
     MOE_TRY(check_layer(checkpoint, layer, error));
     moe_fault fault = {.error = error};
-    pthread_mutex_lock(&checkpoint->lock);
+    lock(checkpoint);
     const locale_t hosts = moe_use_plain_locale();
     moe_model_layer *loaded = load(checkpoint, layer, &fault);
     uselocale(hosts);
-    pthread_mutex_unlock(&checkpoint->lock);
+    unlock(checkpoint);
     if (!loaded)
         return fault.status;
     const moe_weights module = MOE_INIT(moe_weights, .context = loaded, .get = get_matrix);

@@ -2,6 +2,7 @@
 #include "model.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -309,6 +310,43 @@ static void a_fatal_fault_never_goes_round_in_a_circle(void **state)
     }
 }
 
+static moe_checkpoint *busy_checkpoint;
+
+static void load_once(void)
+{
+    loaded_layer layer;
+    if (try_load(busy_checkpoint, &layer, NULL) != MOE_OK)
+        _exit(1);
+}
+
+static void *load_for_ever(void *context)
+{
+    for (;;)
+        load_once();
+    return context;
+}
+
+static void call(void (*function)(void))
+{
+    function();
+}
+
+static void forks_beside_a_loading_thread(void)
+{
+    pthread_t thread;
+    busy_checkpoint = open_fresh_model();
+    load_once();
+    assert_int_equal(pthread_create(&thread, NULL, load_for_ever, NULL), 0);
+    for (int i = 0; i < 20; i++)
+        assert_int_equal(end_of(call, load_once), 0);
+}
+
+static void a_child_inherits_no_lock_from_a_load(void **state)
+{
+    (void)state;
+    assert_int_equal(end_of(call, forks_beside_a_loading_thread), 0);
+}
+
 #define file_test(function) cmocka_unit_test_setup_teardown(function, scratch_enter, close_and_leave)
 
 int main(void)
@@ -322,6 +360,7 @@ int main(void)
         file_test(the_hosts_own_faults_stay_its_own),
         file_test(the_host_may_change_its_handler_while_a_file_is_open),
         file_test(a_fatal_fault_never_goes_round_in_a_circle),
+        file_test(a_child_inherits_no_lock_from_a_load),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
