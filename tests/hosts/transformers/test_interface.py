@@ -77,6 +77,7 @@ EDITS = {
     "data": add_through_data,
     "new data": lambda m: setattr(experts(m).down_proj, "data", experts(m).down_proj.flip(0)),
     "columns": lambda m: experts(m).down_proj.data.copy_(experts(m).down_proj.roll(8, 2)),
+    "signs": lambda m: experts(m).down_proj.data[..., 1::2].neg_(),
     "parameter": lambda m: setattr(experts(m), "down_proj", nn.Parameter(-experts(m).down_proj)),
     "inference mode": load_in_inference_mode,
     "numpy": lambda m: experts(m).down_proj.detach().numpy().fill(0.1),
@@ -84,6 +85,7 @@ EDITS = {
     "optimizer": take_a_step,
     "merge_and_unload": merge_adapter,
     "activation": lambda m: setattr(experts(m), "act_fn", nn.GELU()),
+    "forward": lambda m: setattr(experts(m).act_fn, "forward", nn.functional.gelu),
     "top_k": lambda m: setattr(m.model.layers[1].mlp.gate, "top_k", 3),
 }
 
@@ -197,6 +199,15 @@ def test_a_gradient_for_the_experts_alone_is_refused():
     experts(model).requires_grad_(True)
     with torch.enable_grad(), pytest.raises(moe.UnsupportedError, match="no backward pass"):
         model(TOKENS, labels=TOKENS).loss.backward()
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_on_the_activation_is_refused(register):
+    model, original = pair()
+    logits(model)
+    with getattr(experts(model).act_fn, register)(lambda *_: None), pytest.raises(moe.UnsupportedError, match="hook"):
+        logits(model)
+    assert_close(logits(model), logits(original))
 
 
 def test_an_unknown_activation_is_refused():

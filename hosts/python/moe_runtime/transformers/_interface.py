@@ -58,7 +58,11 @@ class _Copy:
     def run(self, input: Tensor, ids: Tensor, weights: Tensor, stacks: list[Tensor]) -> Tensor:
         experts = self.experts()
         assert experts is not None
-        settings: list[object] = [input.dtype, input.device, ids.shape[-1], getattr(experts, "act_fn", None)]
+        activation = getattr(experts, "act_fn", None)
+        fields = getattr(activation, "__dict__", {})
+        if fields.get("_forward_hooks") or fields.get("_forward_pre_hooks"):
+            raise UnsupportedError(f"{type(experts).__name__}.act_fn has a hook, but moe-runtime never calls it")
+        settings: list[object] = [input.dtype, input.device, ids.shape[-1], activation, fields.get("forward")]
         settings += [value for value in vars(experts).values() if type(value) in (int, float)]
         packing = self.packing
         if not (packing and packing.settings == settings and all(map(Watch.is_untouched, packing.watches, stacks))):

@@ -17,10 +17,13 @@ _OWN_REFERENCES = 2
 
 
 def _checksum(matrix: Tensor) -> Tensor:
-    """The sums of the rows and of the columns, of the bits as integers. Neither alone would notice a permutation."""
+    """The sums of the rows and of the columns, of the bits as integers. Neither alone would notice a permutation.
+
+    The words are narrower than the sums, since in a sum that wraps around, two changes of a sign bit would cancel.
+    """
     octets = matrix.contiguous().view(torch.uint8).view(len(matrix), -1)
-    is_aligned = octets.shape[1] % 8 == 0 and octets.storage_offset() % 8 == 0
-    words = octets.view(torch.int64 if is_aligned else torch.int16)
+    is_aligned = octets.shape[1] % 4 == 0 and octets.storage_offset() % 4 == 0
+    words = octets.view(torch.int32 if is_aligned else torch.int16).long()
     return torch.cat([words.sum(0), words.sum(1)])
 
 
