@@ -152,7 +152,10 @@ def test_load_balancing_moves_experts(name):
 
 @pytest.mark.parametrize("name", ["qwen3-next", "fp8-block", "modelopt-nvfp4", "ct-nvfp4", "ct-mxfp4", "gptq-v1"])
 def test_dummy_weights(name):
-    fixture = Fixture(name, load_format="dummy")
+    fixture = Fixture(name, load_format="dummy", load=False)
+    for parameter in fixture.module.parameters():  # the worst that uninitialized memory can hold
+        parameter.data.view(-1).view(torch.uint8).fill_(0xFE)
+    fixture.load()
     assert fixture.run().isfinite().all() and fixture.block.runs == 1
 
 

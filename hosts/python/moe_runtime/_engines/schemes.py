@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import Matrix
 
 Layout = Literal["plain", "packed", "nibbles", "gptq", "awq", "fp8", "mxfp4", "nvfp4"]
-_E8M0_NAN = 255
+_E8M0_ONE = 127
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,6 @@ def make_valid(scheme: Scheme, tensors: Mapping[str, Tensor]) -> None:
         if name.endswith("g_idx") and scheme.ordered:
             tensor.copy_(torch.arange(tensor.shape[-1], device=tensor.device) // scheme.group_size)
         elif "scale" in name and tensor.dtype is torch.uint8:
-            tensor.masked_fill_(tensor == _E8M0_NAN, 0)
+            tensor.clamp_(max=_E8M0_ONE)
         elif "scale" in name and tensor.element_size() > 1:
             tensor.abs_().clamp_(min=1e-6)
