@@ -16,9 +16,10 @@ POOL = 1 << 24
 
 
 def _tile(tensor: Tensor, pool: Tensor) -> None:
-    flat = tensor.view(-1).view(torch.uint8)
-    for part in flat.split(len(pool)):
-        part.copy_(pool[: len(part)])
+    """Each piece starts anywhere in the pool. Layers with the same weights would all push the tokens the same way."""
+    for part in tensor.view(-1).view(torch.uint8).split(POOL // 2):
+        start = int(torch.randint(POOL // 2, (), device="cpu"))
+        part.copy_(pool[start : start + len(part)])
 
 
 def _fill(loader: Any, model: nn.Module, model_config: Any) -> None:
