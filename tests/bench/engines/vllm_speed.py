@@ -138,7 +138,7 @@ def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[st
             engines.append((f"{model}.{variant}", pipe, process))
     for _, pipe, _ in engines:
         pipe.poll(None)
-    for name, pipe, process in engines:
+    for name, pipe, _ in engines:
         try:
             start_seconds = pipe.recv()
             pipe.send(None)
