@@ -402,6 +402,10 @@ static void add_linear(case_list *list)
     for (size_t i = 0; i < MOE_COUNT_OF(kernel_formats); i++) {
         const char *format = kernel_formats[i];
         ADD_LINEAR("odd-sizes", .hidden = 203, .intermediate = 141, .dtype = MOE_F16, .layer_flags = MOE_LAYER_BIAS);
+        /* A GPU has a kernel for 2 to 32 tokens, and writes whole strips of rows straight to the output. */
+        ADD_LINEAR("few-tokens", .hidden = 1352, .intermediate = 288, .tokens = {2, 8, 9, 25, 32, 33, 150});
+        ADD_LINEAR("few-tokens-f16", .hidden = 392, .intermediate = 41, .dtype = MOE_F16, .layer_flags = MOE_LAYER_BIAS,
+                   .tokens = {3, 17});
     }
     const char *format = "mxfp8";
     ADD_LINEAR("rows", .intermediate = 48, .tokens = {1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65, 255, 256, 257, 600});

@@ -66,7 +66,7 @@ void add_family_routers(case_list *list, const char *format)
         .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = GEMMA_FLAGS, .logit_scaling = 2.5F));
 
     /* More tokens than a backend routes at once. */
-    ADD("router/gemma4-by-token-many-batches", .experts = 3, .top_k = 1, .hidden = 16, .intermediate = 16, NORM(0),
+    ADD("router/gemma4-by-token-many-batches", .experts = 3, .top_k = 1, .hidden = 64, .intermediate = 64, NORM(0),
         BY_TOKEN, FROM_HIDDEN, .tokens = {16400}, .flags = CASE_LARGE);
 }
 
