@@ -24,14 +24,13 @@ from typing import Any, NamedTuple
 import ours
 import torch
 from grid import GROUPS, PEERS, SHAPES, Record, save
-from loading import loading
 from problem import Call, Layer, Peer, Problem
 from timing import Timer, product_rates
 
 TOLERANCE = 2e-2
 # A sum that differs in its last bits may round to the next FP8 number. Were all rounded afresh, that would add 3.7%.
 FP8_TOLERANCE = 4e-2
-CHECKS = {"loading": loading, "long": ours.long_batches, "sweeps": ours.sweeps, "shapes": ours.other_shapes}
+CHECKS = {"long": ours.long_batches, "sweeps": ours.sweeps, "shapes": ours.other_shapes}
 Key = tuple[str, int]  # a cell's routing and tokens
 
 

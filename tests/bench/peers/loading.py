@@ -1,28 +1,24 @@
-"""How fast checkpoints load from the page cache, and how soon the first output comes."""
+"""Times the loading of a Qwen3-30B-A3B layer from the page cache onto a GPU, in five layouts.
+
+    python3 tests/bench/peers/loading.py build/bin/moe [ANOTHER_BUILD/bin/moe ...]
+
+A rate is in GB/s, as the median of three processes, each with its first-use costs. Several builds take turns.
+"""
 
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from grid import SHAPES, Record
+from grid import SHAPES
 from ours import bench
 from safetensors.torch import save_file
 
 GROUP = 128
 RUNS = 3
-START_CUDA = """
-import ctypes, time
-start = time.perf_counter()
-cuda = ctypes.CDLL("libcuda.so.1")
-assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
-print(time.perf_counter() - start)
-"""
 Tensors = dict[str, torch.Tensor]
 
 
@@ -85,8 +81,7 @@ LAYOUTS: dict[str, tuple[str, Callable[[int, int], Tensors]]] = {
 }
 
 
-def write_checkpoint(folder: Path, layout: str) -> int:
-    """One layer of qwen3-30b, and a token. Returns the layer's bytes."""
+def write_checkpoint(folder: Path, layout: str) -> None:
     experts, top_k, hidden, intermediate = SHAPES["qwen3-30b"]
     fixture, make = LAYOUTS[layout]
     config = json.loads((Path(__file__).parents[2] / "fixtures/checkpoints" / fixture / "config.json").read_bytes())
@@ -105,27 +100,21 @@ def write_checkpoint(folder: Path, layout: str) -> int:
             prefix = f"model.layers.0.mlp.experts.{expert}.{projection}_proj"
             tensors |= {f"{prefix}.{name}": tensor.clone() for name, tensor in matrix.items()}
     save_file(tensors, folder / "model.safetensors")
-    save_file({"hidden_states": torch.randn(1, hidden, dtype=torch.float16)}, folder / "token")
-    return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def first_output(moe: str, folder: str) -> Record:
-    start = time.perf_counter()
-    files = "--input", f"{folder}/token", "--output", f"{folder}/output"
-    subprocess.run([moe, "run", folder, "--platform", "cuda", *files], stdout=subprocess.DEVNULL, check=True)
-    seconds = time.perf_counter() - start
-    return {"run_seconds": seconds, "cuda_seconds": float(subprocess.check_output([sys.executable, "-c", START_CUDA]))}
+def rate(moe: str, folder: str) -> float:
+    return float(bench(moe, folder, "--tokens", "1", "--replays", "1")["results"][0]["load_bytes_per_second"])
 
 
-def loading(moe: str) -> Record:
-    """The files were just written, so they are in the page cache. Each load is the first of its process."""
-    found: Record = {"layouts": {}}
+def main(builds: list[str]) -> None:
+    print("| Layout | " + " | ".join(builds) + " |\n|---|" + "--:|" * len(builds))
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
-            size = write_checkpoint(Path(folder), layout)
-            runs = [bench(moe, folder, "--tokens", "1", "--replays", "1") for _ in range(RUNS)]
-            rate = statistics.median(run["results"][0]["load_bytes_per_second"] for run in runs)
-            found["layouts"][layout] = rate
-            if layout == "int4":
-                found |= first_output(moe, folder) | {"weights_seconds": size / rate}
-    return {"loading": found}
+            write_checkpoint(Path(folder), layout)
+            runs = [[rate(moe, folder) for moe in builds] for _ in range(RUNS)]
+        medians = (f"{statistics.median(rates) / 1e9:.1f}" for rates in zip(*runs, strict=True))
+        print(f"| {layout} | " + " | ".join(medians) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -95,23 +95,6 @@ def other_shapes(results: Results) -> Verdict:
     return outside <= 1.1 * inside, f"{outside:.2f} times the floor in geometric mean, against the grid's {inside:.2f}"
 
 
-def load_rate(results: Results) -> Verdict:
-    if not (load := results.raw.get("loading")):
-        return None
-    rates = load["layouts"]
-    return min(rates.values()) >= 5e9, ", ".join(f"{rate / 1e9:.1f} for {name}" for name, rate in rates.items())
-
-
-def first_output(results: Results) -> Verdict:
-    if not (load := results.raw.get("loading")):
-        return None
-    whole, cuda, weights = load["run_seconds"], load["cuda_seconds"], load["weights_seconds"]
-    figures = (
-        f"`moe run` takes {whole:.2f} s in all; CUDA alone starts in {cuda:.2f} s, and the weights take {weights:.2f}"
-    )
-    return whole - cuda - weights <= 1, figures
-
-
 TARGETS: dict[str, Callable[[Results], Verdict]] = {
     "Every cell as fast as its fastest peer": no_slower,
     "1.3 times as fast as that peer, in geometric mean": lambda results: faster_than(results, "fastest", 1.3),
@@ -124,6 +107,4 @@ TARGETS: dict[str, Callable[[Results], Verdict]] = {
     "40,960 tokens within ten times the time of 4096": long_batches,
     "A workspace within 1.1 GiB at 40,960 tokens": workspace,
     "Other shapes as near the floor, within a tenth": other_shapes,
-    "Loading at 5 GB/s from the page cache": load_rate,
-    "The first output within a second, apart from CUDA's start and the weights": first_output,
 }

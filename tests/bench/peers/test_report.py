@@ -51,7 +51,7 @@ class Report(unittest.TestCase):
             "in geometric mean | met | 1.50 |",
             "2.2 times the floor | **missed** | 1 of 2 are; at worst 2.25",
             "**missed** | Steps over 20%: 2, and beyond the growth in bytes: 1; at worst 30% (to",
-            "page cache | not measured",
+            "at 40,960 tokens | not measured",
             "| `int4-g128` | `mixtral` | 120 (60.0 H) | **2000** (16000 M) |",
             "| 4-bit | Humming | 0.50 | - | 0.50 |",
             "| Failed | triton: it broke |",

@@ -89,23 +89,23 @@ class Permutation:
 
     def __init__(self, tokens: int, top_k: int, experts: int) -> None:
         self.top_k, self.experts = top_k, experts
-        self.slots = torch.arange(tokens * top_k, dtype=torch.int32).view(tokens, top_k)
+        self.pairs = torch.arange(tokens * top_k, dtype=torch.int32).view(tokens, top_k)
         self.offsets = torch.empty(experts + 1, dtype=torch.int64)
-        self.rows, self.sources, *scratch = (torch.zeros_like(self.slots) for _ in range(5))
+        self.rows, self.sources, *scratch = (torch.zeros_like(self.pairs) for _ in range(5))
         size = torch.ops._moe_C.moe_permute_sort_workspace_size(tokens * top_k, experts)
         self.scratch = torch.empty(size, dtype=torch.int8), *scratch
 
     def sort(self, ids: torch.Tensor) -> None:
-        """Sets the first row of each expert, and the row of each slot."""
+        """Sets the first row of each expert, and the row of each pair."""
         torch.ops._moe_C.moe_prepare_scatter(
-            ids, self.slots, None, self.experts, self.experts, self.offsets, self.rows, *self.scratch
+            ids, self.pairs, None, self.experts, self.experts, self.offsets, self.rows, *self.scratch
         )
 
     def gather(self, input: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """Sorts, and copies each slot's token to its row."""
+        """Sorts, and copies each pair's token to its row."""
         rows = input.new_empty(ids.numel(), input.shape[1])
         torch.ops._moe_C.moe_permute_with_scratch(
-            *(input, ids, self.slots, None, self.experts, self.experts, self.top_k),
+            *(input, ids, self.pairs, None, self.experts, self.experts, self.top_k),
             *(rows, self.offsets, self.rows, self.sources.view(-1), *self.scratch),
         )
         return rows

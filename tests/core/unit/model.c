@@ -162,9 +162,9 @@ model *new_model(moe_format format, uint32_t hidden, uint32_t width)
     for (size_t i = 0; i < (size_t)MODEL_TOKENS * hidden; i++)
         m->input[i] = random_value();
     /* Ids of -1 and of 4 are to be skipped, and some repeat. */
-    for (size_t slot = 0; slot < (size_t)MODEL_TOKENS * 2; slot++) {
-        m->ids[slot] = (int32_t)random_below(6) - 1;
-        m->routing_weights[slot] = m->ids[slot] < 0 ? NAN : 1 + random_value() / 2;
+    for (size_t pair = 0; pair < (size_t)MODEL_TOKENS * 2; pair++) {
+        m->ids[pair] = (int32_t)random_below(6) - 1;
+        m->routing_weights[pair] = m->ids[pair] < 0 ? NAN : 1 + random_value() / 2;
     }
     return m;
 }
@@ -231,9 +231,9 @@ double *expected_output(model *m)
             x[i] = m->input[token * hidden + i];
         const double *narrow = config->latent ? times(matrix_of(m, MOE_ROLE_LATENT_IN, 0), x, 1) : x;
         double *sum = config->latent ? scratch(m->latent.size * sizeof *sum) : y;
-        for (size_t slot = token * 2; slot < token * 2 + 2; slot++) {
-            if ((uint32_t)m->ids[slot] < config->num_experts)
-                add_expert(m, MOE_ROLE_GATE, (uint32_t)m->ids[slot], narrow, m->routing_weights[slot], sum);
+        for (size_t pair = token * 2; pair < token * 2 + 2; pair++) {
+            if ((uint32_t)m->ids[pair] < config->num_experts)
+                add_expert(m, MOE_ROLE_GATE, (uint32_t)m->ids[pair], narrow, m->routing_weights[pair], sum);
         }
         if (config->latent)
             memcpy(y, times(matrix_of(m, MOE_ROLE_LATENT_OUT, 0), sum, 1), hidden * sizeof *y);

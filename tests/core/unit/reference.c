@@ -115,8 +115,8 @@ static void require_routing(moe_router router, const float *logits, const float 
         run_layer(layer, &m->config,
                   (moe_run_args){.num_tokens = 1, .input = m->input, .logits = given ? logits : NULL});
         assert_memory_equal(ids, expected_ids, sizeof ids);
-        for (size_t slot = 0; expected_weights && slot < 2; slot++)
-            assert_near(weights[slot], expected_weights[slot], 1e-6);
+        for (size_t pair = 0; expected_weights && pair < 2; pair++)
+            assert_near(weights[pair], expected_weights[pair], 1e-6);
     }
 }
 

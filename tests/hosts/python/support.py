@@ -1,6 +1,7 @@
 """The fixtures' checkpoints, and the comparison that the tests share."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -8,8 +9,13 @@ from safetensors.torch import load_file
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 MANIFEST = json.loads((FIXTURES / "manifest.json").read_text())
-# Those of tests/suites/models, for a backend other than `reference`.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 1e-2}
+_HEADER = (Path(__file__).parents[3] / "core/verify/tolerance.h").read_text()
+TABLE = {name: float(value) for name, value in re.findall(r"^#define MOE_(\w+) (\S+)$", _HEADER, re.MULTILINE)}
+TOLERANCES = {
+    torch.float32: TABLE["TOLERANCE_F32_QUANTIZED_WEIGHTS"],
+    torch.bfloat16: TABLE["TOLERANCE_16_BIT"],
+    torch.float16: TABLE["TOLERANCE_16_BIT"],
+}
 
 
 def folder(name):
@@ -23,7 +29,11 @@ def example(name, dtype=torch.float32, device="cpu"):
 
 
 def assert_close(actual, expected, tolerance=None):
+    """The comparison of core/verify/tolerance.h: the whole, and then each row."""
     actual = torch.as_tensor(actual)
     assert actual.shape == expected.shape
-    error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    assert error <= (tolerance or TOLERANCES[actual.dtype])
+    tolerance = tolerance or TOLERANCES[actual.dtype]
+    errors, sizes = (actual.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
+    assert errors.norm() <= tolerance * sizes.norm()
+    least = TABLE["LEAST_ROW_SHARE"] * sizes.square().mean().sqrt()
+    assert (errors <= TABLE["ROW_ALLOWANCE"] * tolerance * sizes.maximum(least)).all()
