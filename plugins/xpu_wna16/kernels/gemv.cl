@@ -13,15 +13,15 @@ enum {
     STEP_ITEMS = XPU_STEP_COLS / XPU_ITEM_COLS
 };
 
-/* An integer is masked where it lies in its half of the word, into the mantissa of the power of two that makes it count
+/* An integer is masked where it lies in its byte, into the mantissa of the power of two that makes it count
  * in ones. Subtracting both that and the zero point costs what a conversion would, and is exact. Applied to the sums
  * instead, the zero point would cancel against a large input, and take the small ones' bits with it. */
 INLINE float dequantize(uint word, uint col, float zero)
 {
-    const uint shift = xpu_code_shift(BITS, col), power = (127 + 23 - shift % 16) << 23;
+    const uint shift = xpu_code_shift(BITS, col), power = (127 + 23 - shift % 8) << 23;
     if (!IS_INTEGER)
         return widen_pair(word, col & ~1)[col % 2];
-    return as_float((word >> (shift & 16) & CODE_MASK << shift % 16) | power) - (as_float(power) + zero);
+    return as_float((word >> (shift & 24) & CODE_MASK << shift % 8) | power) - (as_float(power) + zero);
 }
 
 /* The address of `x` is the same in all lanes, so its values are scalar operands. */
