@@ -7,7 +7,8 @@
 #include <string.h>
 
 #define EXPERTS "num_experts|num_local_experts|n_routed_experts|moe_num_experts|ffn_config.moe_num_experts"
-#define TOP_K_SPELLINGS "num_experts_per_tok|num_experts_per_token|experts_per_token|moe_topk|moe_top_k|moe_k"
+#define TOP_K_SPELLINGS                                                                                                \
+    "num_experts_per_tok|num_experts_per_token|experts_per_token|moe_topk|moe_top_k|moe_k|top_k_experts"
 #define TOP_K TOP_K_SPELLINGS "|ffn_config.moe_top_k"
 #define WIDTH "moe_intermediate_size|intermediate_size|ffn_config.ffn_hidden_size"
 #define SHARED_COUNT "n_shared_experts|num_shared_experts|moe_num_shared_experts"
@@ -65,8 +66,9 @@ static void mark_by_kind(moe_json kinds, moe_outline *outline)
     if (!moe_json_has_type(kinds, json_type_string)) {
         for (uint32_t layer = 0; layer < outline->num_layers; layer++) {
             const moe_json kind = moe_json_required(moe_json_at(kinds, layer));
-            outline->is_moe[layer] = moe_json_has_type(kind, json_type_string) ? moe_json_is(kind, "sparse|moe")
-                                                                               : moe_json_flag(kind, false);
+            outline->is_moe[layer] = moe_json_has_type(kind, json_type_string)
+                                         ? moe_json_is(kind, "sparse|moe|hash_moe")
+                                         : moe_json_flag(kind, false);
         }
         return;
     }
@@ -119,6 +121,9 @@ static uint32_t count_layers(const moe_fields *fields, moe_json kinds)
 void moe_read_outline(const moe_family *family, const moe_fields *fields, moe_outline *outline)
 {
     const moe_json experts = experts_field(fields);
+    const moe_json enabled = moe_field(fields, "enable_moe_block");
+    if (moe_has_field(fields, "enable_moe_block") && !moe_json_flag(enabled, false))
+        moe_json_refuse(enabled, "this is a dense model, with no MoE layer");
     if (experts.value && !moe_json_is_set(experts))
         moe_json_refuse(experts, "this is a dense model, with no MoE layer");
     moe_forbid_overrides(fields);
@@ -176,7 +181,8 @@ static moe_function read_function(moe_json name, moe_function fallback)
 
 static void read_activations(const moe_family *family, const moe_fields *fields, moe_architecture *layer)
 {
-    const moe_json name = moe_field(fields, "hidden_act|mlp_hidden_act|activation_function|ffn_config.ffn_act_fn.name");
+    const moe_json name =
+        moe_field(fields, "hidden_act|hidden_activation|mlp_hidden_act|activation_function|ffn_config.ffn_act_fn.name");
     const moe_json limit = moe_field(fields, "swiglu_limit");
     const bool is_gated = !moe_has_field(fields, "mlp_hidden_act");
     moe_activation activation = {.function = read_function(name, is_gated ? MOE_SILU : MOE_RELU2),
@@ -237,8 +243,10 @@ static void read_router(const moe_family *family, const moe_fields *fields, moe_
     /* transformers ignores these keys. One that asks for another router means a model that it gets wrong. */
     moe_json_expect(moe_json_get(fields->config, "scoring_func|score_func|score_function|moe_gate_act|"
                                                  "moe_router_activation_func|moe_router_activation"),
-                    router->scoring == MOE_SCORE_SIGMOID ? "sigmoid" : "softmax");
-    if (router->scoring == MOE_SCORE_SIGMOID && (router->flags & MOE_ROUTER_CHOICE_BIAS))
+                    router->scoring == MOE_SCORE_SQRT_SOFTPLUS ? "sqrtsoftplus"
+                    : router->scoring == MOE_SCORE_SIGMOID     ? "sigmoid"
+                                                               : "softmax");
+    if (router->scoring != MOE_SCORE_SOFTMAX && (router->flags & MOE_ROUTER_CHOICE_BIAS))
         moe_json_expect(moe_json_get(fields->config, "topk_method"), "noaux_tc");
 }
 

@@ -136,6 +136,42 @@ static void llada2(const moe_fields *fields, uint32_t index, moe_architecture *l
         layer->router.flags &= ~(uint32_t)MOE_ROUTER_NORMALIZE;
 }
 
+static void deepseek_v4(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    const moe_json kinds = moe_field(fields, "mlp_layer_types");
+    const moe_json normalize = moe_json_get(fields->config, "norm_topk_prob");
+    if (!moe_json_flag(normalize, true))
+        moe_json_refuse(normalize, "transformers normalizes whatever this says, and vLLM follows it");
+    moe_json_forbid(moe_json_get(fields->config, "vision_n_layers"), "image tokens, in this family,");
+    if (kinds.value ? moe_json_is(moe_json_at(kinds, index), "hash_moe")
+                    : index < moe_json_integer(moe_field(fields, "num_hash_layers"), 0, INT32_MAX, 3)) {
+        layer->router.flags &= ~(uint32_t)MOE_ROUTER_CHOICE_BIAS;
+        layer->router.vocab_size = moe_json_count(moe_field(fields, "vocab_size"), MOE_MAX_VOCAB);
+    }
+}
+
+static void deepseek_v41(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    enum {
+        IMAGE_TOKEN = 129264 /* in the family's tokenizer */
+    };
+    if (!moe_json_is_set(moe_json_get(fields->root, "vision_config")))
+        return;
+    layer->router.first_image_token =
+        (uint32_t)moe_json_integer(moe_json_get(fields->root, "image_token_id"), 0, MOE_MAX_VOCAB - 1, IMAGE_TOKEN);
+    layer->router.num_image_tokens = 1;
+}
+
+static void gemma4(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    const moe_json epsilon = moe_field(fields, "rms_norm_eps");
+    layer->config.flags |= MOE_LAYER_NORMALIZE_INPUT;
+    layer->config.input_norm_epsilon = epsilon.value ? moe_json_positive(epsilon) : 1e-6F;
+    layer->router.logit_scaling = (float)(1 / sqrt(layer->config.hidden_size));
+}
+
 /* ---- The table ---- */
 
 #define FIELDS(...) .fields = "{" #__VA_ARGS__ "}"
@@ -147,6 +183,11 @@ static void llada2(const moe_fields *fields, uint32_t index, moe_architecture *l
 #define LIKE_QWEN2 .shared = "shared_expert", .flags = MOE_FAMILY_SHARED_GATED
 #define LIKE_MIXTRAL .blocks = {"block_sparse_moe", "mlp"}, .naming = MOE_NAMING_NUMBERED
 #define LIKE_GRANITE NORMALIZED, .blocks = {"block_sparse_moe"}, .naming = MOE_NAMING_GRANITE, .router = "router.layer"
+#define LIKE_DEEPSEEK_V4 .routing = {MOE_SCORE_SQRT_SOFTPLUS, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS, 1e-20F},   \
+    .prefixes = {"layers.", "model.layers."}, .blocks = {"ffn", "mlp"}, .naming = MOE_NAMING_NUMBERED,                  \
+    .shared = "shared_experts", .flags = MOE_FAMILY_GATE_BIAS_CHOOSES | MOE_FAMILY_FP4_EXPERTS
+#define LIKE_GEMMA4 .adjust = gemma4, .blocks = {""}, .naming = MOE_NAMING_STACKED, .router = "router.proj",            \
+    .routing = {MOE_SCORE_SOFTMAX, MOE_ROUTER_NORMALIZE | MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES, 0}
 #define MAY_BE_WRAPPED .prefixes = {"model.language_model.layers.", "model.layers."}
 
 #define DEEPSEEK_V2 .adjust = deepseek_v2, .shared = "shared_experts",                                                  \
@@ -380,7 +421,26 @@ static const moe_family families[] = {
      FIELDS("num_hidden_layers": 48, "hidden_size": 5120, "intermediate_size": 8192, "hidden_act": "silu",
             "num_local_experts": 16, "num_experts_per_tok": 1, "moe_layers": null, "interleave_moe_layer_step": 1)},
 
-    /* transformers does not have these. Ling is read as vLLM reads it, and LLaDA 2 as its publisher's code does. */
+    /* DeepSeek V4 and Gemma 4 */
+    {.model_types = "deepseek_v4", LIKE_DEEPSEEK_V4, .adjust = deepseek_v4,
+     FIELDS("num_hidden_layers": 43, "hidden_size": 4096, "moe_intermediate_size|intermediate_size": 2048,
+            "hidden_act": "silu", "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 6,
+            "?n_shared_experts": 1, "routed_scaling_factor": 1.5, "swiglu_limit": 10, "mlp_bias": false,
+            "mlp_layer_types": null, "num_hash_layers": 3, "vocab_size": 129280)},
+    {.model_types = "gemma4|gemma4_text", LIKE_GEMMA4, MAY_BE_WRAPPED,
+     FIELDS("num_hidden_layers": 30, "hidden_size": 2304, "moe_intermediate_size": null, "enable_moe_block": false,
+            "hidden_activation": "gelu_pytorch_tanh", "num_experts": null, "top_k_experts": null, "rms_norm_eps": 1e-6)},
+    {.model_types = "diffusion_gemma|diffusion_gemma_text", LIKE_GEMMA4,
+     .prefixes = {"model.decoder.layers.", "model.encoder.language_model.layers."},
+     FIELDS("num_hidden_layers": 30, "hidden_size": 2304, "moe_intermediate_size": null,
+            "hidden_activation": "gelu_pytorch_tanh", "num_experts": null, "top_k_experts": null, "rms_norm_eps": 1e-6)},
+
+    /* transformers does not have these. DeepSeek V4.1 and Ling are read as vLLM reads them, and LLaDA 2 as its
+     * publisher's code does. */
+    {.model_types = "deepseek_v41|deepseek_v41_text", LIKE_DEEPSEEK_V4, .adjust = deepseek_v41,
+     FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
+            "n_routed_experts": null, "num_experts_per_tok": null, "n_shared_experts": null, "norm_topk_prob": true,
+            "routed_scaling_factor": 1, "swiglu_limit": null)},
     {.model_types = "bailing_moe", .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, .adjust = ling, .shared = "shared_experts",
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,
@@ -394,10 +454,6 @@ static const moe_family families[] = {
 };
 
 static const moe_refused_family refusals[] = {
-    {"gemma4|gemma4_text", "it normalizes the router's input, and has a scale for each expert", "enable_moe_block"},
-    {"diffusion_gemma|diffusion_gemma_text", "it normalizes the router's input, and has a scale for each expert", NULL},
-    {"deepseek_v4", "its router scores by sqrt(softplus), and its first layers route by token id", NULL},
-    {"deepseek_v41|deepseek_v41_text", "its router scores by sqrt(softplus)", NULL},
     {"kimi_k3|kimi_k31", "it has the SiTU activation, and a norm on its latent", NULL},
     {"inkling_mm_model|inkling_text", "its shared experts take part in the router's normalization", NULL},
     {"longcat_flash", "some of its experts have no weights, and pass their input on", NULL},

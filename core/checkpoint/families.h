@@ -34,7 +34,9 @@ enum {
     MOE_FAMILY_ROUTED_SILU = 1 << 5, /* hidden_act is for the shared expert alone */
     /* The block adds one bias. A token's weights sum to 1, so that is the same as each down projection adding it. */
     MOE_FAMILY_BLOCK_BIAS = 1 << 6,
-    MOE_FAMILY_ANY_TEXT_MODEL = 1 << 7 /* a wrapper whose text model is this one only if it names no other */
+    MOE_FAMILY_ANY_TEXT_MODEL = 1 << 7,    /* a wrapper whose text model is this one only if it names no other */
+    MOE_FAMILY_GATE_BIAS_CHOOSES = 1 << 8, /* the router's tensor "bias" is the choice bias, and not the logits' */
+    MOE_FAMILY_FP4_EXPERTS = 1 << 9        /* under quant_method fp8, unless expert_dtype says otherwise */
 };
 
 /* What a family's router does, unless a field says otherwise. */
@@ -55,7 +57,7 @@ typedef struct moe_family {
     void (*adjust)(const moe_fields *fields, uint32_t layer, moe_architecture *architecture);
 
     const char *prefixes[2]; /* up to the layer's number */
-    const char *blocks[2];
+    const char *blocks[2];   /* "" if the router and the experts are modules of the layer itself */
     moe_naming_kind naming;
     const char *router;
     const char *shared; /* NULL if the family has no shared expert */

@@ -16,6 +16,7 @@ typedef enum moe_reading {
 
 typedef struct moe_fields {
     moe_json config;
+    moe_json root;       /* the whole of config.json, which may be the same */
     json_object *listed; /* the family's object */
     moe_reading reading;
 } moe_fields;

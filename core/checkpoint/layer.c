@@ -141,7 +141,7 @@ moe_model_layer *moe_model_layer_describe(const moe_model *model, uint32_t index
     const moe_family *family = &model->family;
     layer->index = index;
     moe_fields fields = model->fields;
-    fields.config.fault = fault;
+    fields.config.fault = fields.root.fault = fault;
     moe_read_architecture(family, &fields, index, &layer->architecture);
     layer->schemes = moe_allocated(fault, calloc(moe_num_matrices(&layer->architecture), sizeof(const moe_scheme *)));
 

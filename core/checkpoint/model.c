@@ -31,6 +31,16 @@ static void read_type(const moe_text_model *text, moe_model *model)
         model->type[i] = (char)tolower((unsigned char)name[i]);
 }
 
+/* DeepSeek V4 has this key beside its quantization_config. */
+static moe_dtype read_expert_type(const moe_text_model *text)
+{
+    const moe_json name = moe_outermost(text, "expert_dtype");
+    if (!(text->family.flags & MOE_FAMILY_FP4_EXPERTS))
+        return MOE_DTYPE_NONE;
+    moe_json_expect(name, "fp4|fp8");
+    return moe_json_is(name, "fp8") ? MOE_FP8_E4M3 : MOE_FP4_E2M1;
+}
+
 void moe_model_read(moe_model *model, moe_json root, const char *folder)
 {
     moe_text_model text;
@@ -43,11 +53,12 @@ void moe_model_read(moe_model *model, moe_json root, const char *folder)
     const char *listed = model->family.fields;
     model->fields.listed = moe_json_read_text(listed, strlen(listed), "the table of families", root.fault).value;
     model->fields.config = text.path[text.depth - 1];
-    model->fields.config.fault = NULL;
+    model->fields.root = root;
+    model->fields.config.fault = model->fields.root.fault = NULL;
     model->dtype = read_dtype(moe_innermost(&text, "dtype|torch_dtype"));
     moe_json_forbid(moe_json_get(root, "quantization"), "MLX's formats");
     moe_quantization_read(&model->quantization, moe_outermost(&text, "quantization_config|compression_config"), folder,
-                          model->dtype);
+                          model->dtype, read_expert_type(&text));
 }
 
 void moe_model_free(moe_model *model)
@@ -62,7 +73,7 @@ static moe_fields fields_as(const moe_model *model, moe_reading reading, moe_fau
 {
     moe_fields fields = model->fields;
     fields.reading = reading;
-    fields.config.fault = fault;
+    fields.config.fault = fields.root.fault = fault;
     return fields;
 }
 

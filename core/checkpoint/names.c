@@ -27,19 +27,25 @@ bool moe_naming_has_stacks(moe_naming_kind naming)
     return namings[naming].stack != NULL;
 }
 
+static const char *before_block(const moe_place *place)
+{
+    return place->block[0] ? "." : "";
+}
+
 void moe_name_module(const moe_place *place, const char *module, char *name)
 {
-    (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.%s", place->prefix, place->layer, place->block, module);
+    (void)snprintf(name, MOE_NAME_BYTES, "%s%u%s%s.%s", place->prefix, place->layer, before_block(place), place->block,
+                   module);
 }
 
 void moe_name_expert(const moe_place *place, moe_naming_kind naming, moe_role role, uint32_t expert, char *name)
 {
     if (namings[naming].stack)
-        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s", place->prefix, place->layer, place->block,
-                       namings[naming].stack, namings[naming].projections[role]);
+        (void)snprintf(name, MOE_NAME_BYTES, "%s%u%s%s%s%s", place->prefix, place->layer, before_block(place),
+                       place->block, namings[naming].stack, namings[naming].projections[role]);
     else
-        (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s.experts.%u.%s", place->prefix, place->layer, place->block, expert,
-                       namings[naming].projections[role]);
+        (void)snprintf(name, MOE_NAME_BYTES, "%s%u%s%s.experts.%u.%s", place->prefix, place->layer, before_block(place),
+                       place->block, expert, namings[naming].projections[role]);
 }
 
 static void name_shared(const moe_place *place, moe_role projection, char *name)

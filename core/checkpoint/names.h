@@ -7,7 +7,7 @@
 
 enum {
     MOE_NUM_PROJECTIONS = MOE_ROLE_DOWN + 1,
-    MOE_NUM_ROLES = MOE_ROLE_LATENT_OUT + 1
+    MOE_NUM_ROLES = MOE_ROLE_TOKEN_TABLE + 1
 };
 
 /* Numbers a layer's matrices. The roles that have one matrix come first, and then each expert's. */

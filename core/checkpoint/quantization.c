@@ -73,7 +73,8 @@ static void fill_in(moe_json config, moe_json side)
             moe_json_add(config, &member);
 }
 
-void moe_quantization_read(moe_quantization *quantization, moe_json declared, const char *folder, moe_dtype dtype)
+void moe_quantization_read(moe_quantization *quantization, moe_json declared, const char *folder, moe_dtype dtype,
+                           moe_dtype expert_type)
 {
     moe_fault *fault = declared.fault;
     const bool is_declared = moe_json_is_set(declared);
@@ -95,7 +96,7 @@ void moe_quantization_read(moe_quantization *quantization, moe_json declared, co
                                              !side_first   ? side
                                              : is_declared ? declared
                                                            : none,
-                                             dtype};
+                                             dtype, expert_type};
         quantization->method = chosen->name;
         quantization->file = moe_allocated(fault, strdup(declaration.config.file));
         chosen->read(&quantization->rules, &declaration);

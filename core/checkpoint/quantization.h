@@ -10,8 +10,10 @@ typedef struct moe_quantization {
     moe_rules rules;
 } moe_quantization;
 
-/* `declared` is config.json's quantization_config, which may be absent: some producers write only a file beside it. */
-void moe_quantization_read(moe_quantization *quantization, moe_json declared, const char *folder, moe_dtype dtype);
+/* `declared` is config.json's quantization_config, which may be absent: some producers write only a file beside it.
+ * The two types are as in moe_declaration. */
+void moe_quantization_read(moe_quantization *quantization, moe_json declared, const char *folder, moe_dtype dtype,
+                           moe_dtype expert_type);
 void moe_quantization_free(moe_quantization *quantization);
 
 #endif

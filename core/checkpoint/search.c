@@ -90,6 +90,8 @@ moe_found_module moe_search_router(const moe_store *store, const moe_family *fam
     for (const moe_layer_name *name = names; name < names + count; name++) {
         const part first = part_at(name->name + name->rest);
         const char *block = word_of(part_after(first), routers) ? word_of(first, blocks) : NULL;
+        if (!family->blocks[0][0])
+            block = word_of(first, routers) ? "" : NULL;
         const char *last_dot = strrchr(name->name, '.');
         if (!block || !word_of(part_at(last_dot + 1), code_parts) || last_dot - name->name >= MOE_NAME_BYTES)
             continue;
@@ -175,7 +177,7 @@ static parsed_name parse_name(const moe_layer_name *name, const char *block)
     }
     part one = part_at(name->name + name->rest);
     if (end - name->name >= MOE_NAME_BYTES ||
-        (!word_of(one, (const char *const[]){block, NULL}) && !word_of(one, shared)))
+        (!word_of(one, (const char *const[]){block[0] ? block : "experts", NULL}) && !word_of(one, shared)))
         return nothing;
     for (; !is_last(one); one = part_after(one)) {
         const char *number = expert_number(one);

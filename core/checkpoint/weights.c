@@ -83,7 +83,8 @@ static moe_matrix *view_matrix(const loader *load, const moe_module *module, siz
         try_scheme(rival, *module, matrix) == MOE_OK)
         scheme = rival;
     view_as(scheme, module, matrix);
-    view_bias(module, has_bias, matrix);
+    if (index != MOE_ROLE_ROUTER || !(load->model->family.flags & MOE_FAMILY_GATE_BIAS_CHOOSES))
+        view_bias(module, has_bias, matrix);
     const moe_file_tensor *codes = moe_module_codes(module);
     load->layer->files[index] = codes ? codes->file : NULL;
 
@@ -141,7 +142,36 @@ static void view_single(const loader *load, moe_role role, uint32_t rows, uint32
     view_matrix(load, &module, role, has_bias);
 }
 
-static void view_choice_bias(const loader *load)
+static moe_module named_module(const loader *load, const char *name, uint32_t rows, uint32_t cols)
+{
+    moe_module module = load->blank;
+    module.rows = rows;
+    module.cols = cols;
+    moe_name_module(&load->place, name, module.name);
+    return module;
+}
+
+/* A tensor that is no module's weight. A `type` of MOE_DTYPE_NONE takes f32, f16 or bf16. */
+static void view_tensor(const loader *load, moe_role role, const moe_module *module, moe_dtype type)
+{
+    const moe_file_tensor *tensor = moe_store_require(module->store, module->name, module->fault);
+    moe_matrix *matrix = &load->layer->matrices[role];
+    *matrix = MOE_INIT(moe_matrix, .rows = module->rows, .cols = module->cols);
+    if (type == MOE_INT64 && tensor && tensor->type->dtype == MOE_INT32)
+        type = MOE_INT32;
+    moe_view_codes(module, tensor, type, MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
+    matrix->format.element = type == MOE_DTYPE_NONE ? matrix->codes.type : MOE_DTYPE_NONE;
+    load->layer->files[role] = tensor ? tensor->file : NULL;
+}
+
+static void view_vector(const loader *load, moe_role role, const char *name, uint32_t length)
+{
+    const moe_module module = named_module(load, name, 1, length);
+    view_tensor(load, role, &module, MOE_DTYPE_NONE);
+}
+
+/* If there is none, it is the family's usual name, which is then reported as missing. */
+static const char *choice_bias_name(const loader *load)
 {
     static const char *const names[] = {"gate.e_score_correction_bias",
                                         "e_score_correction_bias",
@@ -151,21 +181,32 @@ static void view_choice_bias(const loader *load)
                                         "expert_bias",
                                         "gate.expert_bias",
                                         "router_bias"};
-    moe_module module = load->blank;
-    module.rows = 1;
-    module.cols = load->layer->architecture.config.num_experts;
-    /* The search ends on the most common name, which is then reported as missing. */
     for (size_t i = MOE_COUNT_OF(names); i-- > 0;) {
-        moe_name_module(&load->place, names[i], module.name);
+        const moe_module module = named_module(load, names[i], 0, 0);
         if (moe_store_has(module.store, module.name))
-            break;
+            return names[i];
     }
-    const moe_file_tensor *tensor = moe_store_require(module.store, module.name, module.fault);
-    moe_matrix *matrix = &load->layer->matrices[MOE_ROLE_CHOICE_BIAS];
-    *matrix = MOE_INIT(moe_matrix, .rows = module.rows, .cols = module.cols);
-    moe_view_codes(&module, tensor, MOE_DTYPE_NONE, MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
-    matrix->format.element = matrix->codes.type;
-    load->layer->files[MOE_ROLE_CHOICE_BIAS] = tensor ? tensor->file : NULL;
+    return load->model->family.flags & MOE_FAMILY_GATE_BIAS_CHOOSES ? "gate.bias" : names[0];
+}
+
+static void view_beside_router(const loader *load)
+{
+    const moe_layer_config *config = &load->layer->architecture.config;
+    const moe_router *router = &load->layer->architecture.router;
+    if (router->flags & MOE_ROUTER_CHOICE_BIAS)
+        view_vector(load, MOE_ROLE_CHOICE_BIAS, choice_bias_name(load), config->num_experts);
+    if (router->num_image_tokens)
+        view_vector(load, MOE_ROLE_IMAGE_BIAS, "gate.bias_vl", config->num_experts);
+    if (router->flags & MOE_ROUTER_INPUT_SCALES)
+        view_vector(load, MOE_ROLE_ROUTER_SCALES, "router.scale", config->hidden_size);
+    if (router->flags & MOE_ROUTER_EXPERT_SCALES)
+        view_vector(load, MOE_ROLE_EXPERT_SCALES, "router.per_expert_scale", config->num_experts);
+    if (config->flags & MOE_LAYER_NORMALIZE_INPUT)
+        view_vector(load, MOE_ROLE_INPUT_NORM, "pre_feedforward_layernorm_2.weight", config->hidden_size);
+    if (router->vocab_size) {
+        const moe_module table = named_module(load, "gate.tid2eid", router->vocab_size, config->top_k);
+        view_tensor(load, MOE_ROLE_TOKEN_TABLE, &table, MOE_INT64);
+    }
 }
 
 static void view_shared(const loader *load)
@@ -302,8 +343,7 @@ static void view_layer(loader *load)
     moe_search_experts(load->blank.store, &load->place, parts, load->found, load->blank.fault);
     view_single(load, MOE_ROLE_ROUTER, config->num_experts, config->hidden_size,
                 parts->router.flags & MOE_ROUTER_LOGIT_BIAS);
-    if (parts->router.flags & MOE_ROUTER_CHOICE_BIAS)
-        view_choice_bias(load);
+    view_beside_router(load);
     view_experts(load);
     if (load->model->family.shared)
         view_shared(load);

@@ -191,6 +191,8 @@ static moe_layer_config timed_parts(const session *self, moe_layer_config config
     if (given(self, WITH(ROUTER)))
         return config;
     config.router = NULL;
+    config.flags &= ~(uint32_t)MOE_LAYER_NORMALIZE_INPUT;
+    config.input_norm_epsilon = 0;
     if (!given(self, WITH(SHARED))) {
         config.shared = NULL;
         if (config.latent)
@@ -236,15 +238,34 @@ static moe_status time_random_weights(bench *self, const moe_layer_config *block
     return status;
 }
 
+/* What a shape's model computes beyond a normalized softmax and SwiGLU. */
+static void add_arithmetic(shape_kind kind, moe_layer_config *block, moe_router *router, moe_shared_expert *shared)
+{
+    if (kind == SHAPE_GATED_SHARED) {
+        shared->flags = MOE_SHARED_GATED;
+    } else if (kind == SHAPE_GEMMA4) {
+        block->flags = MOE_LAYER_NORMALIZE_INPUT;
+        block->input_norm_epsilon = 1e-6F;
+        block->activation.function = MOE_GELU_TANH;
+        router->flags |= MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES;
+    } else if (kind == SHAPE_DEEPSEEK_V4) {
+        block->activation.limit = 10;
+        router->scoring = MOE_SCORE_SQRT_SOFTPLUS;
+        router->flags |= MOE_ROUTER_CHOICE_BIAS;
+    }
+    shared->activation = block->activation;
+}
+
 static moe_status time_shape(bench *self, const shape *sizes, moe_error *error)
 {
     const options *parsed = self->session->options;
-    const moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format.element = MOE_BF16);
-    const moe_shared_expert shared = MOE_INIT(moe_shared_expert, .intermediate_size = sizes->intermediate);
-    const moe_layer_config block =
+    moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format.element = MOE_BF16);
+    moe_shared_expert shared = MOE_INIT(moe_shared_expert, .intermediate_size = sizes->intermediate);
+    moe_layer_config block =
         MOE_INIT(moe_layer_config, .dtype = parsed->dtype ? parsed->dtype : MOE_BF16, .hidden_size = sizes->hidden,
                  .intermediate_size = sizes->intermediate, .num_experts = sizes->experts, .top_k = sizes->top_k,
                  .router = &router, .shared = given(self->session, WITH(SHARED)) ? &shared : NULL);
+    add_arithmetic(sizes->kind, &block, &router, &shared);
     named_format fallback = {.name = "int4-g128"};
     MOE_TRY(moe_format_from_name(fallback.name, &fallback.format, error));
     for (size_t i = 0; i < MOE_MAX(parsed->num_formats, 1); i++)
@@ -321,7 +342,8 @@ const command bench_command = {
         "Times the routed experts, given ids and weights: the median replay of a graph, with weights that are\n"
         "not in the cache. A time is reported only if the output agrees with reference. The layer is a\n"
         "MODEL's, by default its first, or else random. Lists are separated by commas.\n\n"
-        "Shapes:  qwen3-30b, mixtral, deepseek-v3-tp8, qwen3-next, gpt-oss-20b\n"
+        "Shapes:  qwen3-30b, mixtral, deepseek-v3-tp8, qwen3-next, gpt-oss-20b, qwen3.6-35b, gemma4-26b,\n"
+        "         deepseek-v4-flash\n"
         "Formats: int4-g128, int4-g32, int4-channel, int8-channel, fp8-block, mxfp8, mxfp4, nvfp4, bf16\n"
         "Tokens:  by default 1,4,16,64, and on a GPU also 256,1024,4096",
     .model = MODEL_OPTIONAL,

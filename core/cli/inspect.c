@@ -70,16 +70,19 @@ static void say_activation(const moe_layer_config *config)
 
 static void say_router(const moe_router *router)
 {
-    static const char *const scorings[] = {"softmax", "sigmoid", "sparse mixer"};
+    static const char *const scorings[] = {"softmax", "sigmoid", "sparse mixer", "sqrt-softplus"};
     char groups[48] = "";
     char scaling[48] = "";
     if (router->num_groups > 1)
         snprintf(groups, sizeof groups, ", best %u of %u groups", router->top_groups, router->num_groups);
     if (router->scaling != 0 && router->scaling != 1)
         snprintf(scaling, sizeof scaling, ", times %g", router->scaling);
-    say("  router          %s%s%s%s%s", scorings[router->scoring],
-        router->flags & MOE_ROUTER_CHOICE_BIAS ? ", with a correction bias" : "", groups,
-        router->flags & MOE_ROUTER_NORMALIZE ? ", normalized" : "", scaling);
+    say("  router          %s%s%s%s%s%s%s%s", scorings[router->scoring],
+        router->vocab_size ? ", with experts by token id" : "",
+        router->flags & MOE_ROUTER_CHOICE_BIAS ? ", with a correction bias" : "",
+        router->num_image_tokens ? " and another for images" : "", groups,
+        router->flags & MOE_ROUTER_NORMALIZE ? ", normalized" : "",
+        router->flags & MOE_ROUTER_EXPERT_SCALES ? ", with a scale for each expert" : "", scaling);
 }
 
 static void say_shared(const moe_layer_config *config, bool fused)
@@ -113,6 +116,8 @@ static void report_kind(const layer_kind *kind, const moe_plan_info *sizes, bool
         config->top_k, config->hidden_size);
     report_formats(config, object);
     say_activation(config);
+    if (config->flags & MOE_LAYER_NORMALIZE_INPUT)
+        say("  input           RMS norm, epsilon %g", config->input_norm_epsilon);
     if (config->router)
         say_router(config->router);
     if (config->latent)

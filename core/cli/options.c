@@ -49,11 +49,11 @@ static const struct {
     [OPTION_HELP] = {"help", NULL, "show this text"},
 };
 
-static const shape known_shapes[] = {{"qwen3-30b", 128, 8, 2048, 768},
-                                     {"mixtral", 8, 2, 4096, 14336},
-                                     {"deepseek-v3-tp8", 256, 8, 7168, 256},
-                                     {"qwen3-next", 512, 10, 2048, 512},
-                                     {"gpt-oss-20b", 32, 4, 2880, 2880}};
+static const shape known_shapes[] = {
+    {"qwen3-30b", 128, 8, 2048, 768, SHAPE_PLAIN},       {"mixtral", 8, 2, 4096, 14336, SHAPE_PLAIN},
+    {"deepseek-v3-tp8", 256, 8, 7168, 256, SHAPE_PLAIN}, {"qwen3-next", 512, 10, 2048, 512, SHAPE_PLAIN},
+    {"gpt-oss-20b", 32, 4, 2880, 2880, SHAPE_PLAIN},     {"qwen3.6-35b", 256, 8, 2048, 512, SHAPE_GATED_SHARED},
+    {"gemma4-26b", 128, 8, 2816, 704, SHAPE_GEMMA4},     {"deepseek-v4-flash", 256, 6, 4096, 2048, SHAPE_DEEPSEEK_V4}};
 
 static uint32_t accepted_by(const command *which)
 {
@@ -116,6 +116,7 @@ moe_status parse_shape(const char *text, shape *parsed, moe_error *error)
     sscanf(text, "%10[0-9]x%10[0-9]x%10[0-9]x%10[0-9]%n", sizes[0], sizes[1], sizes[2], sizes[3], &length);
     if (length == 0 || text[length])
         return report(error, MOE_ERROR_ARGUMENT, "\"%s\" is not EXPERTSxTOPKxHIDDENxINTERMEDIATE", text);
+    parsed->kind = SHAPE_PLAIN;
     snprintf(parsed->name, sizeof parsed->name, "%s", text);
     MOE_TRY(parse_number(sizes[0], 1, MOE_MAX_EXPERTS, &parsed->experts, error));
     MOE_TRY(parse_number(sizes[1], 1, MOE_MIN(parsed->experts, MOE_MAX_TOP_K), &parsed->top_k, error));

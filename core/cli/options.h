@@ -47,9 +47,17 @@ enum {
     MAX_LIST = 256
 };
 
+typedef enum shape_kind {
+    SHAPE_PLAIN,
+    SHAPE_GATED_SHARED,
+    SHAPE_GEMMA4,
+    SHAPE_DEEPSEEK_V4
+} shape_kind;
+
 typedef struct shape {
     char name[48];
     uint32_t experts, top_k, hidden, intermediate;
+    shape_kind kind;
 } shape;
 
 typedef struct named_format {

@@ -25,6 +25,7 @@ static moe_status take_input(const char *path, const moe_tensor_file *file, moe_
     config->dtype = tensor.dtype;
     config->max_tokens = (uint32_t)MOE_MAX(tensor.rows, 1);
     *tokens = batch_for(config, (uint32_t)tensor.rows);
+    MOE_TRY(batch_read_token_ids(tokens, config->router, file, path, error));
     tokens->input = allocate(tensor.rows * tensor.cols, sizeof *tokens->input);
     return moe_convert(MOE_F32, tokens->input, tensor.dtype, tensor.data, tensor.rows * tensor.cols, error);
 }

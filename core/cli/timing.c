@@ -240,7 +240,10 @@ static moe_status load_graph(graph *self, moe_error *error)
     const workload *load = self->load;
     uint32_t last_input = (self->num_calls - 1) * self->row_step;
     batch sizes = batch_for(load->config, last_input + self->tokens);
-    MOE_TRY(call_open(&self->memory, load->device, load->copies[0], &sizes, error));
+    batch_draw_routing(&sizes, ROUTING_HIDDEN_STATES, self->tokens); /* only token ids, if the router reads them */
+    const moe_status opened = call_open(&self->memory, load->device, load->copies[0], &sizes, error);
+    free(sizes.token_ids);
+    MOE_TRY(opened);
     call output_only = self->memory; /* filling a large workspace would take longer than timing the cell */
     output_only.args.workspace_bytes = 0;
     MOE_TRY(call_poison(&output_only, POISON_NAN, error));
@@ -275,6 +278,8 @@ static moe_status enqueue_calls(void *context, moe_error *error)
         moe_run_args args = self->memory.args;
         args.num_tokens = self->tokens;
         args.input = self->memory.input + i * self->row_step * row_bytes;
+        if (args.token_ids)
+            args.token_ids += i * self->row_step;
         if (self->ids) {
             args.expert_ids = (const int32_t *)self->ids + i * pairs;
             args.expert_weights = (const float *)self->weights + i * pairs;

@@ -229,6 +229,7 @@ static moe_status verify_layer(session *self, model_layer *layer, tally *total, 
         config->max_tokens = MOE_MAX(config->max_tokens, counts.values[i]);
     batch tokens = batch_for(config, config->max_tokens);
     batch_draw_input(&tokens, 1);
+    batch_draw_routing(&tokens, ROUTING_HIDDEN_STATES, 1);
     expectation expected = {.output = allocate((size_t)tokens.tokens * tokens.hidden_size, sizeof(float))};
     say("Layer %u (%s, %s activations) on random tokens, against reference:", layer->index,
         routed_format_text(config).text, moe_dtype_name(config->dtype));

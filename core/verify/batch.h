@@ -4,6 +4,7 @@
 
 #include "base/block_inputs.h"
 #include "basics.h"
+#include "moe/checkpoint.h"
 #include "moe/ops.h"
 
 typedef enum routing {
@@ -35,7 +36,7 @@ typedef struct batch {
     int32_t *ids;
     float *weights;
     float *logits;
-    int32_t *token_ids; /* drawn with the routing; some lie outside the vocabulary */
+    int32_t *token_ids; /* drawn with the routing */
     bool in_place;      /* a call puts the input where the output goes */
     /* If either is set, a call quantizes the input as a host would, and is loaded whole. */
     moe_block_kind codes;
@@ -57,6 +58,10 @@ batch batch_for(const moe_layer_config *config, uint32_t tokens);
 /* These allocate the arrays that they fill. */
 void batch_draw_input(batch *tokens, uint64_t seed);
 void batch_draw_routing(batch *tokens, routing kind, uint64_t seed);
+
+/* Reads the tensor "token_ids", F32 [tokens, 1], if the layer reads token ids. Only one with a table needs it. */
+moe_status batch_read_token_ids(batch *tokens, const moe_router *router, const moe_tensor_file *file, const char *path,
+                                moe_error *error);
 
 /* A view of some tokens, which is not to be freed. */
 batch batch_window(const batch *whole, uint32_t first, uint32_t count);

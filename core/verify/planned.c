@@ -118,6 +118,14 @@ static void vary_groups(batch *tokens, uint64_t state)
     }
 }
 
+/* The last of the vocabulary comes first, so that a run of one token has an output. */
+static void add_edge_token_ids(batch *tokens)
+{
+    const int32_t edges[] = {(int32_t)tokens->vocab_size - 1, 0, (int32_t)tokens->vocab_size, -1, INT32_MAX, INT32_MIN};
+    for (size_t i = 0; i < MOE_COUNT_OF(edges) && 3 * i < tokens->tokens; i++)
+        tokens->token_ids[3 * i] = edges[i];
+}
+
 batch planned_draw(const planned_case *self, uint32_t count)
 {
     const test_case *entry = self->entry;
@@ -130,6 +138,8 @@ batch planned_draw(const planned_case *self, uint32_t count)
     }
     batch_draw_input(&tokens, entry->weights.seed);
     batch_draw_routing(&tokens, entry->routing, entry->weights.seed);
+    if (tokens.token_ids)
+        add_edge_token_ids(&tokens);
     if (tokens.fp8_scales)
         vary_groups(&tokens, entry->weights.seed);
     size_t values = (size_t)count * tokens.hidden_size;

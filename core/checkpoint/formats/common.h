@@ -7,8 +7,9 @@
 /* What a model's files say of its quantization. */
 typedef struct moe_declaration {
     moe_json config;
-    moe_json other;  /* the same from another file, which may disagree; absent if there is none */
-    moe_dtype dtype; /* the model's, which some formats use for their scales */
+    moe_json other;        /* the same from another file, which may disagree; absent if there is none */
+    moe_dtype dtype;       /* the model's, which some formats use for their scales */
+    moe_dtype expert_type; /* what the rest of config.json says of an FP8 model's routed experts; 0 if nothing */
 } moe_declaration;
 
 /* Sets the rival scheme, if `json` is there and makes sense. */

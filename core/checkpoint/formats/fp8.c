@@ -56,7 +56,8 @@ void moe_read_fp8(moe_rules *rules, const moe_declaration *declared)
     const size_t exclusions = rules->count;
     rules->otherwise = rules->usual = moe_rules_scheme(rules, config, read_scheme, NULL);
     moe_add_modelopt_overlay(rules, declared, rules->usual);
-    if (moe_json_is(moe_json_get(config, EXPERT_TYPE_KEYS), "fp4|mxfp4"))
+    const moe_json expert_type = moe_json_get(config, EXPERT_TYPE_KEYS);
+    if (expert_type.value ? moe_json_is(expert_type, "fp4|mxfp4") : declared->expert_type == MOE_FP4_E2M1)
         moe_rules_add(rules, config, MOE_MATCH_NAME, "experts",
                       moe_rules_scheme(rules, config, read_mxfp4_scheme, NULL));
     /* What a label says of the experts may be left over from another export. */

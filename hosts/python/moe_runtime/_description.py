@@ -7,26 +7,27 @@ import enum
 import operator
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from ._arrays import Array, Given
 from ._errors import ArgumentError
-from ._format import BF16, F16, FLOATS, Format
+from ._format import BF16, F16, FLOATS, INT32, INT64, UNPACKED, Format
 from ._matrix import Weights, stored_of
 from ._stored import Stored
 from ._tensor import Tensor
 
 # In the order of moe_function and moe_scoring.
 Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-Scoring = Literal["softmax", "sigmoid", "sparsemixer"]
+Scoring = Literal["softmax", "sigmoid", "sparsemixer", "sqrt_softplus"]
 
 Experts = Weights | Sequence[Weights]
 """A stack, or a matrix for each expert."""
 
 # The flags of moe/config.h.
-LAYER_BIAS, _WEIGHT_ON_INPUT = 1, 2
+LAYER_BIAS, _WEIGHT_ON_INPUT, _NORMALIZE_INPUT = 1, 2, 1 << 11
 _UNGATED = 1
-_NORMALIZE, _LOGIT_BIAS, _CHOICE_BIAS = 1, 2, 4
+_NORMALIZE, _LOGIT_BIAS, _CHOICE_BIAS, _INPUT_SCALES, _EXPERT_SCALES = 1, 2, 4, 8, 16
 _SHARED_GATED, _SHARED_BIAS = 1, 2
 _LATENT_BIAS = 1
 
@@ -71,15 +72,27 @@ class Routing:
     norm_epsilon: float = 0.0
     norm_min: float = 0.0
     jitter: float = 0.0
+    logit_scaling: float = 1.0
+    first_image_token: int = 0
+    num_image_tokens: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """A router's weights. `bias` is added to the logits; `choice_bias` to the scores, but only to choose by."""
+    """A router's weights. `bias` is added to the logits; `choice_bias` to the scores, but only to choose by.
+
+    `input_scales` multiplies the router's input, and `expert_scales` the routing weights. A `token_table` of
+    [vocabulary, top_k], in int32 or int64, gives each token its experts. Image tokens choose by `image_bias`.
+    """
 
     weight: Weights
     bias: Tensor | None = None
     choice_bias: Tensor | None = None
+    _: KW_ONLY
+    input_scales: Tensor | None = None
+    expert_scales: Tensor | None = None
+    token_table: Tensor | None = None
+    image_bias: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +120,11 @@ class Role(enum.IntEnum):
     LATENT_IN = 9
     LATENT_OUT = 10
     LINEAR = 11
+    INPUT_SCALES = 12
+    EXPERT_SCALES = 13
+    INPUT_NORM = 14
+    IMAGE_BIAS = 15
+    TOKEN_TABLE = 16
 
     @property
     def label(self) -> str:
@@ -114,7 +132,8 @@ class Role(enum.IntEnum):
 
 
 EXPERT_ROLES = (Role.GATE, Role.UP, Role.DOWN)
-ROUTER_ROLES = (Role.ROUTER, Role.CHOICE_BIAS, Role.SHARED_WEIGHT)
+_VECTORS = Role.SHARED_WEIGHT, Role.CHOICE_BIAS, Role.INPUT_SCALES, Role.EXPERT_SCALES, Role.INPUT_NORM, Role.IMAGE_BIAS
+ROUTER_ROLES = (Role.ROUTER, Role.TOKEN_TABLE, *_VECTORS)
 
 Matrices = dict[Role, list[Stored]]
 """A role has one matrix or one stack, or else a matrix for each expert."""
@@ -131,12 +150,23 @@ def _single(name: str, weights: Weights, vector: bool = False) -> Stored:
 
 
 def singles(given: dict[Role, Weights | None]) -> Matrices:
-    vectors = Role.SHARED_WEIGHT, Role.CHOICE_BIAS
-    return {role: [_single(role.label, one, role in vectors)] for role, one in given.items() if one is not None}
+    return {role: [_single(role.label, one, role in _VECTORS)] for role, one in given.items() if one is not None}
+
+
+def _token_table(tensor: Tensor) -> Stored:
+    given = Given.of("token_table", tensor)
+    given.require_type(("int32", "int64"))
+    if len(given.shape) != 2:
+        raise ArgumentError(f"token_table must be [vocabulary, top_k], but has shape {list(given.shape)}")
+    codes = Array(given, INT32 if given.dtype == "int32" else INT64, UNPACKED, (None, 0, 1))
+    return Stored(None, given.shape[0], given.shape[1], Format(0), codes)
 
 
 def router_matrices(router: Router) -> Matrices:
-    matrices = singles({Role.CHOICE_BIAS: router.choice_bias})
+    matrices = singles({Role.CHOICE_BIAS: router.choice_bias, Role.IMAGE_BIAS: router.image_bias})
+    matrices |= singles({Role.INPUT_SCALES: router.input_scales, Role.EXPERT_SCALES: router.expert_scales})
+    if router.token_table is not None:
+        matrices[Role.TOKEN_TABLE] = [_token_table(router.token_table)]
     stored = _single("router", router.weight)
     if router.bias is not None:
         if stored.bias or stored.experts or stored.half is not None:
@@ -169,6 +199,7 @@ def layer_matrices(
     router: Router | None,
     shared: SharedExpert | None,
     latent: tuple[Weights, Weights] | None,
+    input_norm: Tensor | None,
 ) -> Matrices:
     matrices = {Role.UP: _experts("up", up), Role.DOWN: _experts("down", down)}
     if gate is not None:
@@ -182,6 +213,8 @@ def layer_matrices(
             raise TypeError(f"router must be a Router, not {type(router).__name__}")
         matrices |= router_matrices(router)
     if shared is not None:
+        if not isinstance(shared, SharedExpert):
+            raise TypeError(f"shared must be a SharedExpert, not {type(shared).__name__}")
         matrices[Role.SHARED_UP] = [_single("shared_up", shared.up)]
         matrices[Role.SHARED_DOWN] = [_single("shared_down", shared.down)]
         matrices |= singles({Role.SHARED_GATE: shared.gate, Role.SHARED_WEIGHT: shared.weight})
@@ -189,7 +222,7 @@ def layer_matrices(
         narrowing, widening = latent
         matrices[Role.LATENT_IN] = [_single("latent_in", narrowing)]
         matrices[Role.LATENT_OUT] = [_single("latent_out", widening)]
-    return matrices
+    return matrices | singles({Role.INPUT_NORM: input_norm})
 
 
 # ---- Configs, as plan.c reads them. There, 0 means a field's default, so a caller's own 0 is refused. ----
@@ -226,13 +259,17 @@ def _router(matrices: Matrices, routing: Routing | None) -> tuple[Any, ...] | No
             raise ArgumentError("routing is given, but there is no router")
         return None
     routing = routing or Routing()
-    if routing.scaling == 0:
-        raise ArgumentError("the routing's scaling is 0")
+    if routing.scaling == 0 or routing.logit_scaling == 0:
+        raise ArgumentError(f"the routing's {'scaling' if routing.scaling == 0 else 'logit_scaling'} is 0")
+    if (Role.IMAGE_BIAS in matrices) != (routing.num_image_tokens != 0):
+        raise ArgumentError("the router's image_bias and the routing's num_image_tokens must be given together")
     return (
         _index_in("scoring", routing.scoring, Scoring),
         (_NORMALIZE if routing.normalize else 0)
         | (_LOGIT_BIAS if _has_bias(matrices, Role.ROUTER) else 0)
-        | (_CHOICE_BIAS if Role.CHOICE_BIAS in matrices else 0),
+        | (_CHOICE_BIAS if Role.CHOICE_BIAS in matrices else 0)
+        | (_INPUT_SCALES if Role.INPUT_SCALES in matrices else 0)
+        | (_EXPERT_SCALES if Role.EXPERT_SCALES in matrices else 0),
         count("num_groups", routing.num_groups),
         count("top_groups", routing.top_groups),
         count("group_top", routing.group_top),
@@ -241,6 +278,10 @@ def _router(matrices: Matrices, routing: Routing | None) -> tuple[Any, ...] | No
         routing.norm_min,
         routing.jitter,
         matrices[Role.ROUTER][0].format,
+        routing.logit_scaling,
+        matrices[Role.TOKEN_TABLE][0].rows if Role.TOKEN_TABLE in matrices else 0,
+        count("first_image_token", routing.first_image_token),
+        count("num_image_tokens", routing.num_image_tokens),
     )
 
 
@@ -270,12 +311,17 @@ def layer_config(
     routing: Routing | None,
     shared_activation: Activation | Function | None,
     weight_on_input: bool,
+    input_norm_epsilon: float | None,
 ) -> tuple[Any, ...]:
     up = matrices[Role.UP][0]
     if shared_activation is not None and Role.SHARED_UP not in matrices:
         raise ArgumentError("shared_activation is given, but there is no shared expert")
+    if (Role.INPUT_NORM in matrices) != (input_norm_epsilon is not None):
+        raise ArgumentError("input_norm and input_norm_epsilon must be given together")
     return (
-        (LAYER_BIAS if _has_bias(matrices, *EXPERT_ROLES) else 0) | (_WEIGHT_ON_INPUT if weight_on_input else 0),
+        (LAYER_BIAS if _has_bias(matrices, *EXPERT_ROLES) else 0)
+        | (_WEIGHT_ON_INPUT if weight_on_input else 0)
+        | (_NORMALIZE_INPUT if Role.INPUT_NORM in matrices else 0),
         default_dtype(up.format),
         matrices[Role.LATENT_IN][0].cols if Role.LATENT_IN in matrices else up.cols,
         up.rows,
@@ -286,4 +332,5 @@ def layer_config(
         _router(matrices, routing),
         _shared(matrices, shared_activation or activation),
         _latent(matrices),
+        input_norm_epsilon or 0,
     )

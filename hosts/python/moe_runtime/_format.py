@@ -8,7 +8,7 @@ from . import _native
 from ._errors import ArgumentError
 
 # moe_dtype
-F32, F16, BF16, INT4, INT8, FP8, FP4, E8M0, UINT4, UINT8 = range(1, 11)
+F32, F16, BF16, INT4, INT8, FP8, FP4, E8M0, UINT4, UINT8, INT32, INT64 = range(1, 13)
 FLOATS = {"f32": F32, "f16": F16, "bf16": BF16}
 
 # moe_packing

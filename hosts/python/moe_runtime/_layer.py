@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import operator
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Final, Literal, TypeVar, Unpack
 
 from . import _native
@@ -88,6 +88,8 @@ class Layer(Prepared):
         shared_activation: Activation | Function | None = None,
         latent: tuple[Weights, Weights] | None = None,
         weight_on_input: bool = False,
+        input_norm: Tensor | None = None,
+        input_norm_epsilon: float | None = None,
         **options: Unpack[Options],
     ) -> Layer:
         """Packs the host's weights, and keeps no reference to them. Each is a Matrix or a plain tensor. Those of the
@@ -95,10 +97,13 @@ class Layer(Prepared):
 
         An expert is down @ (activation(gate @ x) * (up @ x)), or without a gate down @ activation(up @ x). `latent` is
         the projections into and out of a narrower width for the routed experts. With `weight_on_input`, a routing
-        weight multiplies its expert's input rather than its output.
+        weight multiplies its expert's input rather than its output. `input_norm` is the weight of an RMS norm that the
+        layer starts with; the router reads the norm's result without that weight.
         """
-        matrices = layer_matrices(gate, up, down, router, shared, latent)
-        config = layer_config(matrices, top_k, activation, routing, shared_activation, weight_on_input)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
+        config = layer_config(
+            matrices, top_k, activation, routing, shared_activation, weight_on_input, input_norm_epsilon
+        )
         return Layer(_native.plan_layer(config, translate(options, tp, ep)), matrices, options)
 
     @staticmethod
@@ -117,12 +122,16 @@ class Layer(Prepared):
         shared_activation: Activation | Function | None = None,
         latent: tuple[Weights, Weights] | None = None,
         weight_on_input: bool = False,
+        input_norm: Tensor | None = None,
+        input_norm_epsilon: float | None = None,
         **options: Unpack[Options],
     ) -> Plan:
         """What `from_weights` would do. It reads no weight, so `Matrix.empty` and PyTorch's meta tensors serve, and
         `device` may also be an architecture, such as "sm_90"."""
-        matrices = layer_matrices(gate, up, down, router, shared, latent)
-        config = layer_config(matrices, top_k, activation, routing, shared_activation, weight_on_input)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
+        config = layer_config(
+            matrices, top_k, activation, routing, shared_activation, weight_on_input, input_norm_epsilon
+        )
         return describe(_native.plan_layer(config, translate(options, tp, ep, probing=True)))
 
     def run(
@@ -139,11 +148,13 @@ class Layer(Prepared):
         input_scales: Tensor | None = None,
         input_scale_layout: ScaleLayout | None = None,
         input_global_scale: float | None = None,
+        token_ids: Tensor | None = None,
     ) -> _Output:
         """Fills and returns `output`, which may be `input`. Both are contiguous, [..., hidden_size], and never copied.
 
         Routing comes from `expert_ids` (int32) and `expert_weights` (f32), each [..., top_k]; or from `logits` (f32,
-        [..., num_ids or num_experts]); or else from the layer's router.
+        [..., num_ids or num_experts]); or else from the layer's router. A router with a token table needs
+        `token_ids` (int32, one for each token), and one with image tokens tells those by them.
 
         On a GPU this only queues work. With PyTorch's tensors, it uses PyTorch's current stream and allocator. Others
         run on the default stream or on the handle `stream`, and need a `workspace` of `workspace_bytes`.
@@ -153,11 +164,12 @@ class Layer(Prepared):
         """
         if output is None:
             raise TypeError("output must be a DLPack tensor, not None")
+        tensors = input, output, expert_ids, expert_weights, logits, workspace, token_ids
         if input_codes is None and input_scales is None and input_scale_layout is None and input_global_scale is None:
-            _native.run(self._native, stream, input, output, expert_ids, expert_weights, logits, workspace)
+            _native.run(self._native, stream, *tensors)
         else:
             quantized = _quantized_input(input_codes, input_scales, input_scale_layout, input_global_scale)
-            _native.run(self._native, stream, input, output, expert_ids, expert_weights, logits, workspace, *quantized)
+            _native.run(self._native, stream, *tensors, *quantized)
         return output
 
     def route(
@@ -169,9 +181,10 @@ class Layer(Prepared):
         logits: Tensor | None = None,
         stream: int | None = None,
         workspace: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> None:
         """Runs the router alone, and fills `expert_ids` and `expert_weights`. The rest is as for `run`."""
-        _native.run(self._native, stream, input, None, expert_ids, expert_weights, logits, workspace)
+        _native.run(self._native, stream, input, None, expert_ids, expert_weights, logits, workspace, token_ids)
 
     def set_expert(
         self, index: int, gate: Weights | None, up: Weights, down: Weights, *, stream: int | None = None
@@ -186,16 +199,22 @@ class Layer(Prepared):
 
     def set_router(
         self,
-        weight: Weights,
+        weight: Weights | Router | None,
         bias: Tensor | None = None,
         choice_bias: Tensor | None = None,
         *,
         shared_weight: Weights | None = None,
+        input_norm: Tensor | None = None,
         stream: int | None = None,
     ) -> None:
-        """Replaces the router's weights, and the `weight` of a gated shared expert. Give all that the layer has."""
+        """Replaces the router's weights, the `weight` of a gated shared expert, and the input norm's. Give all that the
+        layer has. The first argument is the router's matrix, a whole Router, or None if the layer has no router."""
         self._require_mutable()
-        matrices = router_matrices(Router(weight, bias, choice_bias)) | singles({Role.SHARED_WEIGHT: shared_weight})
+        matrices = singles({Role.SHARED_WEIGHT: shared_weight, Role.INPUT_NORM: input_norm})
+        if (weight is None or isinstance(weight, Router)) and not (bias is None and choice_bias is None):
+            raise ArgumentError("bias and choice_bias go with the router's matrix, and not with a Router or None")
+        if weight is not None:
+            matrices |= router_matrices(weight if isinstance(weight, Router) else Router(weight, bias, choice_bias))
         self._set(ROUTER, ROUTER_ROLES, matrices, stream)
 
     def set_weights(
@@ -207,11 +226,12 @@ class Layer(Prepared):
         router: Router | None = None,
         shared: SharedExpert | None = None,
         latent: tuple[Weights, Weights] | None = None,
+        input_norm: Tensor | None = None,
         stream: int | None = None,
     ) -> None:
         """Replaces every matrix. Give all that the layer has."""
         self._require_mutable()
-        matrices = layer_matrices(gate, up, down, router, shared, latent)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
         if (given := num_experts(matrices[Role.UP])) != self.num_experts:
             raise ArgumentError(f"up has {given} experts, but the layer has {self.num_experts}")
         self._set(ALL, Role, matrices, stream)
@@ -221,7 +241,11 @@ class Layer(Prepared):
         self._require_mutable()
         if not self.num_ids:
             raise ArgumentError("the layer has no map, since it was made with num_ids=0")
-        experts = list(to_list(map))
+        if isinstance(map, Set):
+            raise TypeError("map is a set, which has no order; it must be a sequence, a mapping or a tensor")
+        if isinstance(map, Mapping) and map.keys() != set(range(self.num_ids)):
+            raise ArgumentError(f"map's keys must be the ids 0 to {self.num_ids - 1}")
+        experts = [map[id] for id in range(self.num_ids)] if isinstance(map, Mapping) else list(to_list(map))
         if len(experts) != self.num_ids:
             raise ArgumentError(f"map has {len(experts)} ids, but the layer's num_ids is {self.num_ids}")
         for id, expert in enumerate(experts):

@@ -56,7 +56,7 @@ class Linear(Prepared):
         """Fills and returns `output`, [..., output_size], which must not overlap `input`. See `Layer.run`."""
         if output is None:
             raise TypeError("output must be a DLPack tensor, not None")
-        _native.run(self._native, stream, input, output, None, None, None, workspace)
+        _native.run(self._native, stream, input, output, None, None, None, workspace, None)
         return output
 
     def set_weights(self, weight: Weights, *, stream: int | None = None) -> None:

@@ -77,6 +77,8 @@ class Blocks:
                 f"the allocator gave {seen.dtype} {list(seen.shape)} on {seen.device}; "
                 f"it must give contiguous uint8 [{size}] on {self._device}"
             )
+        if seen.read_only:
+            raise ArgumentError("the allocator gave a read-only tensor")
         return tensor, seen
 
     def allocate(self, allocator: Allocator, size: int) -> int:

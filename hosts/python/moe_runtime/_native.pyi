@@ -31,10 +31,10 @@ def open_checkpoint(
 def format_from_name(name: str, /) -> tuple[int, int, int, int, int]: ...
 def describe_format(format: tuple[int, ...], /) -> str: ...
 
-# owner, address, device, dtype, shape, strides in bytes
+# owner, address, device, dtype, shape, strides in bytes, read-only
 def view(
     name: str, tensor: object, stream: int, /
-) -> tuple[object, int, str, str, tuple[int, ...], tuple[int, ...]]: ...
+) -> tuple[object, int, str, str, tuple[int, ...], tuple[int, ...], bool]: ...
 def plan_checkpoint(
     checkpoint: Checkpoint, layer: int, half: int, with_weights: bool, options: _Options, /
 ) -> _Planned: ...
@@ -67,6 +67,7 @@ def run(
     expert_weights: object,
     logits: object,
     workspace: object,
+    token_ids: object,
     /,
     *quantized: object,  # nothing, or the codes, the scales, their layout and the global scale
 ) -> None: ...

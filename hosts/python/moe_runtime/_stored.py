@@ -32,7 +32,7 @@ from ._format import (
 
 # MOE_MATRIX_*
 ZEROS_MINUS_ONE, _ON_DEVICE = 1, 2
-_MAX_EXPERTS, _MAX_WIDTH = 4096, 262144
+_MAX_EXPERTS, _MAX_WIDTH, _MAX_VOCAB = 4096, 262144, 16777216
 _SCALE_TYPES = FLOATS | {"fp8_e4m3": FP8, "e8m0": E8M0, "uint8": E8M0}
 
 
@@ -61,7 +61,8 @@ class Stored:
 
     def __post_init__(self) -> None:
         experts = 1 if self.experts is None else self.experts
-        if not (0 < experts <= _MAX_EXPERTS and 0 < self.rows <= 2 * _MAX_WIDTH and 0 < self.cols <= _MAX_WIDTH):
+        most_rows = 2 * _MAX_WIDTH if self.format.element else _MAX_VOCAB  # a token table has no format
+        if not (0 < experts <= _MAX_EXPERTS and 0 < self.rows <= most_rows and 0 < self.cols <= _MAX_WIDTH):
             raise ArgumentError(
                 f"the weights have shape {list(self.shape)}; no size may be 0, and the most is {_MAX_EXPERTS} experts "
                 f"and a width of {_MAX_WIDTH}"

@@ -22,6 +22,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes."""
+    read_only: bool = False
 
 
 _TORCH_TYPES = {

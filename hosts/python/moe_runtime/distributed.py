@@ -65,8 +65,8 @@ class AllReduceMoE(torch.nn.Module):
         self._group = group
         self.shard = MoE(checkpoint.load(layer, tp=tp, ep=ep, **options))
 
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = self.shard(input.detach())
+    def forward(self, input: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        output: Tensor = self.shard(input.detach(), token_ids=token_ids)
         dist.all_reduce(output, group=self._group)
         return _tied(output, input)
 
@@ -94,7 +94,8 @@ class AllToAllMoE(torch.nn.Module):
         each, extra = divmod(self.shard.layer.num_experts, self._size)
         ids = ids.long()
         owners = torch.maximum(ids // (each + 1), (ids - extra) // each) if each else ids
-        return ids.new_zeros(self._size, len(ids), dtype=torch.bool).scatter_(0, owners.T, True)
+        # A token outside a token table has only ids of -1, which the first rank skips.
+        return ids.new_zeros(self._size, len(ids), dtype=torch.bool).scatter_(0, owners.clamp(min=0).T, True)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty(sum(received), rows.shape[1])
@@ -102,12 +103,14 @@ class AllToAllMoE(torch.nn.Module):
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, token_ids: Tensor | None = None) -> Tensor:
         top_k = self.shard.layer.top_k
         tokens = input.detach().reshape(-1, input.shape[-1]).contiguous()
         ids = tokens.new_empty(len(tokens), top_k, dtype=torch.int32)
         weights = torch.empty_like(ids, dtype=torch.float32)
-        self._home.layer.route(tokens, ids, weights)
+        self._home.layer.route(
+            tokens, ids, weights, token_ids=None if token_ids is None else token_ids.int().contiguous()
+        )
         local: Tensor = self._home(tokens, ids, weights)
 
         goes = self._destinations(ids)

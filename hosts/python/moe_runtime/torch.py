@@ -31,7 +31,14 @@ def _find(handle: int, kind: type[_Kind]) -> _Kind:
     return layer
 
 
-def _run(layer: Layer, input: Tensor, ids: Tensor | None, weights: Tensor | None, logits: Tensor | None) -> Tensor:
+def _run(
+    layer: Layer,
+    input: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    logits: Tensor | None,
+    token_ids: Tensor | None,
+) -> Tensor:
     input = input.contiguous()
     output = torch.empty_like(input)
     # PyTorch's routers give int64 ids, and weights or logits in the model's type.
@@ -41,7 +48,9 @@ def _run(layer: Layer, input: Tensor, ids: Tensor | None, weights: Tensor | None
         weights = weights.float().contiguous()
     if logits is not None:
         logits = logits.float().contiguous()
-    _native.run(layer._native, None, input, output, ids, weights, logits, None)
+    if token_ids is not None:
+        token_ids = (token_ids.int() if token_ids.dtype is torch.int64 else token_ids).contiguous()
+    _native.run(layer._native, None, input, output, ids, weights, logits, None, token_ids)
     return output
 
 
@@ -51,8 +60,9 @@ def _run_by_handle(
     expert_ids: Tensor | None = None,
     expert_weights: Tensor | None = None,
     logits: Tensor | None = None,
+    token_ids: Tensor | None = None,
 ) -> Tensor:
-    return _run(_find(handle, Layer), input, expert_ids, expert_weights, logits)
+    return _run(_find(handle, Layer), input, expert_ids, expert_weights, logits, token_ids)
 
 
 def _like_linear(input: Tensor, handle: int, output_size: int) -> Tensor:
@@ -61,7 +71,7 @@ def _like_linear(input: Tensor, handle: int, output_size: int) -> Tensor:
 
 def _multiply(linear: _linear.Linear, input: Tensor, output_size: int) -> Tensor:
     output = input.new_empty((*input.shape[:-1], output_size))
-    _native.run(linear._native, None, input.contiguous(), output, None, None, None, None)
+    _native.run(linear._native, None, input.contiguous(), output, None, None, None, None, None)
     return output
 
 
@@ -101,9 +111,9 @@ class _Traced(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, input: Tensor, handle: int, ids: Any, weights: Any, logits: Any) -> Any:
-        context.shapes = [None if each is None else each.shape for each in (input, None, None, weights, logits)]
-        return torch.ops.moe_runtime.run(input, handle, ids, weights, logits)
+    def forward(context: Any, input: Tensor, handle: int, ids: Any, weights: Any, logits: Any, token_ids: Any) -> Any:
+        context.shapes = [None if each is None else each.shape for each in (input, None, None, weights, logits, None)]
+        return torch.ops.moe_runtime.run(input, handle, ids, weights, logits, token_ids)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
@@ -169,6 +179,7 @@ class MoE(torch.nn.Module):
         expert_ids: Tensor | None = None,
         expert_weights: Tensor | None = None,
         logits: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         """As `Layer.run`, into a new tensor. It also takes any strides, int64 ids, and 16-bit weights or logits."""
         # The dispatcher would double the cost of a call, so only tracing and autograd go through it.
@@ -176,10 +187,10 @@ class MoE(torch.nn.Module):
         wants_gradient = input.requires_grad or (routing is not None and routing.requires_grad)
         if wants_gradient or is_compiling() or type(input) is not Tensor:
             output: Tensor = _Traced.apply(  # type: ignore[no-untyped-call, unused-ignore]
-                input, self._handle, expert_ids, expert_weights, logits
+                input, self._handle, expert_ids, expert_weights, logits, token_ids
             )
             return output
-        return _run(self.layer, input, expert_ids, expert_weights, logits)
+        return _run(self.layer, input, expert_ids, expert_weights, logits, token_ids)
 
     def extra_repr(self) -> str:
         return repr(self.layer)

@@ -20,7 +20,7 @@
 #define PLAN_CAPSULE "moe_runtime.plan"
 #define LAYER_CAPSULE "moe_runtime.layer"
 
-#define NUM_ROLES (MOE_ROLE_LINEAR + 1)
+#define NUM_ROLES (MOE_ROLE_TOKEN_TABLE + 1)
 #define MEMORY_ALIGNMENT 256
 
 /* What a layer's tensors are checked against. */

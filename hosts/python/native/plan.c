@@ -146,8 +146,9 @@ static int to_router(PyObject *tuple, void *result)
     moe_router *r = &self->router;
     r->struct_size = sizeof *r;
     self->config.router = r;
-    return PyArg_ParseTuple(tuple, "IIIIIffffO&", &r->scoring, &r->flags, &r->num_groups, &r->top_groups, &r->group_top,
-                            &r->scaling, &r->norm_epsilon, &r->norm_min, &r->jitter, to_format, &r->format);
+    return PyArg_ParseTuple(tuple, "IIIIIffffO&fIII", &r->scoring, &r->flags, &r->num_groups, &r->top_groups,
+                            &r->group_top, &r->scaling, &r->norm_epsilon, &r->norm_min, &r->jitter, to_format,
+                            &r->format, &r->logit_scaling, &r->vocab_size, &r->first_image_token, &r->num_image_tokens);
 }
 
 static int to_shared(PyObject *tuple, void *result)
@@ -237,7 +238,12 @@ static PyObject *wrap_plan(const plan_handle *made, const moe_layer_config *conf
                                       [MOE_ROLE_CHOICE_BIAS] = router_flags & MOE_ROUTER_CHOICE_BIAS,
                                       [MOE_ROLE_LATENT_IN] = config->latent,
                                       [MOE_ROLE_LATENT_OUT] = config->latent,
-                                      [MOE_ROLE_LINEAR] = !config->num_experts};
+                                      [MOE_ROLE_LINEAR] = !config->num_experts,
+                                      [MOE_ROLE_ROUTER_SCALES] = router_flags & MOE_ROUTER_INPUT_SCALES,
+                                      [MOE_ROLE_EXPERT_SCALES] = router_flags & MOE_ROUTER_EXPERT_SCALES,
+                                      [MOE_ROLE_INPUT_NORM] = config->flags & MOE_LAYER_NORMALIZE_INPUT,
+                                      [MOE_ROLE_IMAGE_BIAS] = config->router && config->router->num_image_tokens,
+                                      [MOE_ROLE_TOKEN_TABLE] = config->router && config->router->vocab_size};
     unsigned roles = 0;
     for (int role = 0; role < NUM_ROLES; role++)
         roles |= (unsigned)has_role[role] << role;
@@ -313,9 +319,9 @@ PyObject *native_plan_layer(PyObject *module, PyObject *args)
     plan_handle handle = {0};
     options o;
     PyObject *result = NULL;
-    if (PyArg_ParseTuple(args, "(IIIIIIO&O&O&O&O&)O&", &c->flags, &c->dtype, &c->hidden_size, &c->intermediate_size,
+    if (PyArg_ParseTuple(args, "(IIIIIIO&O&O&O&O&f)O&", &c->flags, &c->dtype, &c->hidden_size, &c->intermediate_size,
                          &c->num_experts, &c->top_k, to_activation, &c->activation, to_formats, &self, to_router, &self,
-                         to_shared, &self, to_latent, &self, to_options, &o))
+                         to_shared, &self, to_latent, &self, &c->input_norm_epsilon, to_options, &o))
         result = plan_draft(&self, &o, &handle);
     free(self.formats);
     return result;

@@ -12,6 +12,7 @@ enum {
     WEIGHTS,
     LOGITS,
     WORKSPACE,
+    TOKEN_IDS,
     CODES,
     SCALES,
     NUM_TENSORS
@@ -50,8 +51,8 @@ static int leader(const call *self)
 
 static bool open_tensors(call *self, PyObject *const *objects)
 {
-    static const char *const names[] = {"input",  "output",    "expert_ids",  "expert_weights",
-                                        "logits", "workspace", "input_codes", "input_scales"};
+    static const char *const names[] = {"input",     "output",    "expert_ids",  "expert_weights", "logits",
+                                        "workspace", "token_ids", "input_codes", "input_scales"};
     bool opened = true;
     for (int i = 0; i < self->num_tensors && opened; i++) {
         if (i == leader(self) || objects[i] != Py_None)
@@ -64,6 +65,20 @@ static bool open_tensors(call *self, PyObject *const *objects)
 static bool check_tensor(const tensor *given, DLDataType type, int64_t rows, int64_t cols)
 {
     return !given->name || tensor_require(given, type, rows, cols);
+}
+
+/* They have no axis of columns, so any shape will do. */
+static bool check_token_ids(const tensor *given, int64_t tokens)
+{
+    if (!given->name)
+        return true;
+    if (!tensor_has_type(given, (DLDataType){kDLInt, 32, 1}))
+        return tensor_refuse_type(given, "int32");
+    const int64_t count = tensor_count(given, given->view.ndim);
+    if (count != tokens)
+        return refuse(MOE_ERROR_ARGUMENT, "token_ids has %" PRId64 " ids, but there are %" PRId64 " tokens", count,
+                      tokens);
+    return tensor_require_dense(given);
 }
 
 static bool check_writable(const tensor *given)
@@ -95,7 +110,7 @@ static bool check_tensors(call *self)
     return check_tensor(&t[INPUT], activations, tokens, takes->input_size) &&
            check_tensor(&t[OUTPUT], activations, tokens, takes->output_size) &&
            check_tensor(&t[IDS], (DLDataType){kDLInt, 32, 1}, tokens, takes->top_k) &&
-           check_tensor(&t[WEIGHTS], f32, tokens, takes->top_k) &&
+           check_token_ids(&t[TOKEN_IDS], tokens) && check_tensor(&t[WEIGHTS], f32, tokens, takes->top_k) &&
            check_tensor(&t[LOGITS], f32, tokens, takes->num_logits) && check_writable(&t[OUTPUT]) &&
            check_writable(&t[WORKSPACE]) && (!routes_only || (check_writable(&t[IDS]) && check_writable(&t[WEIGHTS])));
 }
@@ -152,6 +167,7 @@ static bool launch(call *self)
     moe_run_args *args = &self->args;
     args->input = t[INPUT].data;
     args->logits = t[LOGITS].data;
+    args->token_ids = t[TOKEN_IDS].data;
 
     moe_error error;
     moe_status status = MOE_OK;

@@ -269,9 +269,9 @@ PyObject *native_view(PyObject *module, PyObject *args)
     void *handle = PyLong_AsVoidPtr(stream);
     tensor self = {0};
     if (!PyErr_Occurred() && open_on(&self, name, object, NULL, handle))
-        result = Py_BuildValue("ONssNN", self.capsule ? self.capsule : object, PyLong_FromVoidPtr(self.data),
+        result = Py_BuildValue("ONssNNO", self.capsule ? self.capsule : object, PyLong_FromVoidPtr(self.data),
                                device_text(plain_device(self.view.device)).text, type_text(self.view.dtype).text,
-                               axes_tuple(&self, false), axes_tuple(&self, true));
+                               axes_tuple(&self, false), axes_tuple(&self, true), self.read_only ? Py_True : Py_False);
     const exception aside = put_aside();
     tensor_close(&self);
     raise_again(aside);

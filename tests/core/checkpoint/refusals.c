@@ -68,9 +68,9 @@ static void families_and_routers(void **state)
 {
     (void)state;
     static const char *const cases[][2] = {
-        {TINY ",'model_type':'deepseek_v4'", "this family of MoE models is not supported: its router scores by sqrt"},
+        {TINY ",'model_type':'deepseek_v4','vision_n_layers':4", "image tokens, in this family,"},
+        {TINY ",'model_type':'deepseek_v4','norm_topk_prob':false", "transformers normalizes whatever this says"},
         {"'model_type':'kimi_k3','text_config':{" LARGE "}", "model_type is \"kimi_k3\": this family of MoE models is"},
-        {"'model_type':'gemma4','text_config':{'enable_moe_block':true}", "a scale for each expert"},
         {"'model_type':'gemma4','text_config':{'num_experts':null}", "this is a dense model, with no MoE layer"},
         {"'model_type':'new_vl','llm_config':{'model_type':'new','moe_num_experts':8}",
          "llm_config.model_type is \"new\": this family of MoE models is not known"},

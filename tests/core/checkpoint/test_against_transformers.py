@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 sys.path.append(str(FIXTURES))
 
 from fixture import WEIGHTS, load_in_f32, read_json  # noqa: E402
-from models import BLOCKS, run_layer, text_layers  # noqa: E402
+from models import block_parts, run_layer, text_layers  # noqa: E402
 from producers import families  # noqa: E402
 
 torch.set_grad_enabled(False)
@@ -92,8 +92,10 @@ def variants(text, aliases):
 
 
 def has_experts(layer):
-    blocks = [block for name in BLOCKS if (block := getattr(layer, name, None)) is not None]
-    return any(re.search(r"experts|router", name) for block in blocks for name, _ in block.named_modules())
+    blocks = [block for name in block_parts(layer) if (block := getattr(layer, name, None)) is not None]
+    return hasattr(layer, "experts") or any(
+        re.search(r"experts|router", name) for block in blocks for name, _ in block.named_modules()
+    )
 
 
 class Oracle:
@@ -114,7 +116,7 @@ class Oracle:
             with torch.device("meta"):
                 layers = [type(self.layers[i])(config, i) for i in range(count)]
                 type(self.layers[-1])(config, config.num_hidden_layers - 1)  # the whole model must be possible
-            for name in BLOCKS:
+            for name in block_parts(self.layers[self.index]):
                 ours, theirs = getattr(self.layers[self.index], name, None), getattr(layers[self.index], name, None)
                 if ours is not None or theirs is not None:
                     theirs.load_state_dict(ours.state_dict(), assign=True)
@@ -183,9 +185,11 @@ def test_the_defaults_are_transformers(model_type, tmp_path):
     text = text_part(read_json(FIXTURES / "checkpoints" / FAMILIES[model_type].name / "config.json"))
     bare = {"model_type": text["model_type"]}
     full = transformers.AutoConfig.for_model(text["model_type"]).to_dict()
-    for key in ("num_experts_per_tok", "n_routed_experts"):
+    for key in ("num_experts_per_tok", "n_routed_experts", "num_experts", "top_k_experts", "moe_intermediate_size"):
         if full.get(key, 0) is None:
             bare[key] = full[key] = 4
+    if "enable_moe_block" in full:
+        bare["enable_moe_block"] = full["enable_moe_block"] = True
     described = inspect(tmp_path, full)
     assert "MoE weights in all" in described
     assert inspect(tmp_path, bare) == described

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from moe_runtime.distributed import AllReduceMoE, AllToAllMoE
 from moe_runtime.torch import MoE
 from safetensors.torch import load_file, save_file
-from support import MANIFEST, TOLERANCES, example, folder
+from support import MANIFEST, TOLERANCES, example, folder, token_ids
 
 
 def with_latent_bias(target):
@@ -30,13 +30,13 @@ def with_latent_bias(target):
     return target
 
 
-def check(path, input, options):
+def check(path, input, ids, options):
     """Yields each split's relative error."""
     rank, size = dist.get_rank(), dist.get_world_size()
     checkpoint = moe.Checkpoint(path)
     index = checkpoint.moe_layers[0]
     whole = MoE(checkpoint.load(index, **options | {"threads": 1}))
-    expected = whole(input).float()
+    expected = whole(input, token_ids=ids).float()
 
     def error(output, rows):
         assert output.shape == expected[rows].shape and output.dtype == input.dtype
@@ -44,13 +44,14 @@ def check(path, input, options):
 
     for tp_size in (n for n in (1, 2, 4) if size % n == 0):
         split = AllReduceMoE(checkpoint, index, tp_size=tp_size, **options)
-        yield f"all-reduce, tp_size {tp_size}", error(split(input), slice(None))
+        yield f"all-reduce, tp_size {tp_size}", error(split(input, ids), slice(None))
 
     split = AllToAllMoE(checkpoint, index, **options)
     # Unequal batches; then one rank alone has tokens; then none has.
     for rows in slice(rank, None, rank + 1), slice(8 * (rank == size - 1)), slice(0):
-        output = split(input[rows])
-        assert torch.equal(output, split(input[rows]))
+        batch = input[rows], None if ids is None else ids[rows]
+        output = split(*batch)
+        assert torch.equal(output, split(*batch))
         yield "all-to-all", error(output, rows)
 
 
@@ -92,7 +93,7 @@ def main(device, names):
         dtypes = [torch.bfloat16] if device == "cuda" else [torch.float32, torch.bfloat16]
         for (path, name), dtype in itertools.product(cases, dtypes):
             options = {"device": device, "dtype": dtype, "keep_inputs": True}
-            for split, error in check(path, example(name, dtype, device)[0], options):
+            for split, error in check(path, example(name, dtype, device)[0], token_ids(name, device), options):
                 assert error <= TOLERANCES[dtype], (path, dtype, split, error)
                 key = f"{split}, {dtype}"
                 largest[key] = max(largest.get(key, 0), error)

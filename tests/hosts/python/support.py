@@ -28,6 +28,12 @@ def example(name, dtype=torch.float32, device="cpu"):
     return stored["hidden_states"].to(device, dtype, copy=True), stored["expected"].to(device)
 
 
+def token_ids(name, device="cpu"):
+    """Those of a fixture's input; None if its router reads none."""
+    stored = load_file(folder(name) / "io.safetensors").get("token_ids")
+    return None if stored is None else stored.flatten().to(device, torch.int32)
+
+
 def assert_close(actual, expected, tolerance=None):
     """The comparison of core/verify/tolerance.h: the whole, and then each row."""
     actual = torch.as_tensor(actual)

@@ -193,3 +193,28 @@ def test_only_a_mutable_layer_changes_and_only_an_immutable_one_is_copied():
         build(plain(), num_ids=0).set_expert_map([0] * 4)
     with pytest.raises(TypeError, match="mutable layer cannot be copied"):
         copy.deepcopy(build(plain()))
+
+
+def test_a_map_may_be_a_dict_but_not_a_set():
+    by_dict, by_list = build(plain()), build(plain())
+    by_dict.set_expert_map({3: 0, 2: 1, 0: 1, 1: -1})
+    by_list.set_expert_map([1, -1, 1, 0])
+    assert torch.equal(run_every_expert(by_dict), run_every_expert(by_list))
+    with pytest.raises(moe.ArgumentError, match="keys must be the ids 0 to 3"):
+        by_dict.set_expert_map({1: 0, 2: 0, 3: 0, 4: 0})
+    with pytest.raises(TypeError, match="no order"):
+        by_dict.set_expert_map({0, 1, 2, 3})
+
+
+def test_a_shared_gate_is_replaced_in_a_layer_without_a_router():
+    matrices, weight = [stack[0] for stack in plain(seed=1)], torch.linspace(-1, 1, 96)
+    layer, wanted = (build(plain(), shared=moe.SharedExpert(*matrices, x)) for x in (-weight, weight))
+    layer.set_router(None, shared_weight=weight)
+    assert torch.equal(run_every_expert(layer), run_every_expert(wanted))
+    with pytest.raises(TypeError, match="shared must be a SharedExpert, not tuple"):
+        build(plain(), shared=tuple(matrices))
+
+
+def test_an_allocator_must_give_writable_memory():
+    with pytest.raises(moe.ArgumentError, match="read-only"):
+        build(plain(), allocator=lambda size: np.frombuffer(bytes(size), np.uint8))

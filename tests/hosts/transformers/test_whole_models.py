@@ -13,7 +13,7 @@ import torch
 import transformers
 from moe_runtime.torch import MoE
 from moe_runtime.transformers import from_pretrained
-from support import MANIFEST, assert_close, example, folder
+from support import MANIFEST, assert_close, example, folder, token_ids
 from tiny import QUANTIZED_TOLERANCE, backends, logits, packed_linears, theirs
 
 # The most downloaded families first. Every method has a turn.
@@ -37,7 +37,7 @@ WHOLE_BLOCKS = ["deepseek_v2", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "gra
 WHOLE_BLOCKS += ["granitemoeshared", "hunyuan_v1_moe", "llama4_text", "minimax_m2", "mixtral", "olmoe", "phimoe"]
 WHOLE_BLOCKS += ["qwen2_moe", "qwen3_vl_moe", "qwen3_5_moe", "gpt_oss", "qwen3_moe", "nemotron_h", "deepseek_v3"]
 WHOLE_BLOCKS += ["glm_moe_dsa", "deepseek_v32", "qwen3_next"]
-WHOLE_BLOCKS += ["glm5_next", "qwen4_exp", "lfm2_moe", "hy_v3", "minimax_m3_vl_text"]
+WHOLE_BLOCKS += ["glm5_next", "qwen4_exp", "lfm2_moe", "hy_v3", "minimax_m3_vl_text", "deepseek_v4"]
 OTHERS = ["inkling_text"]
 
 
@@ -89,8 +89,19 @@ def test_every_fixture_becomes_a_block_of_its_model(name, whole):
         with pytest.raises(moe.UnsupportedError, match=r"moe-runtime does not know|packed integers of quark"):
             from_pretrained(folder(name), **keywords)
         return
+    if entry["model_type"] == "diffusion_gemma":
+        with pytest.raises(moe.UnsupportedError, match="is tied to other experts"):
+            from_pretrained(folder(name), **keywords)
+        return
     model = from_pretrained(folder(name), **keywords)
     assert backends(model) == ["cpu"]
+    if entry["model_type"] == "gemma4":
+        # Its block is no module, so transformers' router and norm stay.
+        layer = next(module for module in model.modules() if hasattr(module, "router"))
+        input, expected = example(name)
+        _, weights, ids = layer.router(input)
+        assert_close(layer.experts(layer.pre_feedforward_layernorm_2(input), ids, weights), expected)
+        return
     # Jamba's block picks the experts itself, and Granite's shared expert is beside the block.
     assert (holders(model) != {"experts"}) == (whole and entry["model_type"] not in ("jamba", "granitemoe_swa"))
     path = next(path for path, module in model.named_modules() if isinstance(module, MoE))
@@ -100,7 +111,7 @@ def test_every_fixture_becomes_a_block_of_its_model(name, whole):
     if beside := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
         expected = expected - beside(input)
     for _ in "by our router", "by transformers' router":
-        output = block(input[None])
+        output = block(input[None], *([] if token_ids(name) is None else [token_ids(name)[None]]))
         assert_close((output[0] if isinstance(output, tuple) else output).view(expected.shape), expected)
         (block.gate if hasattr(block, "gate") else block.router).register_forward_hook(lambda *_: routed.append(True))
     assert routed

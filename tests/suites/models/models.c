@@ -101,13 +101,14 @@ static void load(fixture *self)
     self->tokens = batch_for(&self->config, 0);
     self->tokens.input = read_rows(file, "hidden_states", &self->tokens);
     self->expected = read_rows(file, "expected", &self->tokens);
+    expect_ok(batch_read_token_ids(&self->tokens, self->config.router, file, path, &error));
     moe_tensor_file_close(file);
 }
 
 static int unload(void **state)
 {
     fixture *self = *state;
-    free(self->tokens.input);
+    batch_free(&self->tokens);
     free(self->expected);
     moe_checkpoint_close(self->checkpoint);
     return 0;

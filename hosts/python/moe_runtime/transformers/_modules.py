@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
-from .. import UnsupportedError
+from .. import ArgumentError, UnsupportedError
 from ..torch import MoE
 from ._files import Store
 from ._locks import Locked, check_state_dict, own_tensors, placement_after
@@ -114,11 +114,11 @@ class Packed(Locked):
         dict.__setitem__(self._modules, "packed", runner.train(self.training))
         self.__dict__.update(_runner=runner, _dtype=dtype, _device=device)
 
-    def _run(self, input: Tensor, *routing: Tensor) -> Any:
+    def _run(self, input: Tensor, *routing: Tensor | None) -> Any:
         if input.dtype is self._dtype and input.device == self._device:
             return self._runner.forward(input, *routing)
         # Under autocast, or where device_map leaves the weights on another device than the one that feeds them.
-        moved = (tensor.to(self._device) for tensor in routing)
+        moved = (None if tensor is None else tensor.to(self._device) for tensor in routing)
         return self._runner.forward(input.to(self._device, self._dtype), *moved).to(input.device, input.dtype)
 
 
@@ -200,6 +200,25 @@ class PackedScalingBlock(PackedBlock):
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         ids, weights, scores = super()._route(tokens)
         return ids, weights.float() * self.routed_scaling_factor, scores
+
+
+class PackedTokenBlock(PackedBlock):
+    """DeepSeek V4's block, which is given the token ids that its first layers route by."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def _run_observed_with(self, input: Tensor, input_ids: Tensor) -> Any:
+        tokens = input.reshape(-1, input.shape[-1])
+        _, weights, ids = self._router(tokens.to(self._device), input_ids.to(self._device))
+        return self._run(tokens, ids, weights).view(input.shape)
+
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
+        if not self.is_hash:
+            return super().forward(hidden_states)
+        if input_ids is None:
+            raise ArgumentError(f"{self._label} routes by token id, so the model needs input_ids")
+        if self._is_observed():
+            return self._run_observed_with(hidden_states, input_ids)
+        return self._run(hidden_states, None, None, None, input_ids)
 
 
 class PackedAfmoeBlock(PackedBlock):

@@ -27,6 +27,7 @@ from ._modules import (
     PackedLlama4Block,
     PackedScalingBlock,
     PackedScoringBlock,
+    PackedTokenBlock,
     Source,
 )
 from ._names import Names, ancestors
@@ -43,6 +44,7 @@ _PLAIN_BLOCKS = """
 _BLOCKS: dict[str, type[PackedBlock]] = dict.fromkeys(_PLAIN_BLOCKS.split(), PackedBlock)
 _BLOCKS |= dict.fromkeys(("laguna", "minimax_m3_vl", "step3p7"), PackedScalingBlock)
 _BLOCKS |= {"afmoe": PackedAfmoeBlock, "gpt_oss": PackedScoringBlock, "llama4": PackedLlama4Block}
+_BLOCKS["deepseek_v4"] = PackedTokenBlock
 # The options that are about routed experts, and not about a dense matrix.
 _FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart", "expert_cache")
 _MOST_LINEAR_WIDTH = 262144  # MOE_MAX_WIDTH
@@ -145,6 +147,10 @@ class Plan:
         if not paths:
             raise UnsupportedError(
                 f"{model.config.model_type}: {type(model).__name__} has no experts that moe-runtime can run"
+            )
+        if tied := next((name for name in model.all_tied_weights_keys if name.rpartition(".")[0] in paths), None):
+            raise UnsupportedError(
+                f"{model.config.model_type}: {tied} is tied to other experts, and packed ones cannot be"
             )
         blocks = self._whole_blocks(paths, open_checkpoint) if open_checkpoint else {}
         for path in paths:
