@@ -31,7 +31,6 @@ moe_status moe_runtime_open(const moe_runtime_options *options, moe_runtime **ru
     opened->log = settings.log;
     opened->log_context = settings.log_context;
     opened->num_threads = settings.num_threads ? settings.num_threads : moe_available_threads();
-    pthread_mutex_init(&opened->checks_lock, NULL);
 
     const moe_status status = moe_search_backends(opened, settings.plugin_path, &moe_host_table, error);
     if (status == MOE_OK)
@@ -49,7 +48,6 @@ void moe_runtime_close(moe_runtime *runtime)
         free(runtime->checks[i]);
     for (uint32_t i = 0; i < runtime->num_backends; i++)
         moe_backend_free(&runtime->backends[i]);
-    pthread_mutex_destroy(&runtime->checks_lock);
     free((void *)runtime->checks);
     free(runtime->backends);
     free(runtime->forced);

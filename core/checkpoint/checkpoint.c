@@ -1,6 +1,7 @@
 /* The public functions on a model. Layers are described, and loaded, when they are first asked for. */
 #include "moe/checkpoint.h"
 
+#include "base/fork_gate.h"
 #include "base/numeric.h"
 #include "base/sized.h"
 #include "checkpoint/json_text.h"
@@ -9,7 +10,6 @@
 #include "checkpoint/plain_locale.h"
 #include "checkpoint/weights.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,8 +24,8 @@ struct moe_checkpoint {
     moe_model model;
     uint32_t moe_layers[MOE_MAX_LAYERS];
 
-    pthread_mutex_t lock; /* for all that follows, and for what the model's rules remember */
-    moe_store *store;     /* NULL while the weights are missing */
+    moe_gated_lock lock; /* for all that follows, and for what the model's rules remember */
+    moe_store *store;    /* NULL while the weights are missing */
     moe_model_layer *described[MOE_MAX_LAYERS];
     moe_model_layer *loaded[MOE_MAX_LAYERS];
 };
@@ -102,7 +102,6 @@ moe_status moe_checkpoint_open_with(const char *path, const moe_checkpoint_optio
     moe_checkpoint *opened = calloc(1, sizeof *opened);
     if (!opened)
         return moe_out_of_memory(error, "a checkpoint");
-    pthread_mutex_init(&opened->lock, NULL);
     if (asked.variant)
         opened->weights.variant = memcpy(opened->variant, asked.variant, strlen(asked.variant) + 1);
 
@@ -139,54 +138,12 @@ void moe_checkpoint_close(moe_checkpoint *checkpoint)
     json_object_put(checkpoint->root);
     free(checkpoint->config_path);
     free(checkpoint->folder);
-    pthread_mutex_destroy(&checkpoint->lock);
     free(checkpoint);
 }
 
 const moe_checkpoint_info *moe_checkpoint_get_info(const moe_checkpoint *checkpoint)
 {
     return checkpoint ? &checkpoint->info : NULL;
-}
-
-/* ---- Locking ---- */
-
-/* A fork waits until no checkpoint is locked, or the child would inherit a lock from a thread that it does not have. */
-static pthread_rwlock_t fork_gate = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-
-static void close_gate(void)
-{
-    pthread_rwlock_wrlock(&fork_gate);
-}
-
-static void open_gate(void)
-{
-    pthread_rwlock_unlock(&fork_gate);
-}
-
-/* The child's thread has another id, so it cannot unlock. */
-static void renew_gate(void)
-{
-    fork_gate = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-}
-
-/* A load takes the mappings' lock inside the gate, and so must a fork. Its handlers run in reverse order, and
- * moe_guard_mappings registers the other one. */
-__attribute__((constructor)) static void prepare_for_forks(void)
-{
-    moe_guard_mappings();
-    (void)pthread_atfork(close_gate, open_gate, renew_gate);
-}
-
-static void lock(moe_checkpoint *checkpoint)
-{
-    pthread_rwlock_rdlock(&fork_gate);
-    pthread_mutex_lock(&checkpoint->lock);
-}
-
-static void unlock(moe_checkpoint *checkpoint)
-{
-    pthread_mutex_unlock(&checkpoint->lock);
-    open_gate();
 }
 
 /* ---- Layers ---- */
@@ -227,9 +184,9 @@ moe_status moe_checkpoint_config(moe_checkpoint *checkpoint, uint32_t layer, moe
 {
     MOE_TRY(check_layer(checkpoint, layer, error));
     moe_fault fault = {.error = error};
-    lock(checkpoint);
+    moe_lock(&checkpoint->lock);
     const moe_model_layer *described = describe(checkpoint, layer, &fault);
-    unlock(checkpoint);
+    moe_unlock(&checkpoint->lock);
     if (!described)
         return fault.status;
     return MOE_STRUCT_WRITE_ALL(moe_layer_config, config, &described->architecture.config, error);
@@ -286,11 +243,11 @@ moe_status moe_checkpoint_load(moe_checkpoint *checkpoint, uint32_t layer, moe_l
 {
     MOE_TRY(check_layer(checkpoint, layer, error));
     moe_fault fault = {.error = error};
-    lock(checkpoint);
+    moe_lock(&checkpoint->lock);
     const locale_t hosts = moe_use_plain_locale();
     moe_model_layer *loaded = load(checkpoint, layer, &fault);
     uselocale(hosts);
-    unlock(checkpoint);
+    moe_unlock(&checkpoint->lock);
     if (!loaded)
         return fault.status;
     const moe_weights module = MOE_INIT(moe_weights, .context = loaded, .get = get_matrix);

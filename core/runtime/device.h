@@ -4,6 +4,8 @@
 
 #include "runtime/runtime.h"
 
+#include <pthread.h>
+
 #define MOE_MEMORY_ALIGNMENT 256
 
 struct moe_device {

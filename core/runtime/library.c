@@ -1,6 +1,7 @@
 #include "runtime/library.h"
 
 #include "base/error.h"
+#include "base/fork_gate.h"
 #include "base/numeric.h"
 
 #include <dlfcn.h>
@@ -8,7 +9,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <link.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -213,7 +213,7 @@ typedef struct loaded {
 } loaded;
 
 static loaded *all_loaded;
-static pthread_mutex_t loaded_lock = PTHREAD_MUTEX_INITIALIZER;
+static moe_gated_lock loaded_lock;
 
 static int is_unchanged(const struct stat *then, const struct stat *now)
 {
@@ -260,9 +260,9 @@ void *moe_library_open(const char *path, moe_error *reason)
     if (file < 0)
         return fail_with_errno(path, reason);
     struct stat status;
-    pthread_mutex_lock(&loaded_lock);
+    moe_lock_around_foreign_code(&loaded_lock);
     void *handle = fstat(file, &status) == 0 ? open_file(file, &status, path, reason) : fail_with_errno(path, reason);
-    pthread_mutex_unlock(&loaded_lock);
+    moe_unlock(&loaded_lock);
     close(file);
     return handle;
 }

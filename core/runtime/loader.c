@@ -1,6 +1,7 @@
 #include "runtime/loader.h"
 
 #include "base/error.h"
+#include "base/fork_gate.h"
 #include "base/numeric.h"
 #include "base/sized.h"
 #include "runtime/library.h"
@@ -65,10 +66,10 @@ static moe_status read_plugin(moe_backend *backend, const moe_host *host, moe_er
     memcpy((void *)&entry, (const void *)&symbol, sizeof entry);
 
     /* An entry point keeps the table in a global, and threads may open runtimes at once. */
-    static pthread_mutex_t entry_lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&entry_lock);
+    static moe_gated_lock entry_lock;
+    moe_lock_around_foreign_code(&entry_lock);
     const moe_plugin *theirs = entry(host);
-    pthread_mutex_unlock(&entry_lock);
+    moe_unlock(&entry_lock);
     const moe_plugin *plugin = &backend->plugin;
     if (!theirs)
         return moe_fail(reason, MOE_ERROR_UNSUPPORTED, "is not a usable plugin: moe_plugin_v1 returned NULL");

@@ -2,10 +2,9 @@
 #ifndef MOE_RUNTIME_RUNTIME_H
 #define MOE_RUNTIME_RUNTIME_H
 
+#include "base/fork_gate.h"
 #include "moe/moe.h"
 #include "moe/plugin.h"
-
-#include <pthread.h>
 
 typedef struct moe_backend {
     moe_backend_info info; /* owns its strings */
@@ -34,7 +33,7 @@ struct moe_runtime {
     moe_backend *backends;
     uint32_t num_backends;
     /* All that changes after opening: the self-checks made so far, each one block of memory. */
-    pthread_mutex_t checks_lock;
+    moe_gated_lock checks_lock;
     void **checks;
     size_t num_checks;
 };

@@ -154,7 +154,7 @@ static moe_status remember(moe_runtime *runtime, const unsigned char *key, const
 }
 
 static moe_status check_once(const moe_op *op, moe_device *device, const moe_backend *backend, moe_error *reason,
-                             moe_error *error)
+                             bool *has_just_failed, moe_error *error)
 {
     moe_runtime *runtime = device->runtime;
     unsigned char key[sizeof(signature)];
@@ -174,7 +174,7 @@ static moe_status check_once(const moe_op *op, moe_device *device, const moe_bac
         return moe_fail(error, status, "the self-check of %s: %s", backend->info.name, cause.message);
     if (status != MOE_OK) {
         moe_set_message(reason, "failed its self-check on %s: %s", device->info.name, cause.message);
-        moe_log(runtime, MOE_LOG_WARNING, "%s %s", backend->info.name, reason->message);
+        *has_just_failed = true;
     }
     return remember(runtime, key, reason->message, error);
 }
@@ -205,9 +205,13 @@ moe_status moe_self_check(const moe_op *op, moe_device *device, const moe_backen
         return MOE_OK;
     }
 
+    bool has_just_failed = false;
     /* Holding the lock throughout means that threads which plan alike share one trial. */
-    pthread_mutex_lock(&runtime->checks_lock);
-    const moe_status status = check_once(&small.op, device, backend, reason, error);
-    pthread_mutex_unlock(&runtime->checks_lock);
+    moe_lock_around_foreign_code(&runtime->checks_lock);
+    const moe_status status = check_once(&small.op, device, backend, reason, &has_just_failed, error);
+    moe_unlock(&runtime->checks_lock);
+    /* Outside the lock, since Python's log needs the GIL, which a thread holds while it forks. */
+    if (has_just_failed)
+        moe_log(runtime, MOE_LOG_WARNING, "%s %s", backend->info.name, reason->message);
     return status;
 }

@@ -18,6 +18,7 @@ unit_plugin(puppets first puppet.c PUPPET=0 ENTRY=moe_plugin_v1)
 unit_plugin(puppets second puppet.c PUPPET=1 ENTRY=moe_plugin_v1)
 unit_plugin(strangers newer puppet.c PUPPET=0 ENTRY=moe_plugin_v2)
 unit_plugin(strangers unrelated puppet.c PUPPET=0 ENTRY=something_else)
+unit_plugin(slow slow slow.c)
 
 add_library(unit_harness OBJECT harness.c model.c)
 target_include_directories(unit_harness PRIVATE ${PROJECT_SOURCE_DIR}/core)
@@ -26,12 +27,13 @@ target_compile_definitions(unit_harness PUBLIC
 target_link_libraries(unit_harness PUBLIC moe::moe moe_test_support ${CMAKE_DL_LIBS})
 
 find_package(Threads REQUIRED)
-foreach(name IN ITEMS arguments banks blocks devices inputs loading numbers ops packings quantize reference selection shards)
+foreach(name IN ITEMS arguments banks blocks devices forks inputs loading numbers ops packings quantize reference selection shards)
   moe_test(unit_${name} ${name}.c)
   target_link_libraries(test_unit_${name} PRIVATE unit_harness Threads::Threads)
   set_target_properties(test_unit_${name} PROPERTIES ENABLE_EXPORTS ON)
   add_dependencies(test_unit_${name} moe_reference unit_first unit_second unit_newer unit_unrelated)
 endforeach()
+add_dependencies(test_unit_forks unit_slow)
 
 add_test(NAME unit_exports COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:moe> -DPLUGIN=$<TARGET_FILE:moe_reference>
