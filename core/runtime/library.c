@@ -4,6 +4,7 @@
 #include "base/fork_gate.h"
 #include "base/numeric.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -81,7 +82,40 @@ static int sections_end_in_zeros(int file, const ElfW(Ehdr) * header, const ElfW
     return 0;
 }
 
-/* NULL if the file is whole, or if dlopen has its own words for what is wrong. */
+/* NULL if it cannot be read. A zero follows it. */
+static void *read_section(int file, const ElfW(Shdr) * section, uint64_t size)
+{
+    void *contents = section->sh_size <= size ? calloc(1, section->sh_size + 1) : NULL;
+    if (contents && read_at(file, contents, section->sh_size, section->sh_offset))
+        return contents;
+    free(contents);
+    return NULL;
+}
+
+/* Another library is best not loaded: its constructors would run, and a copy over it could then crash the host. False
+ * if the file has no table of sections to tell by. */
+static int lacks_entry_point(int file, const ElfW(Ehdr) * header, uint64_t size)
+{
+    ElfW(Shdr) table = {0}, strings;
+    for (uint64_t i = 1; i < header->e_shnum && table.sh_type != SHT_DYNSYM; i++) {
+        if (!read_at(file, &table, sizeof table, header->e_shoff + i * sizeof table))
+            return 0;
+    }
+    if (table.sh_type != SHT_DYNSYM ||
+        !read_at(file, &strings, sizeof strings, header->e_shoff + table.sh_link * sizeof strings))
+        return 0;
+    ElfW(Sym) *symbols = read_section(file, &table, size);
+    char *names = read_section(file, &strings, size);
+    int lacks = symbols && names;
+    for (size_t i = 0; lacks && i < table.sh_size / sizeof *symbols; i++)
+        lacks = symbols[i].st_shndx == SHN_UNDEF || symbols[i].st_name >= strings.sh_size ||
+                strcmp(names + symbols[i].st_name, MOE_ENTRY_POINT) != 0;
+    free(symbols);
+    free(names);
+    return lacks;
+}
+
+/* NULL if the file is a whole plugin, or if dlopen has its own words for what is wrong. */
 static const char *find_flaw(int file, uint64_t size)
 {
     static const char truncated[] = "the file is truncated";
@@ -102,7 +136,9 @@ static const char *find_flaw(int file, uint64_t size)
     if (header.e_shnum && header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize > size)
         return truncated;
     const uint64_t end = end_of_contents(file, size);
-    return dynamic.p_offset >= end || sections_end_in_zeros(file, &header, &dynamic, end) ? unfinished : NULL;
+    if (dynamic.p_offset >= end || sections_end_in_zeros(file, &header, &dynamic, end))
+        return unfinished;
+    return lacks_entry_point(file, &header, size) ? MOE_NO_ENTRY_POINT : NULL;
 }
 
 /* ---- A later copy ----
@@ -163,6 +199,38 @@ static void detach(void *handle, int file)
         dl_iterate_phdr(detach_segments, map);
 }
 
+static int has_started_since(const struct dirent *thread, struct dirent *const *before, int count)
+{
+    while (count && strcmp(before[count - 1]->d_name, thread->d_name) != 0)
+        count--;
+    return !count;
+}
+
+static int list_threads(struct dirent ***threads)
+{
+    *threads = NULL;
+    return scandir("/proc/self/task", threads, NULL, NULL);
+}
+
+static void free_threads(struct dirent **threads, int count)
+{
+    for (int i = 0; i < count; i++)
+        free(threads[i]);
+    free((void *)threads);
+}
+
+/* Their number would not tell, as another may have ended. True also if it is not known. */
+static int has_new_threads(struct dirent *const *before, int count)
+{
+    struct dirent **now;
+    const int count_now = list_threads(&now);
+    int found = count < 0 || count_now < 0;
+    for (int i = 0; !found && i < count_now; i++)
+        found = has_started_since(now[i], before, count);
+    free_threads(now, count_now);
+    return found;
+}
+
 /* ---- Opening ---- */
 
 static void *fail_with_errno(const char *path, moe_error *reason)
@@ -183,6 +251,19 @@ static void *open_named(const char *name, const char *path, moe_error *reason)
     moe_set_message(reason, "%s does not load%s%s", path, names_file ? "" : ": ",
                     names_file ? cause + strlen(name) : cause);
     return NULL;
+}
+
+/* What a constructor's thread wrote between the copying of a page and its exchange would be lost. So such a library
+ * stays on its file, all of it: its code would be of no use after a copy had taken its data. */
+static void *open_and_detach(int file, const char *path, moe_error *reason)
+{
+    struct dirent **threads;
+    const int count = list_threads(&threads);
+    void *handle = open_named(path, path, reason);
+    if (handle && dlsym(handle, MOE_ENTRY_POINT) && !has_new_threads(threads, count))
+        detach(handle, file);
+    free_threads(threads, count);
+    return handle;
 }
 
 /* For a file that has changed since it was loaded, of which dlopen would give the old contents. The copy stays open, so
@@ -244,8 +325,8 @@ static void *open_file(int file, const struct stat *status, const char *path, mo
     /* A library that the host has loaded itself may be running, so its pages are left alone. */
     if (earlier)
         handle = open_copy(file, status->st_size, path, reason);
-    else if (!handle && (handle = open_named(path, path, reason)))
-        detach(handle, file);
+    else if (!handle)
+        handle = open_and_detach(file, path, reason);
     *added = (loaded){all_loaded, *status, handle};
     if (handle)
         all_loaded = added;

@@ -59,10 +59,9 @@ static moe_status read_devices(moe_backend *backend, moe_error *reason)
 static moe_status read_plugin(moe_backend *backend, const moe_host *host, moe_error *reason)
 {
     const moe_plugin *(*entry)(const moe_host *) = NULL;
-    void *symbol = dlsym(backend->library, "moe_plugin_v1");
+    void *symbol = dlsym(backend->library, MOE_ENTRY_POINT);
     if (!symbol)
-        return moe_fail(reason, MOE_ERROR_FORMAT,
-                        "is not a plugin: it does not export moe_plugin_v1, the entry point of our ABI");
+        return moe_fail(reason, MOE_ERROR_FORMAT, "is not a plugin: " MOE_NO_ENTRY_POINT);
     memcpy((void *)&entry, (const void *)&symbol, sizeof entry);
 
     /* An entry point keeps the table in a global, and threads may open runtimes at once. */

@@ -19,6 +19,8 @@ unit_plugin(puppets second puppet.c PUPPET=1 ENTRY=moe_plugin_v1)
 unit_plugin(strangers newer puppet.c PUPPET=0 ENTRY=moe_plugin_v2)
 unit_plugin(strangers unrelated puppet.c PUPPET=0 ENTRY=something_else)
 unit_plugin(slow slow slow.c)
+unit_plugin(threaded busy threaded.c ENTRY=moe_plugin_v1)
+unit_plugin(threaded helper threaded.c ENTRY=something_else)
 
 add_library(unit_harness OBJECT harness.c model.c)
 target_include_directories(unit_harness PRIVATE ${PROJECT_SOURCE_DIR}/core)
@@ -34,6 +36,9 @@ foreach(name IN ITEMS arguments banks blocks devices forks inputs loading number
   add_dependencies(test_unit_${name} moe_reference unit_first unit_second unit_newer unit_unrelated)
 endforeach()
 add_dependencies(test_unit_forks unit_slow)
+add_dependencies(test_unit_loading unit_busy unit_helper)
+target_link_libraries(unit_busy PRIVATE Threads::Threads)
+target_link_libraries(unit_helper PRIVATE Threads::Threads)
 
 add_test(NAME unit_exports COMMAND ${CMAKE_COMMAND}
   -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:moe> -DPLUGIN=$<TARGET_FILE:moe_reference>

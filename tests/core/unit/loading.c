@@ -2,6 +2,7 @@
 #include "model.h"
 #include "support/files.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -65,6 +66,29 @@ TEST(libraries_that_are_not_our_plugins)
     assert_contains(backend_named("unrelated")->refusal,
                     "unrelated.so is not a plugin: it does not export moe_plugin_v1");
     assert_int_equal(backend_named("newer")->platform, -1);
+}
+
+static int lies_on_a_file(const void *address)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    assert_non_null(maps);
+    int found = 0;
+    for (char line[8192], *rest; fgets(line, sizeof line, maps);) {
+        if (strtoul(line, &rest, 16) <= (uintptr_t)address && (uintptr_t)address < strtoul(rest + 1, NULL, 16))
+            found = strchr(line, '/') != NULL;
+    }
+    assert_int_equal(fclose(maps), 0);
+    return found;
+}
+
+TEST(no_page_is_exchanged_under_a_constructors_thread)
+{
+    open_runtime(UNIT_DIR "/threaded", 0);
+    void *busy = dlopen(UNIT_DIR "/threaded/busy.so", RTLD_NOW | RTLD_NOLOAD);
+    assert_non_null(busy);
+    assert_true(lies_on_a_file(dlsym(busy, "written")));
+    assert_contains(backend_named("helper")->refusal, "does not export moe_plugin_v1");
+    assert_null(dlopen(UNIT_DIR "/threaded/helper.so", RTLD_NOW | RTLD_NOLOAD));
 }
 
 TEST(files_that_are_not_libraries)
@@ -136,6 +160,7 @@ int main(void)
         UNIT_TEST(the_first_plugin_found_under_a_name_wins),
         UNIT_TEST(the_working_directory_is_never_searched),
         UNIT_TEST(libraries_that_are_not_our_plugins),
+        UNIT_TEST(no_page_is_exchanged_under_a_constructors_thread),
         UNIT_TEST(files_that_are_not_libraries),
         UNIT_TEST(tables_that_break_the_rules),
         UNIT_TEST(optional_entries_may_lie_past_a_tables_size),
