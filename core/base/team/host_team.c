@@ -104,8 +104,10 @@ static bool find_runtime(cpu_host_team *team)
     *(void **)&team->max_threads = dlsym(runtime, "omp_get_max_threads");
     *(void **)&team->level = dlsym(runtime, "omp_get_level");
     *(void **)&team->thread_num = dlsym(runtime, "omp_get_thread_num");
-    *(void **)&team->release_threads = dlsym(runtime, "omp_pause_resource_all");
-    return team->parallel && team->max_threads && team->level && team->thread_num && team->release_threads;
+    *(void **)&team->initial_device = dlsym(runtime, "omp_get_initial_device");
+    *(void **)&team->release_threads = dlsym(runtime, "omp_pause_resource");
+    return team->parallel && team->max_threads && team->level && team->thread_num && team->initial_device &&
+           team->release_threads;
 }
 
 static void *pass_gate(void *gate)
@@ -148,7 +150,7 @@ static bool are_the_team(const cpu_host_team *team, uint32_t size, running_threa
     if (seen->members > 1)
         return true;
     if (read_stat("/proc/self/stat").threads > threads_before)
-        team->release_threads(OMP_PAUSE_SOFT);
+        team->release_threads(OMP_PAUSE_SOFT, team->initial_device()); /* not the host's offload devices */
     return false;
 }
 

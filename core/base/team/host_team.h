@@ -19,7 +19,8 @@ typedef struct cpu_host_team {
     int (*max_threads)(void);
     int (*level)(void);
     int (*thread_num)(void);
-    int (*release_threads)(int kind);
+    int (*initial_device)(void);
+    int (*release_threads)(int kind, int device);
 } cpu_host_team;
 
 /* The size of the team, if `parallel` may now be called with it; otherwise 0. Now and then it looks for one. */

@@ -20,6 +20,7 @@ foreach(name IN ITEMS device slots threads)
   target_link_libraries(test_cpu_${name} PRIVATE cpu_layer)
 endforeach()
 target_link_libraries(test_cpu_threads PRIVATE moe_cpu_team ${CMAKE_DL_LIBS})
+set_target_properties(test_cpu_threads PROPERTIES ENABLE_EXPORTS ON)
 set_tests_properties(cpu_threads PROPERTIES RUN_SERIAL ON) # it keeps every core busy
 
 moe_test(threads_team team.c)

@@ -312,6 +312,43 @@ static void no_openmp_thread_is_left_behind(void)
     assert_child_succeeds(child);
 }
 
+/* These stand in front of the runtime's, once that is global. */
+MOE_API int omp_pause_resource(int kind, int device);
+MOE_API int omp_pause_resource_all(int kind);
+MOE_API int omp_get_initial_device(void);
+
+enum {
+    INITIAL_DEVICE = 2 /* as with two offload devices */
+};
+static unsigned paused_devices;
+
+int omp_get_initial_device(void)
+{
+    return INITIAL_DEVICE;
+}
+
+int omp_pause_resource(int kind, int device)
+{
+    (void)kind;
+    paused_devices |= 1U << device;
+    return 0;
+}
+
+int omp_pause_resource_all(int kind)
+{
+    for (int device = 0; device <= INITIAL_DEVICE; device++)
+        omp_pause_resource(kind, device);
+    return 0;
+}
+
+static void no_offload_device_is_paused(void)
+{
+    load_openmp_beside_a_busy_thread();
+    assert_non_null(dlopen("libgomp.so.1", RTLD_NOW | RTLD_GLOBAL));
+    assert_false(job_meets_a_member());
+    assert_int_equal(paused_devices, 1U << INITIAL_DEVICE);
+}
+
 static void openmp_is_not_asked_for_threads_that_cannot_start(void)
 {
     load_openmp_beside_a_busy_thread();
@@ -336,6 +373,7 @@ static const scene scenes[] = {SCENE(a_forked_child_runs_on_threads),
                                SCENE(binding_leaves_us_every_cpu),
                                SCENE(spinning_openmp_threads_are_used),
                                SCENE(no_openmp_thread_is_left_behind),
+                               SCENE(no_offload_device_is_paused),
                                SCENE(openmp_is_not_asked_for_threads_that_cannot_start)};
 
 static void play_in_new_process(void **state)
