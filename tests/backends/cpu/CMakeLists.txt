@@ -15,7 +15,7 @@ set_target_properties(isa_checks test_cpu_sets PROPERTIES RUNTIME_OUTPUT_DIRECTO
 
 add_library(cpu_layer STATIC layer.c)
 target_link_libraries(cpu_layer PUBLIC cpu_checks moe_test_support)
-foreach(name IN ITEMS device slots threads)
+foreach(name IN ITEMS device slots subnormals threads)
   moe_test(cpu_${name} ${name}.c)
   target_link_libraries(test_cpu_${name} PRIVATE cpu_layer)
 endforeach()
