@@ -12,6 +12,7 @@ import peft
 import pytest
 import tiny
 import torch
+from moe_runtime.transformers import _watch
 from support import assert_close
 from tiny import TOKENS, logits
 from torch import nn
@@ -146,6 +147,21 @@ def test_unchanged_weights_are_neither_packed_nor_read_again(family, packings, t
     changed = logits(model)
     model.set_experts_implementation("eager")
     assert_close(changed, logits(model))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_decode_step_takes_no_checksum(qwen, mode, monkeypatch):
+    """Each takes a copy of an expert in int64."""
+    taken, checksum = [], _watch._checksum
+    monkeypatch.setattr(_watch, "_checksum", lambda matrix: taken.append(matrix.shape) or checksum(matrix))
+    model = tiny.theirs(qwen, dtype=torch.bfloat16)
+    model.set_experts_implementation("moe_runtime")
+    with mode():
+        model(TOKENS)
+        assert taken
+        taken.clear()
+        model.generate(TOKENS, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+    assert not taken
 
 
 def test_an_adapter_on_the_experts_applies_and_can_be_turned_off():
