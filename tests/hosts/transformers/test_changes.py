@@ -82,6 +82,9 @@ EDITS = {
     "train": lambda m: down(m).requires_grad_(),
     "double": lambda m: m.double(),
     "meta": lambda m: m.to("meta"),
+    "class": lambda m: setattr(block(m).experts, "__class__", nn.Identity),
+    "swap": lambda m: torch.utils.swap_tensors(down(m), nn.Parameter(torch.ones(4, 64, 32))),
+    "swap into": lambda m: torch.utils.swap_tensors(m.model.norm.weight, down(m)),
     "pickle": pickle.dumps,
     "pickle a block": lambda m: pickle.dumps(block(m)),
     "torch.save": lambda m: torch.save(m.model, io.BytesIO()),
@@ -112,6 +115,8 @@ def test_what_cannot_take_effect_is_refused_and_changes_nothing(loaded, edit):
         lambda b: setattr(b.gate, "top_k", 3),
         lambda b: setattr(b, "gate", nn.Identity()),
         lambda b: b.gate.half(),
+        lambda b: setattr(b.gate, "__class__", nn.Identity),
+        lambda b: torch.utils.swap_tensors(b.gate.weight, nn.Parameter(torch.ones(4, 64))),
         lambda b: b.shared_expert.up_proj.weight.zero_(),
         lambda b: b.shared_expert.register_forward_hook(lambda *_: 0),
         lambda b: b.shared_expert(torch.ones(1, 64)),
@@ -161,12 +166,33 @@ def test_a_block_called_by_itself_returns_what_transformers_does(family, tmp_pat
             assert_close(actual.clone(), expected)
 
 
-def test_a_cast_packs_the_layers_again(saved):
-    model = from_pretrained(saved[0], dtype=torch.bfloat16)
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+def test_a_global_hook_never_misses_a_module(loaded, kind):
+    register = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    with register(lambda *_: None), pytest.raises(moe.UnsupportedError, match="global forward hook"):
+        logits(loaded[0])
+    assert_close(logits(loaded[0]), loaded[1])
+
+
+def test_a_cast_never_undoes_a_rounding(saved):
+    for model in from_pretrained(saved[1]).bfloat16(), from_pretrained(saved[1], dtype=torch.bfloat16):
+        with pytest.raises(moe.UnsupportedError, match=r"rounded from torch\.float32 to torch\.bfloat16"):
+            model.float()
+        assert logits(model).dtype == torch.bfloat16
+
+
+def test_a_cast_packs_the_layers_again(saved, tmp_path):
+    file = shutil.copytree(saved[0], tmp_path / "bf16") / "model.safetensors"
+    stored = safetensors.torch.load(file.read_bytes())
+    rounded = {key: x.bfloat16() for key, x in stored.items() if x.dtype == torch.float32 and "scales" not in key}
+    safetensors.torch.save_file(stored | rounded, file, {"format": "pt"})
+    model = from_pretrained(file.parent, dtype=torch.bfloat16)
     twin, original = copy.deepcopy(model), theirs(saved[1], dtype=torch.float32)
     for name, parameter in original.named_parameters():
         if type(model.get_parameter(name)) is nn.Parameter:
             parameter.copy_(model.get_parameter(name))
+        elif name in rounded:
+            parameter.copy_(rounded[name])
     with torch.inference_mode():
         assert model.float().to("cpu") is model
     assert {x.dtype for x in model.parameters()} == {torch.float32} and attention(model).layer.dtype == "f32"

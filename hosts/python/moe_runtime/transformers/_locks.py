@@ -86,7 +86,8 @@ class Locked(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # New and private attributes are other libraries' notes. The rest are settings, such as a router's top_k.
-        is_setting = self._label and name[0] != "_" and name != "training" and hasattr(self, name)
+        is_public = name[0] != "_" or name == "__class__"
+        is_setting = self._label and is_public and name != "training" and hasattr(self, name)
         if is_setting and not (name == "forward" and self._is_called):
             present = getattr(self, name)
             if value is present or (isinstance(value, int | float | str) and value == present):

@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from transformers.utils.output_capturing import _active_collector
 
 from .. import ArgumentError, UnsupportedError
@@ -33,6 +34,8 @@ class Source:
     store: Store
     prepare: Callable[[torch.dtype, torch.device], Any]
     """Returns a module of moe_runtime.torch."""
+    stored_dtypes: frozenset[tuple[str, torch.dtype]] = frozenset()
+    """Of the weights that are not quantized: by name for those that keep their values, and under "" for the rest."""
 
     def __deepcopy__(self, memo: object) -> Source:
         return self
@@ -83,8 +86,21 @@ class Packed(Locked):
         if placement == (self._dtype, self._device):
             return None
         check_placement(self._label, *placement)
+        if placement[0] != self._dtype:
+            self._check_unrounded(placement[0])
         self._source.store.check_unchanged()
         return placement
+
+    def _check_unrounded(self, wanted: torch.dtype) -> None:
+        """transformers would cast the rounded weights, while the files give them as they were before."""
+        tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        for name, stored in self._source.stored_dtypes:
+            held = tensors[name].dtype if name in tensors else self._dtype
+            if held not in (stored, torch.float32):
+                raise UnsupportedError(
+                    f"{self._label} cannot be cast to {wanted}: its weights were rounded from {stored} to {held}, and "
+                    f"packing them again would undo that. Load the model with dtype={wanted}"
+                )
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         if placement := self.wanted_placement(fn):
@@ -115,6 +131,8 @@ class Packed(Locked):
         self.__dict__.update(_runner=runner, _dtype=dtype, _device=device)
 
     def _run(self, input: Tensor, *routing: Tensor | None) -> Any:
+        if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._modules) > 1:
+            raise UnsupportedError(f"a global forward hook would miss the modules in {self._label}, which is packed")
         if input.dtype is self._dtype and input.device == self._device:
             return self._runner.forward(input, *routing)
         # Under autocast, or where device_map leaves the weights on another device than the one that feeds them.

@@ -7,7 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -47,6 +47,7 @@ _BLOCKS |= {"afmoe": PackedAfmoeBlock, "gpt_oss": PackedScoringBlock, "llama4": 
 _BLOCKS["deepseek_v4"] = PackedTokenBlock
 # The options that are about routed experts, and not about a dense matrix.
 _FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart", "expert_cache")
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _MOST_LINEAR_WIDTH = 262144  # MOE_MAX_WIDTH
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -60,6 +61,8 @@ class Unit:
     kind: type[Packed]
     keys: list[str] = field(default_factory=list)
     source: Source | None = None
+    kept: dict[str, str] = field(default_factory=dict)
+    """The keys that transformers loads too, by their tensors' names under the module."""
     size_bytes: int = 0
     """About what it will take when packed."""
 
@@ -141,6 +144,8 @@ class Plan:
         self._read_experts()
         for unit in self.units.values():
             unit.size_bytes = self._size_bytes(unit)
+            assert unit.source
+            unit.source = replace(unit.source, stored_dtypes=self._stored_dtypes(unit))
 
     def _choose_experts(self, model: Any, open_checkpoint: Callable[[], Checkpoint] | None, device_map: object) -> None:
         paths = [path for path, module in self._modules.items() if holds_experts(module)]
@@ -186,7 +191,10 @@ class Plan:
         if not (unit := owner(name)):
             name = self._names.target(key)[0]
             unit = owner(name)
-        if not unit or (name in self._names.weights and unit.kind.keeps_values(name[len(unit.path) + 1 :])):
+        if not unit:
+            return False
+        if name in self._names.weights and unit.kind.keeps_values(inner := name[len(unit.path) + 1 :]):
+            unit.kept[inner] = key
             return False
         unit.keys.append(key)
         return True
@@ -255,6 +263,11 @@ class Plan:
                 if type(unit.module) not in checked:
                     stored.check(unit.module)
                     checked.add(type(unit.module))
+
+    def _stored_dtypes(self, unit: Unit) -> frozenset[tuple[str, torch.dtype]]:
+        keys = [*unit.kept.items(), *(("", key) for key in unit.keys if not ROUNDING.search(key))]
+        types = {(name, self._store.tensors[key].dtype) for name, key in keys if key not in self._quantized}
+        return frozenset((name, _FLOATS[dtype]) for name, dtype in types if dtype in _FLOATS)
 
     def _size_bytes(self, unit: Unit) -> int:
         total = 0.0

@@ -131,6 +131,10 @@ class Sealed(Tensor):
 
     data_ptr = untyped_storage = __dlpack__ = __reduce_ex__ = _has_no_memory
 
+    def _use_count(self) -> NoReturn:
+        """torch.utils.swap_tensors asks this of both tensors before it changes either."""
+        refuse(self.label, "swapped")
+
     def __deepcopy__(self, memo: object) -> Sealed:
         return self
 
