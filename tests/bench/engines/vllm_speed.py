@@ -35,6 +35,8 @@ def start(model: str, variant: str, folder: Path, options: argparse.Namespace) -
         groups = ("vllm.general_plugins", "vllm.platform_plugins")
         others = {point.name for group in groups for point in entry_points(group=group)} - {"moe_runtime"}
         os.environ["VLLM_PLUGINS"] = ",".join(others)
+    elif "quantization_config" not in MODELS[model]:  # which a worker extension would otherwise leave to vLLM
+        os.environ.setdefault("MOE_BACKEND", "cuda_marlin")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
     from vllm import LLM
 

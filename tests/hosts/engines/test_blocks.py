@@ -15,6 +15,7 @@ import vllm
 from blocks import DEVICE, TOLERANCE, Fixture, error
 from engine_environment import HERE, ON_GPU
 from moe_runtime._engines.policy import Declined, check_gain
+from moe_runtime._engines.schemes import fp8_scheme, read_stack
 from vllm import envs
 from vllm.config import LoRAConfig
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
@@ -72,6 +73,23 @@ def test_fixture(name):
 def test_orders_that_vllm_would_mix_up_are_refused():
     with pytest.raises(moe_runtime.UnsupportedError, match="gate and up differ in order"):
         Fixture("ct-int4-actorder")
+
+
+@pytest.mark.skipif(VERSION == "0.26", reason="that release does not load them")
+def test_biases_that_only_the_checkpoint_has():
+    fixture = Fixture("gptq-v1", load=False)
+    downs = [name for name in fixture.weights if name.endswith("down_proj.scales")]
+    fixture.weights |= {name.replace("scales", "bias"): torch.full(fixture.input.shape[1:], 8.0) for name in downs}
+    fixture.load()
+    added = fixture.run().float().cpu() - fixture.expected
+    assert added.min() > 2 and added.std(1).max() < 0.1
+
+
+def test_every_expert_gets_the_largest_input_scale():
+    tensors = {"weight": torch.zeros(2, 4, 4, dtype=torch.float8_e4m3fn), "weight_scale": torch.ones(2)}
+    with mock.patch.object(moe_runtime.Matrix, "fp8") as made:
+        read_stack(fp8_scheme(None, static=True), tensors | {"input_scale": torch.tensor([0.0, 0.5])})
+    assert made.call_args.kwargs["input_scale"].tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("name", ["ct-int4-group", "awq"])
@@ -220,6 +238,23 @@ def test_unmeasured_hardware_needs_asking(monkeypatch):
 )
 def test_settings_that_need_vllms_kernels(arguments, reason):
     assert_left(reason, **arguments)
+
+
+def test_what_would_fail_later_is_left(monkeypatch):
+    monkeypatch.setattr("moe_runtime.vllm._model.check_device", lambda device: None)
+    monkeypatch.delenv("MOE_BACKEND", raising=False)
+    assert_left("may update these weights in place", worker_extension_cls="worker.Extension")
+    monkeypatch.setattr("moe_runtime.vllm._model._room_for_a_layer", lambda *_: 1000)
+    assert_left("room for the experts twice")
+    monkeypatch.setattr("moe_runtime.vllm._experts._sketch", mock.Mock(side_effect=ValueError("an odd shape")))
+    assert_left("an odd shape")
+
+
+def test_load_balancing_over_data_parallel_ranks_is_left():
+    config = Fixture("mixtral", load=False).config
+    vars(config.parallel_config).update(data_parallel_size=2, enable_eplb=True)
+    with pytest.raises(Declined, match="--enable-eplb with data parallelism"):
+        sys.modules["moe_runtime.vllm._model"]._check_settings(config, config.model_config)
 
 
 def test_a_refusing_probe(monkeypatch):

@@ -62,7 +62,8 @@ def engines(tmp_path_factory):
                 "other": str(engines.folder / f"{name}-other"),
                 "enable_sleep_mode": name in SLEEPING_FORMATS,
             }
-        engines.start(name, name, options)
+        # A worker extension leaves unquantized weights to vLLM, unless a backend is named.
+        engines.start(name, name, options, **({"MOE_BACKEND": "cuda_marlin"} if name == "bf16" else {}))
     engines.start("other.stock", "ct-int4-other", GRAPHS, VLLM_PLUGINS="")
     engines.start("dummy", "ct-nvfp4", GRAPHS | {"load_format": "dummy"})
     engines.start("invariant", "ct-int4", GRAPHS | {"attention_backend": "FLASH_ATTN"}, VLLM_BATCH_INVARIANT="1")

@@ -95,7 +95,10 @@ def read_stack(scheme: Scheme, tensors: Mapping[str, Tensor]) -> Matrix:
     codes = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
     scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
     if scheme.layout == "fp8":
-        return Matrix.fp8(codes, scales, block=scheme.block, input_scale=stored_input("input_scale"), **common)
+        # Engines give every expert the largest input scale, as calibration seldom reaches some, and never others.
+        stored = stored_input("input_scale")
+        largest = None if stored is None else stored.max().repeat(len(stored))
+        return Matrix.fp8(codes, scales, block=scheme.block, input_scale=largest, **common)
     if scheme.layout == "mxfp4":
         return Matrix.mxfp4(codes, scales, **common)
     if "weight_global_scale" in tensors:

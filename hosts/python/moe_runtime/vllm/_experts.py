@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from .. import Activation
+from .. import Activation, Error
 from .._engines.block import Block, Experts, Pieces
 from .._engines.hooks import rebound
 from .._engines.parameters import tensors_of
@@ -34,6 +34,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         super().__init__(loader.moe)
         self.block, self.scheme = block, scheme
         self._loader, self._share, self._loading = loader, share, loading
+        self._biased: bool = loader.moe.has_bias
         # vLLM's weight loaders read these.
         self.uses_weight_scale_2_pattern = loader.uses_weight_scale_2_pattern
         if hasattr(loader, "weight_dtype"):
@@ -57,11 +58,14 @@ class ExpertsMethod(FusedMoEMethodBase):
         )
 
     def pieces(self, layer: nn.Module) -> Pieces:
-        return _read(layer, self.scheme, biased=self.moe.has_bias)
+        return _read(layer, self.scheme, biased=self._biased)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         tensors = {name: tensor for name, tensor in tensors_of(layer).items() if name.startswith(("w13_", "w2_"))}
         if any(tensor.numel() for tensor in tensors.values()):
+            # vLLM 0.36 takes GPTQ's biases from the checkpoint even where the model declares none.
+            if self.block.layer is None and self.scheme.layout == "gptq":
+                self._biased |= any(tensors[name].any() for name in getattr(layer, "_loaded_expert_biases", ()))
             pieces = self.pieces(layer)
             self._loading.claim(layer, self.scheme, tensors, first=self.block.layer is None)
             self.block.offer(pieces)
@@ -233,11 +237,15 @@ def take_experts(layer: Any, make_stock: Callable[[], Any], loading: Loading) ->
 
     # Every rank probes every width, for they must all come to the same decision.
     for width in sorted({other.width for other in shares}):
-        pieces = _read(_sketch(layer, loader, width), scheme, biased=moe.has_bias)
+        try:
+            pieces = _read(_sketch(layer, loader, width), scheme, biased=moe.has_bias)
+        except (Error, ValueError, AssertionError, KeyError) as error:
+            raise Declined(f"it cannot read what {type(loader).__name__} creates: {error!r}") from error
         if pieces["gate_up"].shape[1:] != (width * (1 + experts.gated), moe.hidden_dim):
             raise Declined(f"vLLM's {type(loader).__name__} does not load experts of this shape")
         plan = accepted(functools.partial(block.probe, pieces), binding=True)
         check_gain(plan, scheme.inputs)
+        loading.check(scheme, plan)
 
     method = _named(type(loader).__name__)(loader, scheme, share, block, loading)
     method.summary = f"{pieces['down'].format} on {plan.backend}"

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import Options, UnsupportedError
+from .. import Options, Plan, UnsupportedError
 from .._engines.parameters import release
+from .._engines.policy import Declined, forced_backend
 from .._engines.schemes import Scheme, make_valid
 
 ADVICE = 'use vLLM\'s reload_weights or its weight transfer, or turn the plugin off with VLLM_PLUGINS=""'
@@ -17,6 +18,19 @@ ADVICE = 'use vLLM\'s reload_weights or its weight transfer, or turn the plugin 
 class Loading:
     options: Options
     dummy: bool
+    trained: bool
+    """The engine is set up as trainers set it up, which write unquantized weights straight into the parameters."""
+    layer_bytes: float
+    """The most that one layer's packed experts may take."""
+
+    def check(self, scheme: Scheme, plan: Plan) -> None:
+        if forced_backend():
+            return
+        advice = f"set MOE_BACKEND={plan.backend} to take them anyway"
+        if self.trained and scheme.layout == "plain":
+            raise Declined(f"a worker extension or an external launcher may update these weights in place; {advice}")
+        if plan.resident_bytes > self.layer_bytes:
+            raise Declined(f"with --enable-sleep-mode, packing needs room for the experts twice; {advice}")
 
     def claim(self, module: nn.Module, scheme: Scheme, tensors: dict[str, Tensor], *, first: bool) -> bool:
         """Takes these tensors away from the module. False if nothing was loaded since they were last taken."""

@@ -1,5 +1,6 @@
 """Builds an MoE model with our methods in it, if its settings allow."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -28,16 +29,23 @@ _LOAD_FORMATS = (
 # Most models in the package vllm.models hand their experts' parameters to kernels of their own. These do not.
 _PLAIN_MODELS = ("qwen3_5", "nemotron_h", "deepseek_v32", "minicpm5_moe")
 
+# Of a GPU's memory, which leaves room for a model's other weights.
+_EXPERTS_SHARE = 0.8
+
 
 def _check_settings(config: Any, model_config: Any) -> None:
     parallel, offload = config.parallel_config, config.offload_config
     package = get_model_architecture(model_config)[0].__module__.split(".")
     dispatches = parallel.enable_expert_parallel and parallel.all2all_backend != "allgather_reducescatter"
+    gathers = parallel.data_parallel_size > 1
     options = {
         "--enable-lora": config.lora_config is not None,
         f"--moe-backend {config.kernel_config.moe_backend}": config.kernel_config.moe_backend != "auto",
         f"--load-format {config.load_config.load_format}": config.load_config.load_format not in _LOAD_FORMATS,
         f"--all2all-backend {parallel.all2all_backend}": dispatches,
+        # We gather the ranks' tokens before vLLM routes them, and these count on routing only the rank's own.
+        "--enable-eplb with data parallelism": gathers and parallel.enable_eplb,
+        "data parallelism with zero experts": gathers and hasattr(model_config.hf_text_config, "zero_expert_type"),
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--cpu-offload-gb": offload.uva.cpu_offload_gb > 0,
         "--offload-group-size": offload.prefetch.offload_group_size > 0,
@@ -52,12 +60,26 @@ def _check_settings(config: Any, model_config: Any) -> None:
         raise Declined(f"vLLM has kernels of its own for {package[2]}")
 
 
+def _room_for_a_layer(config: Any, model_config: Any, device: torch.device) -> float:
+    """With sleep mode, what we free while packing is not returned until the whole model is loaded."""
+    if not config.model_config.enable_sleep_mode or device.type != "cuda":
+        return math.inf
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return float(memory * _EXPERTS_SHARE / 2 / model_config.get_num_layers(config.parallel_config))
+
+
 def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -> nn.Module:
     device = torch.device(config.device_config.device)
     options: Options = {"device": device, "dtype": model_config.dtype, "batch_invariant": envs.VLLM_BATCH_INVARIANT}
     if device.type == "cpu":
         options["threads"] = torch.get_num_threads()
-    loading = Loading(options, dummy=config.load_config.load_format == "dummy")
+    parallel = config.parallel_config
+    loading = Loading(
+        options,
+        dummy=config.load_config.load_format == "dummy",
+        trained=bool(parallel.worker_extension_cls) or parallel.distributed_executor_backend == "external_launcher",
+        layer_bytes=_room_for_a_layer(config, model_config, device),
+    )
     report = Report("vLLM", logger)
     stock = RoutedExperts._get_quant_method
 
