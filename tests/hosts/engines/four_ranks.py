@@ -81,6 +81,9 @@ if __name__ == "__main__":
         for process in ranks:
             process.start()
         # The others would wait for ever for a rank that has failed.
-        while any(process.is_alive() for process in ranks) and not any(process.exitcode for process in ranks):
-            multiprocessing.connection.wait([process.sentinel for process in ranks if process.is_alive()])
-        sys.exit(any(process.exitcode != 0 for process in ranks))
+        running = {process.sentinel: process for process in ranks}
+        while running:
+            process = running.pop(multiprocessing.connection.wait(list(running))[0])
+            process.join()
+            if process.exitcode:
+                sys.exit(1)
