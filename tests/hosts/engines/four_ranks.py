@@ -4,6 +4,7 @@ import multiprocessing.connection
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import checkpoints
 import moe_runtime
@@ -81,7 +82,7 @@ if __name__ == "__main__":
         for process in ranks:
             process.start()
         # The others would wait for ever for a rank that has failed.
-        running = {process.sentinel: process for process in ranks}
+        running: dict[Any, Any] = {process.sentinel: process for process in ranks}
         while running:
             process = running.pop(multiprocessing.connection.wait(list(running))[0])
             process.join()
