@@ -4,6 +4,7 @@
 
 #include "base/team/team.h"
 #include "common/route/extras.h"
+#include "common/route/logit_bias.h"
 #include "host.h"
 #include "pack.h"
 
@@ -16,8 +17,8 @@ typedef struct cpu_op {
     const int32_t *expert_map;
     const float *choice_bias;
     const float *shared_weight;
-    const float *logit_bias; /* NULL where the router's matrix holds it */
     route_extras extras;
+    const float *logit_bias;    /* NULL unless it is kept apart */
     const uint16_t *silu_table; /* by the bits of a gate */
 } cpu_op;
 

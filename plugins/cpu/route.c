@@ -229,16 +229,11 @@ static route_workspace place_workspace(const moe_op_config *config, uint32_t num
     return workspace;
 }
 
-static bool scales_logits(const moe_op_config *config)
-{
-    return config->needs & (MOE_NEEDS_INPUT_NORM | MOE_NEEDS_ROUTER_SCALING);
-}
-
 static const float *finish_logits(const cpu_op *op, float *products, float norm_factor)
 {
     const moe_route_config *route = op->config->route;
     const float factor = norm_factor * route->router->logit_scaling;
-    for (uint32_t e = 0; scales_logits(op->config) && e < route->num_experts; e++)
+    for (uint32_t e = 0; route_scales_logits(op->config) && e < route->num_experts; e++)
         products[e] = products[e] * factor + (op->logit_bias ? op->logit_bias[e] : 0);
     return products;
 }
@@ -298,15 +293,14 @@ static cpu_pack_spec router_matrix(const moe_op_config *config)
                            .rows = route->num_experts,
                            .cols = route->hidden_size,
                            .format = route->router->format,
-                           .bias = route->router->flags & MOE_ROUTER_LOGIT_BIAS && !scales_logits(config),
+                           .bias = route_gemm_has_bias(config),
                            .decoded = true};
 }
 
 /* The arrays of the op's vectors, in f32. */
 enum {
     CHOICE_BIAS,
-    SHARED_WEIGHT, /* padded with zeros to whole panels */
-    LOGIT_BIAS
+    SHARED_WEIGHT /* padded with zeros to whole panels */
 };
 
 static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_error *error)
@@ -317,8 +311,7 @@ static moe_status pack_vectors(const void *context, const moe_tile *tile, moe_er
         if (tile->to[i])
             MOE_TRY(cpu_host->read_values(tile->source, roles[i], 0, 0, 1, tile->to[i], error));
     }
-    return tile->to[LOGIT_BIAS] ? cpu_host->read_bias(tile->source, MOE_ROLE_ROUTER, 0, tile->to[LOGIT_BIAS], error)
-                                : MOE_OK;
+    return MOE_OK;
 }
 
 static moe_packer vectors_packer(const moe_op_config *config)
@@ -326,19 +319,16 @@ static moe_packer vectors_packer(const moe_op_config *config)
     const moe_route_config *route = config->route;
     const uint32_t flags = route->router ? route->router->flags : 0;
     const uint64_t bias = flags & MOE_ROUTER_CHOICE_BIAS ? sizeof(float) * route->num_experts : 0;
-    const uint64_t apart =
-        flags & MOE_ROUTER_LOGIT_BIAS && scales_logits(config) ? sizeof(float) * route->num_experts : 0;
     const uint64_t weight = route->shared_gate ? sizeof(float) * moe_round_up(route->hidden_size, CPU_PANEL_ROWS) : 0;
-    return MOE_INIT(
-        moe_packer, .tiles = 1, .pack = pack_vectors,
-        .arrays = {[CHOICE_BIAS] = {bias, bias}, [SHARED_WEIGHT] = {weight, weight}, [LOGIT_BIAS] = {apart, apart}});
+    return MOE_INIT(moe_packer, .tiles = 1, .pack = pack_vectors,
+                    .arrays = {[CHOICE_BIAS] = {bias, bias}, [SHARED_WEIGHT] = {weight, weight}});
 }
 
 static void measure_route(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const moe_route_config *route = config->route;
     const moe_packer vectors = vectors_packer(config);
-    sizes->slot_bytes = moe_packer_bytes(&vectors) + route_extras_bytes(config);
+    sizes->slot_bytes = moe_packer_bytes(&vectors) + route_extras_bytes(config) + route_bias_bytes(config);
     if (!route->router)
         return;
     const cpu_pack_spec spec = router_matrix(config);
@@ -356,8 +346,8 @@ static moe_status prepare_route(cpu_op *op, moe_source *source, moe_error *error
     MOE_TRY(cpu_host->load_slots(source, &vectors, arrays, error));
     op->choice_bias = arrays[CHOICE_BIAS];
     op->shared_weight = arrays[SHARED_WEIGHT];
-    op->logit_bias = arrays[LOGIT_BIAS];
     MOE_TRY(route_extras_load(cpu_host, op->config, source, &op->extras, error));
+    MOE_TRY(route_bias_load(cpu_host, op->config, source, &op->logit_bias, error));
     if (!route->router)
         return MOE_OK;
     const cpu_pack_spec spec = router_matrix(op->config);

@@ -20,7 +20,7 @@ endif()
 # A pair must give the same bits in any column of any kernel, so the source decides what is fused, not the optimiser.
 list(APPEND hip_flags -ffp-contract=on)
 list(APPEND hip_flags -Wall -Wextra -Wshadow -I${CMAKE_CURRENT_SOURCE_DIR} -I${CMAKE_CURRENT_SOURCE_DIR}/kernels/device
-  -I${PROJECT_SOURCE_DIR}/core/include)
+  -I${PROJECT_SOURCE_DIR}/core/include -I${PROJECT_SOURCE_DIR}/plugins)
 if(MOE_WERROR)
   list(APPEND hip_flags -Werror)
 endif()
@@ -28,7 +28,7 @@ endif()
 # Each architecture gets a code object version that the first ROCm to know it can load. Clang's default is newer.
 set(archs gfx90a gfx942 gfx950)
 set(versions 4 5 5)
-file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/* ../common/route/softplus.h)
 set(code_objects "")
 foreach(arch version IN ZIP_LISTS archs versions)
   set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${arch}.hsaco)

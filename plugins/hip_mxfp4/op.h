@@ -6,6 +6,8 @@
 #include "gemm.h"
 
 #include "base/numeric.h"
+#include "common/route/extras.h"
+#include "common/route/logit_bias.h"
 
 typedef struct rocm_op {
     const moe_op_config *config;
@@ -14,6 +16,8 @@ typedef struct rocm_op {
     rocm_routing routing; /* without what a run supplies */
     uint32_t num_gemms;
     rocm_gemm gemms[3]; /* gate with up, and down; gate, up and down; or the op's one matrix */
+    route_extras extras;
+    const float *logit_bias; /* NULL unless it is kept apart */
 } rocm_op;
 
 typedef struct rocm_op_kind {

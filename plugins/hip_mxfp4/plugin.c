@@ -30,6 +30,8 @@ static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_siz
         const moe_packer packer = rocm_packer(&op.gemms[i]);
         sizes->slot_bytes += moe_packer_bytes(&packer);
     }
+    if (config->route)
+        sizes->slot_bytes += route_extras_bytes(config) + route_bias_bytes(config);
     sizes->workspace_bytes = op.kind->workspace_bytes(&op, pass_tokens(&op, num_tokens));
     sizes->quantizes_inputs = rocm_quantizes_inputs(config);
     sizes->flags = MOE_SIZES_IN_PLACE; /* only a pass's last kernel writes the output, and that reads no input */
@@ -43,6 +45,10 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
     MOE_TRY(rocm_host->expert_map(source, &op->routing.map, error));
     for (uint32_t i = 0; i < op->num_gemms; i++)
         MOE_TRY(rocm_load(&op->gemms[i], source, error));
+    if (config->route) {
+        MOE_TRY(route_extras_load(rocm_host, config, source, &op->extras, error));
+        MOE_TRY(route_bias_load(rocm_host, config, source, &op->logit_bias, error));
+    }
     return rocm_module_acquire(config->device->index, op->gemms->arch, &op->module, error);
 }
 
@@ -73,7 +79,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "hip_mxfp4",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
         .probe = rocm_probe,
         .measure = measure,
         .prepare = prepare,

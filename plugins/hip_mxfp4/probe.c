@@ -58,7 +58,7 @@ const char *rocm_probe(const moe_op_config *config, moe_error *reason)
     case MOE_OP_LINEAR:
         return probe_format(config, "linear", &config->linear->format, reason);
     case MOE_OP_ROUTE:
-        if (config->route->router && (uint32_t)config->route->router->scoring > MOE_SCORE_SPARSEMIXER)
+        if (config->route->router && (uint32_t)config->route->router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
             return rocm_host->refuse(reason, "scoring %d is unknown", config->route->router->scoring);
         return NULL;
     default:

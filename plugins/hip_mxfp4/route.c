@@ -25,13 +25,15 @@ static void describe(rocm_op *op)
                         .format = &terms,
                         .cols = route->hidden_size,
                         .input_type = op->config->dtype,
-                        .has_bias = flags & MOE_ROUTER_LOGIT_BIAS,
+                        .has_bias = route_gemm_has_bias(op->config),
                         .router_terms = router_terms(op->config),
                         .choice_bias_bytes = flags & MOE_ROUTER_CHOICE_BIAS ? route->num_experts * sizeof(float) : 0};
     logits.router_rows = logits.router_terms * route->num_experts;
-    logits.rows = logits.router_rows + route->shared_gate * ROCM_F32_TERMS;
+    const uint32_t rows = logits.router_rows + route->shared_gate * ROCM_F32_TERMS;
+    logits.rows = MOE_MAX(rows, 1);
     op->routing = (rocm_routing){.per_token = 1};
-    op->gemms[op->num_gemms++] = rocm_gemm_describe(logits, op->config);
+    op->gemms[0] = rocm_gemm_describe(logits, op->config);
+    op->num_gemms = rows != 0; /* an op that only normalizes has none */
 }
 
 /* The workspace holds the logits, and then the staging. */
@@ -61,9 +63,7 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
     const moe_route_config *route = op->config->route;
     const rocm_queue queue = {op->module, args->stream};
     const bool chooses = route->router && args->expert_ids;
-    if (!chooses && !route->shared_gate)
-        return MOE_OK;
-    if (route->shared_gate || !args->logits)
+    if (route->shared_gate || (chooses && !args->logits))
         MOE_TRY(compute_logits(op, &queue, args, first, tokens, error));
 
     const float *computed = args->workspace;
@@ -76,6 +76,12 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
             select.experts = (rocm_logits){args->logits + (uint64_t)first * route->num_experts, route->num_experts, 1};
         select.router = *route->router;
         select.choice_bias = op->gemms->choice_bias;
+        select.expert_scales = op->extras.expert_scales;
+        select.token_table = op->extras.token_table;
+        select.image_bias = op->extras.image_bias;
+        select.logit_bias = args->logits ? NULL : op->logit_bias;
+        select.has_host_logits = args->logits != NULL;
+        select.token_ids = args->token_ids ? args->token_ids + first : NULL;
         select.ids = args->expert_ids + (uint64_t)first * route->top_k;
         select.weights = args->expert_weights + (uint64_t)first * route->top_k;
         grid.lds_bytes = (2 * route->num_experts + route->router->num_groups) * sizeof(uint32_t);
@@ -83,6 +89,13 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
     if (route->shared_gate) {
         select.shared = (rocm_logits){computed + op->gemms->router_rows, stride, ROCM_F32_TERMS};
         select.shared_weights = args->shared_weights + first;
+    }
+    if (op->extras.norm_weight) {
+        select.norm_weight = op->extras.norm_weight;
+        select.norm_epsilon = route->input_norm_epsilon;
+        select.input = rocm_rows_from(args->input, op->config->dtype, route->hidden_size, first);
+        if (args->output)
+            select.normalized = rocm_rows_from(args->output, op->config->dtype, route->hidden_size, first);
     }
     return rocm_launch(&queue, rocm_select_experts, grid, &select, error);
 }

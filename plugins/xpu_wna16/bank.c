@@ -1,5 +1,7 @@
 #include "bank.h"
 
+#include "common/route/logit_bias.h"
+
 #include "arch.h"
 
 #include <stdio.h>
@@ -69,7 +71,7 @@ static void plan_router(xpu_bank *bank, const moe_route_config *route)
     const moe_dtype stored = route->router->format.element;
     const moe_format values = {.element = moe_is_float(stored) ? stored : MOE_F32};
     add_projection(bank, MOE_ROLE_ROUTER, &values, route->num_experts, route->hidden_size, false)->matrix.has_bias =
-        route->router->flags & MOE_ROUTER_LOGIT_BIAS;
+        route_gemm_has_bias(bank->config);
 }
 
 void xpu_bank_plan(xpu_bank *bank, const moe_op_config *config)

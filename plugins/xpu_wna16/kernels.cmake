@@ -1,6 +1,6 @@
 # Compiles OpenCL C to SPIR-V, a module for each kernel, so that a driver builds only those that a layer runs.
 
-set(xpu_flags -cl-std=CL2.0 -target spir64 -O2 -Wall -Wextra $<$<BOOL:${MOE_WERROR}>:-Werror>
+set(xpu_flags -I${PROJECT_SOURCE_DIR}/plugins -cl-std=CL2.0 -target spir64 -O2 -Wall -Wextra $<$<BOOL:${MOE_WERROR}>:-Werror>
   # Intel's compiler vectorizes across lanes, and its older versions read typed pointers only.
   -fno-vectorize -fno-slp-vectorize -Xclang -no-opaque-pointers
   # Only the full header declares Intel's sub-group functions.
@@ -12,7 +12,7 @@ function(xpu_kernel name stem)
   cmake_parse_arguments(PARSE_ARGV 2 kernel LARGE_REGISTERS "" DEFINE)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${stem}.cl)
   set(module ${CMAKE_CURRENT_BINARY_DIR}/${name}.spv)
-  file(GLOB headers ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.h)
+  file(GLOB headers ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.h ${PROJECT_SOURCE_DIR}/plugins/common/route/softplus.h)
   list(TRANSFORM kernel_DEFINE PREPEND -D)
   add_custom_command(OUTPUT ${module} BYPRODUCTS ${name}.bc DEPENDS ${source} ${headers}
     COMMAND ${MOE_XPU_CLANG} ${xpu_flags} -DNAME=${name} ${kernel_DEFINE} -emit-llvm -c ${source} -o ${name}.bc

@@ -4,7 +4,7 @@
 
 #define SAME(name) ((int)XPU_##name == (int)MOE_##name)
 _Static_assert(SAME(F32) && SAME(F16) && SAME(BF16) && SAME(SILU) && SAME(GELU) && SAME(GELU_TANH) && SAME(RELU2) &&
-                   SAME(SCORE_SOFTMAX) && SAME(SCORE_SIGMOID) && SAME(SCORE_SPARSEMIXER),
+                   SAME(SCORE_SOFTMAX) && SAME(SCORE_SIGMOID) && SAME(SCORE_SPARSEMIXER) && SAME(SCORE_SQRT_SOFTPLUS),
                "the kernels' copies of the core's values differ");
 
 const moe_host *xpu_host;
@@ -56,7 +56,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
     case MOE_OP_LINEAR:
         return probe_format(&config->linear->format, "projection's", reason);
     case MOE_OP_ROUTE:
-        if (config->route->router && (uint32_t)config->route->router->scoring > MOE_SCORE_SPARSEMIXER)
+        if (config->route->router && (uint32_t)config->route->router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
             return xpu_host->refuse(reason, "scoring %d is unknown", (int)config->route->router->scoring);
         return NULL;
     default:
@@ -76,7 +76,7 @@ static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_siz
     sizes->flags = MOE_SIZES_IN_PLACE; /* only a pass's last kernel writes the output, and that reads no input */
     if (config->kind == MOE_OP_ROUTE) {
         const moe_packer vectors = xpu_route_packer(config->route);
-        sizes->slot_bytes = moe_packer_bytes(&vectors);
+        sizes->slot_bytes = moe_packer_bytes(&vectors) + route_extras_bytes(config) + route_bias_bytes(config);
     }
     if (has_bank(config)) {
         xpu_bank bank;
@@ -128,6 +128,7 @@ static void advance(const moe_op_config *config, moe_op_args *args)
     args->expert_ids = skip(args->expert_ids, tokens * top_k * sizeof(int32_t));
     args->expert_weights = skip(args->expert_weights, tokens * top_k * sizeof(float));
     args->shared_weights = skip(args->shared_weights, tokens * sizeof(float));
+    args->token_ids = skip(args->token_ids, tokens * sizeof(int32_t));
     args->logits = skip(args->logits, route ? tokens * route->num_experts * sizeof(float) : 0);
 }
 
@@ -156,7 +157,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
                                       .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER |
                                                     MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
                                                     MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS |
-                                                    MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE,
+                                                    MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
                                       .probe = probe,
                                       .measure = measure,
                                       .prepare = prepare,

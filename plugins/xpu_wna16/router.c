@@ -42,8 +42,15 @@ moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_
                                     .norm_epsilon = router->norm_epsilon,
                                     .norm_min = router->norm_min,
                                     .scaling = router->scaling,
-                                    .jitter = router->jitter};
+                                    .jitter = router->jitter,
+                                    .logit_scaling = router->logit_scaling,
+                                    .vocab_size = router->vocab_size,
+                                    .first_image_token = router->first_image_token,
+                                    .num_image_tokens = router->num_image_tokens};
     }
+    route->rules.input_norm_epsilon = wanted->input_norm_epsilon;
+    MOE_TRY(route_extras_load(xpu_host, config, source, &route->extras, error));
+    MOE_TRY(route_bias_load(xpu_host, config, source, &route->logit_bias, error));
     const moe_packer packer = xpu_route_packer(wanted);
     MOE_TRY(xpu_host->load_slots(source, &packer, route->vectors, error));
     return xpu_library_kernel(library, "route", XPU_LANES, &route->kernel, error);
@@ -59,6 +66,9 @@ void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_ar
 
     const xpu_input input = {.type = route->config->dtype, .cols = config->hidden_size, .stride = config->hidden_size};
     const size_t keys = MOE_MAX(route->rules.num_experts + route->rules.num_groups, 1);
+    const route_extras *extras = &route->extras;
+    xpu_router rules = route->rules;
+    rules.logit_scaling = args->logits ? 0 : rules.logit_scaling;
     const xpu_argument arguments[] = {XPU_POINTER(logits.values),
                                       XPU_POINTER(route->vectors[CHOICE_BIAS]),
                                       XPU_POINTER(route->vectors[SHARED_GATE]),
@@ -67,8 +77,15 @@ void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_ar
                                       XPU_POINTER(args->expert_weights),
                                       XPU_POINTER(args->shared_weights),
                                       {keys * sizeof(uint32_t), NULL},
-                                      XPU_VALUE(route->rules),
+                                      XPU_VALUE(rules),
                                       XPU_VALUE(input),
-                                      XPU_VALUE(logits.stride)};
+                                      XPU_VALUE(logits.stride),
+                                      XPU_POINTER(extras->expert_scales),
+                                      XPU_POINTER(extras->norm_weight),
+                                      XPU_POINTER(extras->token_table),
+                                      XPU_POINTER(extras->image_bias),
+                                      XPU_POINTER(args->logits ? NULL : route->logit_bias),
+                                      XPU_POINTER(args->token_ids),
+                                      XPU_POINTER(args->output)};
     xpu_launch(stream, route->kernel, (ze_group_count_t){args->num_tokens, 1, 1}, arguments, MOE_COUNT_OF(arguments));
 }

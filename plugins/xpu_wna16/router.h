@@ -3,11 +3,15 @@
 #define XPU_ROUTER_H
 
 #include "bank.h"
+#include "common/route/extras.h"
+#include "common/route/logit_bias.h"
 
 typedef struct xpu_route {
     const moe_op_config *config;
     xpu_router rules;
     void *vectors[MOE_PACKER_ARRAYS]; /* the choice bias and the shared gate, in device memory; each may be NULL */
+    route_extras extras;
+    const float *logit_bias; /* NULL unless it is kept apart */
     xpu_kernel *kernel;
 } xpu_route;
 

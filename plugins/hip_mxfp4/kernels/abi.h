@@ -159,6 +159,17 @@ typedef struct rocm_select_params {
     int32_t *ids;
     float *weights;
     float *shared_weights;
+    /* As in route_extras. */
+    const float *expert_scales;
+    const float *norm_weight;
+    const float *token_table;
+    const float *image_bias;
+    const float *logit_bias;
+    const int32_t *token_ids;
+    rocm_rows input;      /* these two serve the norm */
+    rocm_rows normalized; /* its data is NULL if only the logits need the norm */
+    float norm_epsilon;
+    uint32_t has_host_logits; /* which no factor multiplies */
     moe_router router;
     uint32_t num_experts;
     uint32_t top_k;

@@ -2,7 +2,10 @@
 // ends up holding choice l. LDS: two words for each expert, and one for each group.
 #pragma once
 
-#include "kernels/wave.hpp"
+#include "kernels/rows.hpp"
+
+#define ROUTE_FUNCTION DEVICE
+#include "common/route/softplus.h"
 
 constexpr float minus_infinity = -__builtin_inff();
 
@@ -50,6 +53,41 @@ DEVICE float read_logit(const rocm_logits &logits, u32 index)
     return sum;
 }
 
+DEVICE void store_normalized(const rocm_select_params &params, u32 col, f32x4 values)
+{
+    const rocm_rows &rows = params.normalized;
+    values *= load(reinterpret_cast<const f32x4 *>(params.norm_weight + col));
+    if (rows.cols % ROCM_COPY_COLS == 0)
+        return store4(rows, group_x(), col, values);
+    UNROLL
+    for (u32 i = 0; i < 4; i++) {
+        if (col + i < rows.cols && rows.type == MOE_F32)
+            store(element_at<float>(rows, group_x(), col + i), values[i]);
+        else if (col + i < rows.cols)
+            store(element_at<u16>(rows, group_x(), col + i), narrow(rows.type, values[i]));
+    }
+}
+
+// Writes the token's row if that is wanted, and returns the reciprocal of its root mean square.
+DEVICE float normalize(const rocm_select_params &params)
+{
+    constexpr u32 step = ROCM_LANES * ROCM_COPY_COLS;
+    const u32 cols = params.input.cols;
+    f32x4 squares = {};
+    for (u32 col = lane_index() * ROCM_COPY_COLS; col < cols; col += step) {
+        const Eight x = load8(params.input, col);
+        squares += x.low * x.low + x.high * x.high;
+    }
+    const float mean = wave_sum(squares[0] + squares[1] + (squares[2] + squares[3])) / static_cast<float>(cols);
+    const float factor = 1.0F / __builtin_sqrtf(mean + params.norm_epsilon);
+    for (u32 col = lane_index() * ROCM_COPY_COLS; params.normalized.data && col < cols; col += step) {
+        const Eight x = load8(params.input, col);
+        store_normalized(params, col, x.low * factor);
+        store_normalized(params, col + 4, x.high * factor);
+    }
+    return factor;
+}
+
 class Selector
 {
   public:
@@ -59,44 +97,68 @@ class Selector
     {
     }
 
-    DEVICE void run()
+    DEVICE void run(float norm_factor)
     {
-        read_logits();
-        if (router_.num_groups > 1)
-            choose_groups();
-        rank_experts();
-
-        u32 id = 0;
-        float weight = 0;
-        for (u32 choice = 0; choice < params_.top_k; choice++) {
-            const u32 expert = take_best(keys_, count_);
-            const float score = router_.scoring == MOE_SCORE_SPARSEMIXER ? sparse_share(expert) : score_of(expert);
-            id = choice == lane_index() ? expert : id;
-            weight = choice == lane_index() ? score : weight;
-        }
+        read_logits(params_.has_host_logits ? 1.0F : norm_factor * router_.logit_scaling);
+        const u32 token_id = params_.token_ids ? load(params_.token_ids + group_x()) : ~0U;
+        const bool is_image = token_id - router_.first_image_token < router_.num_image_tokens;
+        choice_bias_ = is_image ? params_.image_bias : params_.choice_bias;
+        Pair pair = params_.token_table ? look_up(token_id) : choose();
         if (router_.flags & MOE_ROUTER_NORMALIZE)
-            weight /= greater(wave_sum(weight) + router_.norm_epsilon, router_.norm_min);
+            pair.weight /= greater(wave_sum(pair.weight) + router_.norm_epsilon, router_.norm_min);
+        if (params_.expert_scales && pair.id >= 0)
+            pair.weight *= load(params_.expert_scales + pair.id);
         if (lane_index() < params_.top_k) {
-            store<int32_t>(params_.ids + group_x() * params_.top_k + lane_index(), id);
-            store(params_.weights + group_x() * params_.top_k + lane_index(), weight * router_.scaling);
+            const u32 at = group_x() * params_.top_k + lane_index();
+            store(params_.ids + at, pair.id);
+            store(params_.weights + at, pair.id < 0 ? 0.0F : pair.weight * router_.scaling);
         }
     }
 
   private:
+    struct Pair {
+        int32_t id = -1;
+        float weight = 0;
+    };
+
+    DEVICE Pair look_up(u32 token_id) const
+    {
+        if (token_id >= router_.vocab_size || lane_index() >= params_.top_k)
+            return {};
+        const auto id = static_cast<int32_t>(load(params_.token_table + u64{token_id} * params_.top_k + lane_index()));
+        return {id, score_of(id)};
+    }
+
+    DEVICE Pair choose()
+    {
+        if (router_.num_groups > 1)
+            choose_groups();
+        rank_experts();
+        Pair own;
+        for (u32 choice = 0; choice < params_.top_k; choice++) {
+            const u32 expert = take_best(keys_, count_);
+            const float score = router_.scoring == MOE_SCORE_SPARSEMIXER ? sparse_share(expert) : score_of(expert);
+            own.id = choice == lane_index() ? static_cast<int32_t>(expert) : own.id;
+            own.weight = choice == lane_index() ? score : own.weight;
+        }
+        return own;
+    }
+
     DEVICE float logit(u32 expert) const
     {
         return bit_cast<float>(logits_[expert]);
     }
 
-    DEVICE void read_logits()
+    DEVICE void read_logits(float factor)
     {
         u32 best = removed;
         for (u32 expert = lane_index(); expert < count_; expert += ROCM_LANES) {
-            logits_[expert] = bit_cast<u32>(read_logit(params_.experts, expert));
+            const float bias = params_.logit_bias ? load(params_.logit_bias + expert) : 0.0F;
+            logits_[expert] = bit_cast<u32>(read_logit(params_.experts, expert) * factor + bias);
             best = greater(best, key_of(logit(expert)));
         }
         barrier();
-        if (router_.scoring == MOE_SCORE_SIGMOID)
+        if (router_.scoring == MOE_SCORE_SIGMOID || router_.scoring == MOE_SCORE_SQRT_SOFTPLUS)
             return;
         largest_ = value_of(wave_max(best));
         float sum = 0;
@@ -109,12 +171,14 @@ class Selector
     {
         if (router_.scoring == MOE_SCORE_SIGMOID)
             return sigmoid(logit(expert));
+        if (router_.scoring == MOE_SCORE_SQRT_SOFTPLUS)
+            return __builtin_sqrtf(softplus(logit(expert), exponential(-__builtin_fabsf(logit(expert)))));
         return exponential(logit(expert) - largest_) / total_;
     }
 
     DEVICE float biased_score(u32 expert) const
     {
-        return nan_as_least(score_of(expert) + (params_.choice_bias ? load(params_.choice_bias + expert) : 0.0F));
+        return nan_as_least(score_of(expert) + (choice_bias_ ? load(choice_bias_ + expert) : 0.0F));
     }
 
     // Leaves `removed` as the key of the groups that are kept.
@@ -143,7 +207,7 @@ class Selector
         const u32 size = count_ / router_.num_groups;
         for (u32 expert = lane_index(); expert < count_; expert += ROCM_LANES) {
             const bool dropped = router_.num_groups > 1 && group_keys_[expert / size] != removed;
-            keys_[expert] = dropped ? removed : key_of(params_.choice_bias ? biased_score(expert) : logit(expert));
+            keys_[expert] = dropped ? removed : key_of(choice_bias_ ? biased_score(expert) : logit(expert));
         }
     }
 
@@ -166,7 +230,8 @@ class Selector
     u32 *logits_; // their bits
     u32 *keys_;   // what experts are ranked by
     u32 *group_keys_;
-    float largest_ = 0; // these two for the softmax
+    const float *choice_bias_ = nullptr; // this token's
+    float largest_ = 0;                  // these two for the softmax
     float total_ = 1;
 };
 
@@ -174,6 +239,7 @@ DEVICE void select_for_token(const rocm_select_params &params)
 {
     if (params.shared.data && lane_index() == 0)
         store(params.shared_weights + group_x(), sigmoid(read_logit(params.shared, 0)));
+    const float norm_factor = params.norm_weight ? normalize(params) : 1.0F;
     if (params.experts.data)
-        Selector(params).run();
+        Selector(params).run(norm_factor);
 }

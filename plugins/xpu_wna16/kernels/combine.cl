@@ -1,30 +1,6 @@
 /* combine: the weighted sum of a token's pairs, in their order and in f32, rounded once. */
 #include "common.h"
 
-INLINE ushort8 to_bf16(float8 values)
-{
-    const uint8 bits = as_uint8(values);
-    return convert_ushort8(select(bits + 0x7fff + (bits >> 16 & 1), bits | 0x400000, isnan(values)) >> 16);
-}
-
-INLINE void store_columns(global void *to, xpu_input shape, uint row, uint first, float8 values)
-{
-    const ulong index = (ulong)row * shape.stride + first;
-    ushort8 narrow = shape.type == XPU_F16 ? as_ushort8(convert_half8(values)) : to_bf16(values);
-    if (shape.type != XPU_F32 && shape.stride % XPU_ITEM_COLS == 0) {
-        ((global ushort8 *)to)[index / 8] = narrow;
-        return;
-    }
-    for (uint i = 0; i < min(shape.cols - first, (uint)XPU_ITEM_COLS); i++) {
-        if (shape.type == XPU_F32)
-            ((global float *)to)[index + i] = values.s0;
-        else
-            ((global ushort *)to)[index + i] = narrow.s0;
-        values = values.s12345670;
-        narrow = narrow.s12345670;
-    }
-}
-
 /* `pair_rows` is NULL if each pair has the row of its own number, and `shared_weights` if they are all 1. */
 KERNEL(XPU_GROUP_SIZE, XPU_LANES)
 void combine(global const float *results, global const int *ids, global const int *map, global const float *weights,

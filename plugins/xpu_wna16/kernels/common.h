@@ -1,4 +1,4 @@
-/* Device code that several kernels share: pairs, and loading rows of any type. */
+/* Device code that several kernels share: pairs, and loading and storing rows of any type. */
 #ifndef XPU_KERNELS_COMMON_H
 #define XPU_KERNELS_COMMON_H
 
@@ -75,6 +75,30 @@ INLINE float8 load_columns(global const void *values, xpu_input input, uint row,
         result = widen8(input.type, bits);
     }
     return select((float8)0, result, wanted == cols);
+}
+
+INLINE ushort8 to_bf16(float8 values)
+{
+    const uint8 bits = as_uint8(values);
+    return convert_ushort8(select(bits + 0x7fff + (bits >> 16 & 1), bits | 0x400000, isnan(values)) >> 16);
+}
+
+INLINE void store_columns(global void *to, xpu_input shape, uint row, uint first, float8 values)
+{
+    const ulong index = (ulong)row * shape.stride + first;
+    ushort8 narrow = shape.type == XPU_F16 ? as_ushort8(convert_half8(values)) : to_bf16(values);
+    if (shape.type != XPU_F32 && shape.stride % XPU_ITEM_COLS == 0) {
+        ((global ushort8 *)to)[index / 8] = narrow;
+        return;
+    }
+    for (uint i = 0; i < min(shape.cols - first, (uint)XPU_ITEM_COLS); i++) {
+        if (shape.type == XPU_F32)
+            ((global float *)to)[index + i] = values.s0;
+        else
+            ((global ushort *)to)[index + i] = narrow.s0;
+        values = values.s12345670;
+        narrow = narrow.s12345670;
+    }
 }
 
 /* ---- Arithmetic ---- */

@@ -91,7 +91,8 @@ enum {
     XPU_RELU2 = 3,
     XPU_SCORE_SOFTMAX = 0,
     XPU_SCORE_SIGMOID = 1,
-    XPU_SCORE_SPARSEMIXER = 2
+    XPU_SCORE_SPARSEMIXER = 2,
+    XPU_SCORE_SQRT_SOFTPLUS = 3
 };
 
 /* The same for every expert of a packed matrix. Offsets are in words. */
@@ -162,6 +163,11 @@ typedef struct xpu_router {
     float norm_min;
     float scaling;
     float jitter;
+    float logit_scaling; /* 0 if the logits are the host's, which no factor multiplies */
+    float input_norm_epsilon;
+    unsigned vocab_size;
+    unsigned first_image_token;
+    unsigned num_image_tokens;
 } xpu_router;
 
 #endif

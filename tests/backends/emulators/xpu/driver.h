@@ -35,7 +35,7 @@
 enum {
     COMPUTE_ORDINAL = 1, /* queue group 0 only copies */
     MAX_LOCAL_BYTES = 65536,
-    MAX_ARGUMENTS = 16,
+    MAX_ARGUMENTS = 24,
     MAX_ARGUMENT_BYTES = 64
 };
 
