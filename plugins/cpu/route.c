@@ -151,15 +151,15 @@ static void route_token(const cpu_op *op, const moe_op_args *args, uint64_t inde
 {
     const moe_route_config *route = op->config->route;
     const moe_router *router = route->router;
-    const bool is_image =
-        args->token_ids && (uint32_t)args->token_ids[index] - router->first_image_token < router->num_image_tokens;
+    const uint32_t token_id = args->token_ids ? (uint32_t)args->token_ids[index] : UINT32_MAX;
+    const bool is_image = token_id - router->first_image_token < router->num_image_tokens;
     scorer token = start_scoring(router->scoring, logits, route->num_experts);
     token.choice_bias = is_image ? op->extras.image_bias : op->choice_bias;
     int32_t *ids = args->expert_ids + index * route->top_k;
     float *weights = args->expert_weights + index * route->top_k;
     double scores[MOE_MAX_TOP_K];
     if (router->vocab_size)
-        look_up_experts(op, &token, (uint32_t)args->token_ids[index], ids, scores);
+        look_up_experts(op, &token, token_id, ids, scores);
     else
         choose_experts(op, &token, ids, scores);
 

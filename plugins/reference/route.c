@@ -198,8 +198,8 @@ static void route_token(const reference_op *op, const moe_op_args *args, uint64_
     const uint64_t experts = route->num_experts;
     double *doubles = args->workspace;
     uint8_t *flags = (uint8_t *)(doubles + 3 * experts);
-    const int is_image = args->token_ids && (uint32_t)args->token_ids[token] - route->router->first_image_token <
-                                                route->router->num_image_tokens;
+    const uint32_t token_id = args->token_ids ? (uint32_t)args->token_ids[token] : UINT32_MAX;
+    const int is_image = token_id - route->router->first_image_token < route->router->num_image_tokens;
     const ranking r = {doubles, doubles + experts, doubles + 2 * experts,
                        flags,   flags + experts,   values_of(op, is_image ? IMAGE_BIAS : CHOICE_BIAS)};
     const matrix router = matrix_in_slot(&op->matrices[ROUTER], 0);
@@ -214,7 +214,7 @@ static void route_token(const reference_op *op, const moe_op_args *args, uint64_
     int32_t *ids = args->expert_ids + token * route->top_k;
     double chosen[MOE_MAX_TOP_K] = {0};
     if (route->router->vocab_size)
-        look_up(op, &r, (uint32_t)args->token_ids[token], ids, chosen);
+        look_up(op, &r, token_id, ids, chosen);
     else
         choose(op, &r, ids, chosen);
     weigh(op, ids, chosen, args->expert_weights + token * route->top_k);

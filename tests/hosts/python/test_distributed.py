@@ -10,6 +10,7 @@ import torch
 
 # Shared experts fused, apart and gated; groups, blocks and activation order; biases; fewer experts than ranks.
 NAMES = ["deepseek-v3", "ct-int4-kimi-k2.5", "ct-int4-actorder", "fp8-block", "fp8-tensor", "gpt-oss-mxfp4", "llama4"]
+NAMES += ["gemma4", "deepseek-v4-by-token"]  # an input norm, and token ids
 
 
 def torchrun(ranks, device):

@@ -1,5 +1,7 @@
 """DeepSeek V4's routers and Gemma 4's block, built from a host's own tensors, against transformers' outputs."""
 
+# mypy: allow-untyped-defs
+
 import dataclasses
 
 import moe_runtime as moe
