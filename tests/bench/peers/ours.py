@@ -3,8 +3,9 @@
 import json
 import subprocess
 
-from grid import Record
+from grid import SHAPES, Record
 
+GRID_SHAPES = ",".join(SHAPES)
 # DeepSeek-V2-Lite, Granite 3B, a rank of 8 of Llama 4 Scout, and a rank of 4 of GLM-4.5.
 OTHER_SHAPES = "64x6x2048x1408,40x8x1536x512,16x1x5120x1024,160x8x5120x384"
 ONE_FOR_EACH_BACKEND = "int4-g128,fp8-block"
@@ -39,13 +40,13 @@ def other_shapes(moe: str) -> Record:
 
 
 def long_batches(moe: str) -> Record:
-    answer = bench(moe, "--shape", "all", "--format", ONE_FOR_EACH_BACKEND, "--tokens", "4096,40960")
+    answer = bench(moe, "--shape", GRID_SHAPES, "--format", ONE_FOR_EACH_BACKEND, "--tokens", "4096,40960")
     return {"long_batches": cells(answer, "workspace_bytes")}
 
 
 def sweeps(moe: str) -> Record:
     """For each shape and format, a list of tokens, bytes and microseconds."""
-    answer = bench(moe, "--shape", "all", "--format", ONE_FOR_EACH_BACKEND, "--sweep", "8192", "--replays", "3")
+    answer = bench(moe, "--shape", GRID_SHAPES, "--format", ONE_FOR_EACH_BACKEND, "--sweep", "8192", "--replays", "3")
     found: dict[tuple[str, str], list[list[float]]] = {}
     for cell in cells(answer, "bytes"):
         found.setdefault((cell["shape"], cell["format"]), []).append([cell["tokens"], cell["bytes"], cell["ours"]])
