@@ -181,9 +181,16 @@ static float power_of_two_scale(float largest, moe_dtype element)
 /* What stands in for a scale of 0: the type's epsilon. */
 static float least_scale(moe_dtype type)
 {
-    static const float epsilons[] = {
-        [MOE_F32] = FLT_EPSILON, [MOE_F16] = 0x1p-10F, [MOE_BF16] = 0x1p-7F, [MOE_FP8_E4M3] = 0x1p-3F};
-    return epsilons[type];
+    switch (type) {
+    case MOE_F16:
+        return 0x1p-10F;
+    case MOE_BF16:
+        return 0x1p-7F;
+    case MOE_FP8_E4M3:
+        return 0x1p-3F;
+    default:
+        return FLT_EPSILON;
+    }
 }
 
 static block_scale choose_scale(const moe_stored *stored, moe_range range)

@@ -63,7 +63,7 @@ static void cut_batches(job *j, uint64_t most_bytes)
     const uint64_t fitting = fits ? tiles : MOE_MAX(most_bytes / lay_out(j, j->slots, 0, 1).record_bytes, 1);
     j->batch_tiles = (uint32_t)moe_ceil_div(tiles, moe_ceil_div(tiles, fitting));
     j->slot_batches = (uint32_t)moe_ceil_div(tiles, j->batch_tiles);
-    j->record_bytes = lay_out(j, j->slots, 0, j->batch_tiles).record_bytes;
+    j->record_bytes = MOE_MAX(lay_out(j, j->slots, 0, j->batch_tiles).record_bytes, 1);
 }
 
 static moe_status pack_batch(const job *j, const batch *b, const uint8_t *records, moe_error *error)

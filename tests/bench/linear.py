@@ -1,7 +1,7 @@
 """Times the linear op on the attention projections of Qwen3-30B-A3B and Llama 3 8B, beside PyTorch's bf16 product.
 
-A time is the median replay of a CUDA graph, over its calls. Each call has weights of its own, four times the L2 cache in
-all, and follows an ordinary kernel as it would in a model; that kernel's time is taken off.
+A time is the median replay of a CUDA graph, over its calls. Each call has weights of its own, four times the L2 cache
+in all, and follows an ordinary kernel as it would in a model; that kernel's time is taken off.
 """
 
 import statistics

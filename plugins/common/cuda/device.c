@@ -164,6 +164,8 @@ static moe_status gather(void *opaque, const moe_gather *list, const moe_gather 
     /* Few gathers of a list are large, so each gets many more blocks than its even share of the device. */
     const uint32_t blocks_per_multiprocessor = 128, most_gathers = UINT16_MAX;
     const cuda_device *device = opaque;
+    if (!count)
+        return MOE_OK;
     uint64_t items = 1;
     for (uint32_t i = 0; i < count; i++)
         items = MOE_MAX(items, (uint64_t)gather_row_items(&list[i]) * list[i].rows.padded);

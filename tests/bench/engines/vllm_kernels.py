@@ -54,7 +54,7 @@ def time_experts() -> None:
     for tokens in TOKENS:
         x, weights = torch.randn(tokens, HIDDEN).bfloat16(), torch.rand(tokens, TOP_K)
         routings = [torch.rand(tokens, EXPERTS).topk(TOP_K).indices.int() for _ in range(COPIES)]
-        ours = microseconds([functools.partial(layer, x, ids, weights) for ids in routings])
+        ours = microseconds([functools.partial(layer.forward, x, ids, weights) for ids in routings])
         theirs = microseconds([functools.partial(fused_experts, x, gate_up, down, weights, ids) for ids in routings])
         print(f"bf16 experts, {tokens} tokens: ours {ours:.1f} us, Triton {theirs:.1f}", flush=True)
 
