@@ -21,6 +21,7 @@ add_library(moe_harness STATIC
   single.c
   storage.c
   synthetic.c
+  token_ids.c
   updates.c
 )
 target_link_libraries(moe_harness PUBLIC moe::moe moe_base m)

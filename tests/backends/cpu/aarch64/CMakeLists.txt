@@ -20,5 +20,8 @@ target_compile_definitions(moe PRIVATE MOE_VERSION_TEXT="cross")
 target_link_libraries(moe PUBLIC moe_headers m PRIVATE pthread dl)
 
 file(GLOB harness CONFIGURE_DEPENDS ${root}/core/verify/*.c)
-add_executable(isa_checks ../checks.c ../isa_checks.c ${harness})
-target_link_libraries(isa_checks PRIVATE moe)
+# As an archive, it gives the program none of its parts that need the reader.
+add_library(moe_harness STATIC ${harness})
+target_link_libraries(moe_harness PUBLIC moe)
+add_executable(isa_checks ../checks.c ../isa_checks.c)
+target_link_libraries(isa_checks PRIVATE moe_harness)
