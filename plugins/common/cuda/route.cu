@@ -234,10 +234,17 @@ MOE_DEVICE float2 receive_sums(const fused_route_args &args, uint32_t token, uin
     return sum;
 }
 
+// On Hopper two blocks fit a multiprocessor. For the other architectures ptxas would spill with so few.
+#if __CUDA_ARCH__ == 900
+constexpr int fused_route_registers = 56;
+#else
+constexpr int fused_route_registers = 72;
+#endif
+
 // The receivers come first, so no sender waits for a block that has yet to start. They are too few to keep the senders
 // from the GPU: route.c allows one for two multiprocessors.
 template <typename T, bool Extended>
-__global__ __maxnreg__(56) void route_fused(const __grid_constant__ fused_route_args args)
+__global__ __maxnreg__(fused_route_registers) void route_fused(const __grid_constant__ fused_route_args args)
 {
     const uint32_t token = blockIdx.x, rows = args.logits.matrix.rows;
     if (token >= args.logits.tokens)

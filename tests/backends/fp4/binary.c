@@ -55,7 +55,7 @@ static void every_gemm_has_its_block_scaled_product(void **state)
 }
 
 /* A spill would show as a stack frame. Each kernel is there as machine code, so nothing is left for run time. */
-static void every_kernel_is_built_and_none_spills(void **state)
+static void every_kernel_is_built_and_none_of_a_run_spills(void **state)
 {
     (void)state;
     static const char *const archs[] = {"sm_90a", "sm_100a", "sm_120a"};
@@ -67,8 +67,12 @@ static void every_kernel_is_built_and_none_spills(void **state)
         assert_int_equal(count_of(usage.out, "activate_and_quantize"), 3);
         assert_int_equal(count_of(usage.out, "combine_rows"), 5);
         assert_int_equal(count_of(usage.out, i ? "fp4_kernel_" : "grouped_gemm_w4a4_sm90I"), gemms[i]);
-        if (count_of(usage.out, " STACK:0 ") != count_of(usage.out, " STACK:"))
-            fail_msg("a kernel has a stack frame:\n%s", usage.out);
+        /* gather_arrays runs only while weights are loaded. Without a frame it takes twice the registers. */
+        const char *loader = strstr(usage.out, "gather_arrays_args:");
+        assert_non_null(loader);
+        const size_t loader_frames = strstr(loader, " STACK:") != strstr(loader, " STACK:0 ");
+        if (count_of(usage.out, " STACK:0 ") + loader_frames != count_of(usage.out, " STACK:"))
+            fail_msg("a kernel of a run has a stack frame:\n%s", usage.out);
         process_free(&usage);
     }
 }
@@ -77,7 +81,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_gemm_has_its_block_scaled_product),
-        cmocka_unit_test(every_kernel_is_built_and_none_spills),
+        cmocka_unit_test(every_kernel_is_built_and_none_of_a_run_spills),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
