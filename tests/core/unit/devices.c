@@ -58,6 +58,9 @@ static moe_status wait_gpu(void *handle, moe_error *cause)
     return MOE_OK;
 }
 
+/* A self-check runs four batches, and two of them again in place. */
+enum { RUNS_IN_A_CHECK = 6 };
+
 static int runs;
 
 static moe_status run_on_stream(const void *op, const moe_op_args *args, moe_error *cause)
@@ -98,7 +101,7 @@ TEST(each_device_is_checked_on_its_own_stream)
         assert_ok(moe_device_open(runtime, MOE_PLATFORM_ROCM, indices[i], &gpu, &error));
         assert_ok(moe_plan_create(gpu, &m->config, NULL, &plan, &error));
         assert_string_equal(moe_plan_part(plan, 0)->backend, "hip_mxfp4");
-        assert_int_equal(runs, i ? 8 : 4);
+        assert_int_equal(runs, (i ? 2 : 1) * RUNS_IN_A_CHECK);
         assert_ok(moe_device_wait(gpu, NULL));
         moe_plan_free(plan);
         moe_device_close(gpu);
@@ -123,7 +126,7 @@ TEST(devices_with_one_index_are_checked_apart)
         assert_ok(moe_device_open_native(runtime, MOE_PLATFORM_XPU, &context, &tiles[i], &tile, &error));
         assert_int_equal(moe_device_get_info(tile)->index, 0);
         assert_ok(moe_plan_create(tile, &m->config, NULL, &plan, &error));
-        assert_int_equal(runs, 4 * (i + 1));
+        assert_int_equal(runs, (i + 1) * RUNS_IN_A_CHECK);
         moe_plan_free(plan);
         moe_device_close(tile);
     }
