@@ -110,7 +110,7 @@ static void touch_matrix(const moe_matrix *matrix)
     const uint32_t last_row = matrix->first_row + (matrix->rows - 1) * MOE_MAX(matrix->row_step, 1);
     const uint32_t last_col = matrix->cols - 1;
     touch_array(&matrix->codes, last_row, last_col);
-    const int holds_ids = format->element == MOE_INT32 || format->element == MOE_INT64;
+    const int holds_ids = matrix->codes.type == MOE_INT32 || matrix->codes.type == MOE_INT64;
     if (!moe_is_float(format->element) && !holds_ids)
         touch_array(&matrix->scales, last_row / format->block_rows, last_col / format->block_cols);
     if (format->flags & MOE_FORMAT_ZERO_POINTS)
