@@ -59,7 +59,9 @@ static moe_status wait_gpu(void *handle, moe_error *cause)
 }
 
 /* A self-check runs four batches, and two of them again in place. */
-enum { RUNS_IN_A_CHECK = 6 };
+enum {
+    RUNS_IN_A_CHECK = 6
+};
 
 static int runs;
 
