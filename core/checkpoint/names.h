@@ -2,12 +2,12 @@
 #ifndef MOE_CHECKPOINT_NAMES_H
 #define MOE_CHECKPOINT_NAMES_H
 
+#include "base/roles.h"
 #include "checkpoint/bounds.h"
 #include "checkpoint/families.h"
 
 enum {
-    MOE_NUM_PROJECTIONS = MOE_ROLE_DOWN + 1,
-    MOE_NUM_ROLES = MOE_ROLE_TOKEN_TABLE + 1
+    MOE_NUM_PROJECTIONS = MOE_ROLE_DOWN + 1
 };
 
 /* Numbers a layer's matrices. The roles that have one matrix come first, and then each expert's. */

@@ -2,6 +2,7 @@
 #ifndef MOE_RUNTIME_OP_H
 #define MOE_RUNTIME_OP_H
 
+#include "base/roles.h"
 #include "quant/stored.h"
 #include "runtime/config.h"
 #include "runtime/runtime.h"
@@ -86,8 +87,6 @@ typedef struct moe_need {
 
 /* `role` is the host's. It stands for each routed expert of a bank alike. */
 moe_need moe_op_need(const moe_op *op, moe_role role);
-
-#define MOE_NUM_ROLES (MOE_ROLE_TOKEN_TABLE + 1)
 
 /* This rank's share of the op's weights, packed tightly. */
 uint64_t moe_op_stored_bytes(const moe_op *op);
