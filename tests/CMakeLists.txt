@@ -23,6 +23,15 @@ function(moe_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
+# Builds the target SUITE_NAME as FOLDER/NAME.so, in the calling folder's build folder, with the definitions that follow.
+function(moe_test_plugin suite folder name source)
+  add_library(${suite}_${name} MODULE ${source})
+  set_target_properties(${suite}_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
+  target_compile_definitions(${suite}_${name} PRIVATE ${ARGN})
+  target_link_libraries(${suite}_${name} PRIVATE moe_headers)
+endfunction()
+
 # Registers a test that cannot be built here, so that it is counted as skipped and says why.
 function(moe_skip_test name reason)
   add_test(NAME ${name} COMMAND sh -c "echo 'Skipped: ${reason}'; exit 77")

@@ -4,21 +4,6 @@
 #define MODELOPT(algorithm) "'quant_method':'modelopt','quant_algo':'" algorithm "'"
 #define NVFP4_EXPERTS "'quant_algo':'MIXED_PRECISION','quantized_layers':{'" BLOCK "experts':{'quant_algo':'NVFP4'}}"
 
-static loaded_layer load_with(const char *quantization)
-{
-    config_write(TINY, quantization);
-    tensors_write("model.safetensors");
-    return layer_load(".");
-}
-
-static void gptq_layer_add(int zeros)
-{
-    router_add();
-    experts_add("qweight", "I32", "8,32", "4,64", 0x12);
-    experts_add("scales", "F16", "2,32", "1,64", 0x3c);
-    experts_add("qzeros", "I32", "2,4", "1,8", zeros);
-}
-
 static void assert_symmetric(const loaded_layer *layer)
 {
     const moe_matrix up = matrix_of(layer, MOE_ROLE_UP, 1);

@@ -86,6 +86,14 @@ void router_add(void)
     tensor_add(BLOCK "gate.weight", "BF16", "2,64", 0);
 }
 
+void gptq_layer_add(int zeros)
+{
+    router_add();
+    experts_add("qweight", "I32", "8,32", "4,64", 0x12);
+    experts_add("scales", "F16", "2,32", "1,64", 0x3c);
+    experts_add("qzeros", "I32", "2,4", "1,8", zeros);
+}
+
 void plain_layer_add(void)
 {
     router_add();
@@ -199,6 +207,13 @@ loaded_layer layer_load(const char *path)
     loaded_layer layer;
     must_succeed(try_load(model_open(path), &layer, &error), &error);
     return layer;
+}
+
+loaded_layer load_with(const char *quantization)
+{
+    config_write(TINY, quantization);
+    tensors_write("model.safetensors");
+    return layer_load(".");
 }
 
 moe_matrix matrix_of(const loaded_layer *layer, moe_role role, uint32_t expert)

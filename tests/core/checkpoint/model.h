@@ -76,6 +76,9 @@ void experts_add(const char *part, const char *dtype, const char *up_shape, cons
 void router_add(void);
 void plain_layer_add(void);
 
+/* The same layer in GPTQ, with `zeros` in each byte of its zero points. */
+void gptq_layer_add(int zeros);
+
 /* Writes the collected tensors, and forgets them. */
 void tensors_write(const char *path);
 
@@ -103,6 +106,9 @@ typedef struct loaded_layer {
 moe_status try_load(moe_checkpoint *checkpoint, loaded_layer *layer, moe_error *error);
 loaded_layer layer_load(const char *path);
 moe_matrix matrix_of(const loaded_layer *layer, moe_role role, uint32_t expert);
+
+/* Writes TINY and the collected tensors, and loads them. */
+loaded_layer load_with(const char *quantization);
 
 /* All that the reader says of the first MoE layer, without addresses. The caller frees the text. */
 text_buffer model_digest(moe_checkpoint *checkpoint);

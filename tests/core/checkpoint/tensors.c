@@ -3,21 +3,6 @@
 
 #include <pthread.h>
 
-static void gptq_layer_add(int zeros)
-{
-    router_add();
-    experts_add("qweight", "I32", "8,32", "4,64", 0x12);
-    experts_add("scales", "F16", "2,32", "1,64", 0x3c);
-    experts_add("qzeros", "I32", "2,4", "1,8", zeros);
-}
-
-static loaded_layer load_with(const char *quantization)
-{
-    config_write(TINY, quantization);
-    tensors_write("model.safetensors");
-    return layer_load(".");
-}
-
 static void symmetric_gptq_has_no_zero_points(void **state)
 {
     (void)state;

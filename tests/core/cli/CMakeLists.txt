@@ -6,14 +6,11 @@ if(NOT reference IN_LIST plugins)
   return()
 endif()
 
-# Builds FOLDER/NAME.so here, with the definitions that follow.
+# A plugin that may build on the reference and include private headers.
 function(cli_plugin folder name source)
-  add_library(cli_${name} MODULE ${source})
-  set_target_properties(cli_${name} PROPERTIES
-    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${folder})
-  target_compile_definitions(cli_${name} PRIVATE REFERENCE_PATH="$<TARGET_FILE:moe_reference>" ${ARGN})
+  moe_test_plugin(cli ${folder} ${name} ${source} REFERENCE_PATH="$<TARGET_FILE:moe_reference>" ${ARGN})
   target_include_directories(cli_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/core)
-  target_link_libraries(cli_${name} PRIVATE moe_headers ${CMAKE_DL_LIBS} m)
+  target_link_libraries(cli_${name} PRIVATE ${CMAKE_DL_LIBS} m)
 endfunction()
 
 cli_plugin(faulty faulty faulty.c)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import json
-import logging
+import logging.handlers
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -89,15 +90,6 @@ def _without_linear_kernels():
         yield
 
 
-class _Lines(logging.Handler):
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-
-    def emit(self, record):
-        self.lines.append(record.getMessage())
-
-
 class Fixture:
     """`log` holds the plugin's lines, `module` the model's MoE block, and `block` ours, if we took it."""
 
@@ -114,7 +106,7 @@ class Fixture:
         self.model_config = self.config.model_config
         self.input, self.expected = io["hidden_states"].to(DEVICE, self.model_config.dtype), io["expected"]
 
-        lines = _Lines()
+        lines = logging.handlers.BufferingHandler(math.inf)
         with self._current(), mock.patch.object(logging.getLogger("vllm.moe_runtime"), "handlers", [lines]):
             if not torch.distributed.is_initialized():
                 store = store or Path(tempfile.mkdtemp()) / "store"
@@ -122,7 +114,7 @@ class Fixture:
             ensure_model_parallel_initialized(self.config.parallel_config.tensor_parallel_size, 1)
             with DEVICE, _without_linear_kernels():
                 self.model = base_loader.initialize_model(vllm_config=self.config, model_config=self.model_config)
-        self.log = lines.lines
+        self.log = [record.getMessage() for record in lines.buffer]
         layer = f"layers.{MANIFEST.get(name, {}).get('layer', 0)}."
         modules = dict(self.model.named_modules())
         path = next(path for path, module in modules.items() if isinstance(module, MoERunner) and layer in path)

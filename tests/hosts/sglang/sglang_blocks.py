@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-import logging
+import logging.handlers
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -76,15 +77,6 @@ def _add_weighted(input, weight, shared, output):
     output += torch.sigmoid(input.float() @ weight.float())[:, None] * shared
 
 
-class _Lines(logging.Handler):
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-
-    def emit(self, record):
-        self.lines.append(record.getMessage())
-
-
 class Fixture:
     """`log` holds the plugin's lines, `module` the model's MoE block, and `block` ours, if we took it.
 
@@ -96,7 +88,7 @@ class Fixture:
         weights = {k: v for file in folder.glob("model*.safetensors") for k, v in load_file(file).items()}
         weights = {name: tensor for name, tensor in weights.items() if "self_attn" not in name}
         io = load_file(folder / "io.safetensors")
-        lines, logger = _Lines(), logging.getLogger("sglang.moe_runtime")
+        lines, logger = logging.handlers.BufferingHandler(math.inf), logging.getLogger("sglang.moe_runtime")
         logger.setLevel(logging.INFO)
         with tempfile.TemporaryDirectory() as scratch, _as_on_a_gpu(), mock.patch.object(logger, "handlers", [lines]):
             shutil.copytree(folder, scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*"))
@@ -112,7 +104,7 @@ class Fixture:
             quantization = loader._get_quantization_config(self.config, load_config)
             with self._current(), runtime_context.get_model().override(shared_experts=shared):
                 self.model = loader._initialize_model(self.config, load_config, quantization)
-        self.log = lines.lines
+        self.log = [record.getMessage() for record in lines.buffer]
         self.input, self.expected = io["hidden_states"].to(self.config.dtype), io["expected"]
 
         layer = f"layers.{MANIFEST.get(name, {}).get('layer', 0)}."
