@@ -1,5 +1,5 @@
-/* Typical devices, to plan for hardware that is not there. The figures are the nominal ones of the product
- * named. Shared memory is the most for one block, which from sm_80 on is 1 KiB less than a multiprocessor has. */
+/* Typical devices, to plan for hardware that is not there. A target has the two figures that plans depend on: its
+ * compute units, and the most shared memory that one block can have. Its memory and its cache are unknown. */
 #include "base/error.h"
 #include "base/numeric.h"
 #include "runtime/device.h"
@@ -13,38 +13,49 @@ typedef struct target {
     const char *alias;
     const char *name;
     moe_platform platform;
-    uint32_t compute_units;
-    uint32_t memory_gib;
-    uint32_t cache_mib;
+    uint32_t compute_units; /* these two are 0 where we have no source */
     uint32_t shared_memory_kib;
 } target;
 
 static const target targets[] = {
-    {"sm_75", NULL, "NVIDIA T4", MOE_PLATFORM_CUDA, 40, 16, 4, 64},
-    {"sm_80", NULL, "NVIDIA A100", MOE_PLATFORM_CUDA, 108, 80, 40, 163},
-    {"sm_86", NULL, "NVIDIA GeForce RTX 3090", MOE_PLATFORM_CUDA, 82, 24, 6, 99},
-    {"sm_89", NULL, "NVIDIA GeForce RTX 4090", MOE_PLATFORM_CUDA, 128, 24, 72, 99},
-    {"sm_90", NULL, "NVIDIA H100 SXM", MOE_PLATFORM_CUDA, 132, 80, 50, 227},
-    {"sm_100", NULL, "NVIDIA B200", MOE_PLATFORM_CUDA, 148, 180, 126, 227},
-    {"sm_120", NULL, "NVIDIA GeForce RTX 5090", MOE_PLATFORM_CUDA, 170, 32, 96, 99},
-    {"gfx90a", NULL, "AMD Instinct MI210", MOE_PLATFORM_ROCM, 104, 64, 8, 64},
-    {"gfx942", NULL, "AMD Instinct MI300X", MOE_PLATFORM_ROCM, 304, 192, 256, 64},
-    {"gfx950", NULL, "AMD Instinct MI355X", MOE_PLATFORM_ROCM, 256, 288, 256, 160},
-    {"pvc", NULL, "Intel Data Center GPU Max 1100", MOE_PLATFORM_XPU, 56, 48, 108, 128},
-    {"dg2", "acm-g10", "Intel Arc A770", MOE_PLATFORM_XPU, 32, 16, 16, 64},
-    {"bmg", NULL, "Intel Arc B580", MOE_PLATFORM_XPU, 20, 12, 18, 128},
-    /* Integrated GPUs have no memory of their own. */
-    {"mtl", NULL, "Intel Meteor Lake graphics", MOE_PLATFORM_XPU, 8, 0, 0, 64},
-    {"arl", NULL, "Intel Arrow Lake graphics", MOE_PLATFORM_XPU, 8, 0, 0, 64},
-    {"lnl", NULL, "Intel Lunar Lake graphics", MOE_PLATFORM_XPU, 8, 0, 0, 128},
-    {"ptl", NULL, "Intel Panther Lake graphics", MOE_PLATFORM_XPU, 12, 0, 0, 128},
+    /* Shared memory is the largest carve-out in cuda_occupancy.h of CUDA 13, less the 1 KiB that a block reserves from
+     * sm_80 on. Multiprocessors are as the device reports them, in the published output of NVIDIA's deviceQuery unless
+     * a row names another source. */
+    {"sm_75", NULL, "NVIDIA T4", MOE_PLATFORM_CUDA, 40, 64},
+    {"sm_80", NULL, "NVIDIA A100", MOE_PLATFORM_CUDA, 108, 163},
+    {"sm_86", NULL, "NVIDIA GeForce RTX 3090", MOE_PLATFORM_CUDA, 82, 99},
+    {"sm_89", NULL, "NVIDIA GeForce RTX 4090", MOE_PLATFORM_CUDA, 128, 99},
+    {"sm_90", NULL, "NVIDIA H100 SXM", MOE_PLATFORM_CUDA, 132, 227}, /* read from the device */
+    {"sm_100", NULL, "NVIDIA B200", MOE_PLATFORM_CUDA, 148, 227},    /* NVIDIA's technical blog, on DGX Spark */
+    {"sm_103", NULL, "NVIDIA B300", MOE_PLATFORM_CUDA, 148, 227},    /* XLA's record of the device, b300.txtpb */
+    {"sm_120", NULL, "NVIDIA GeForce RTX 5090", MOE_PLATFORM_CUDA, 170, 99},
+    {"sm_121", NULL, "NVIDIA GB10 (DGX Spark)", MOE_PLATFORM_CUDA, 48, 99},
+    /* From the GPU specifications in ROCm's documentation. On RDNA, HIP counts workgroup processors, of two compute
+     * units each, and a workgroup may have half of one's 128 KiB. */
+    {"gfx90a", NULL, "AMD Instinct MI210", MOE_PLATFORM_ROCM, 104, 64},
+    {"gfx942", NULL, "AMD Instinct MI300X", MOE_PLATFORM_ROCM, 304, 64},
+    {"gfx950", NULL, "AMD Instinct MI355X", MOE_PLATFORM_ROCM, 256, 160},
+    {"gfx1100", NULL, "AMD Radeon RX 7900 XTX", MOE_PLATFORM_ROCM, 48, 64},
+    {"gfx1101", NULL, "AMD Radeon RX 7800 XT", MOE_PLATFORM_ROCM, 30, 64},
+    {"gfx1102", NULL, "AMD Radeon RX 7600", MOE_PLATFORM_ROCM, 16, 64},
+    /* These two are as the device reports them, in ROCm/rocm-libraries pull request 8013 and hipfire's 138. */
+    {"gfx1151", NULL, "AMD Radeon 8060S (Strix Halo)", MOE_PLATFORM_ROCM, 20, 64},
+    {"gfx1201", NULL, "AMD Radeon RX 9070 XT", MOE_PLATFORM_ROCM, 32, 64},
+    /* From the GPU Occupancy Calculator in Intel's oneAPI samples: execution units, over those of an Xe core. */
+    {"pvc", NULL, "Intel Data Center GPU Max 1100", MOE_PLATFORM_XPU, 56, 128},
+    {"dg2", "acm-g10", "Intel Arc A770", MOE_PLATFORM_XPU, 32, 64},
+    {"bmg", NULL, "Intel Arc B-series", MOE_PLATFORM_XPU, 0, 0},
+    {"mtl", NULL, "Intel Meteor Lake graphics", MOE_PLATFORM_XPU, 0, 0},
+    {"arl", NULL, "Intel Arrow Lake graphics", MOE_PLATFORM_XPU, 0, 0},
+    {"lnl", NULL, "Intel Lunar Lake graphics", MOE_PLATFORM_XPU, 0, 0},
+    {"ptl", NULL, "Intel Panther Lake graphics", MOE_PLATFORM_XPU, 0, 0},
 };
 
 static void describe(const target *typical, moe_device_info *info)
 {
+    /* Plugins divide by the compute units. */
     *info =
-        MOE_INIT(moe_device_info, .platform = typical->platform, .compute_units = typical->compute_units,
-                 .memory_bytes = (uint64_t)typical->memory_gib << 30, .cache_bytes = (uint64_t)typical->cache_mib << 20,
+        MOE_INIT(moe_device_info, .platform = typical->platform, .compute_units = MOE_MAX(typical->compute_units, 1),
                  .shared_memory_bytes = (uint64_t)typical->shared_memory_kib << 10);
     (void)snprintf(info->arch, sizeof info->arch, "%s", typical->arch);
     (void)snprintf(info->name, sizeof info->name, "%s", typical->name);
@@ -64,7 +75,7 @@ static unsigned long compute_capability(const char *arch)
 /* An NVIDIA architecture without a row is like the last one before it. */
 static void describe_cuda(unsigned long capability, moe_device_info *info)
 {
-    static const target older = {"", NULL, "", MOE_PLATFORM_CUDA, 40, 0, 0, 48};
+    static const target older = {"", NULL, "", MOE_PLATFORM_CUDA, 0, 48};
     const target *nearest = &older;
     for (size_t i = 0; targets[i].platform == MOE_PLATFORM_CUDA && compute_capability(targets[i].arch) <= capability;
          i++)
@@ -72,9 +83,7 @@ static void describe_cuda(unsigned long capability, moe_device_info *info)
     describe(nearest, info);
     if (compute_capability(nearest->arch) == capability)
         return;
-    info->memory_bytes = 0;
-    info->cache_bytes = 0;
-    /* Volta and Orin have more shared memory than the architectures before them. */
+    /* Volta and Orin have more shared memory than the architectures before them, by the same header. */
     if (capability == 70 || capability == 72 || capability == 87)
         info->shared_memory_bytes = (uint64_t)(capability == 87 ? 163 : 96) << 10;
     (void)snprintf(info->arch, sizeof info->arch, "sm_%lu", capability);

@@ -203,10 +203,11 @@ TEST(targets_describe_typical_devices)
         const char *asked, *arch;
         moe_platform platform;
         uint32_t shared_kib;
-    } targets[] = {{"sm_90", "sm_90", MOE_PLATFORM_CUDA, 227},  {"SM_90a", "sm_90", MOE_PLATFORM_CUDA, 227},
-                   {"sm_121", "sm_121", MOE_PLATFORM_CUDA, 99}, {"sm_61", "sm_61", MOE_PLATFORM_CUDA, 48},
-                   {"sm_87", "sm_87", MOE_PLATFORM_CUDA, 163},  {"sm_70", "sm_70", MOE_PLATFORM_CUDA, 96},
-                   {"gfx90a", "gfx90a", MOE_PLATFORM_ROCM, 64}, {"acm-g10", "dg2", MOE_PLATFORM_XPU, 64}};
+    } targets[] = {{"sm_90", "sm_90", MOE_PLATFORM_CUDA, 227},   {"SM_90a", "sm_90", MOE_PLATFORM_CUDA, 227},
+                   {"sm_121", "sm_121", MOE_PLATFORM_CUDA, 99},  {"sm_61", "sm_61", MOE_PLATFORM_CUDA, 48},
+                   {"sm_87", "sm_87", MOE_PLATFORM_CUDA, 163},   {"sm_70", "sm_70", MOE_PLATFORM_CUDA, 96},
+                   {"sm_103", "sm_103", MOE_PLATFORM_CUDA, 227}, {"gfx1151", "gfx1151", MOE_PLATFORM_ROCM, 64},
+                   {"gfx90a", "gfx90a", MOE_PLATFORM_ROCM, 64},  {"acm-g10", "dg2", MOE_PLATFORM_XPU, 64}};
     moe_device *target = NULL;
     for (size_t i = 0; i < MOE_COUNT_OF(targets); i++) {
         assert_ok(moe_device_open_target(runtime, targets[i].asked, &target, &error));
