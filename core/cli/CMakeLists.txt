@@ -12,10 +12,12 @@ add_executable(moe_command
   options.c
   output.c
   probe.c
+  report.c
   run.c
   session.c
   timing.c
   verify.c
+  worker.c
 )
 set_target_properties(moe_command PROPERTIES OUTPUT_NAME moe)
 target_link_libraries(moe_command PRIVATE moe_harness ${MOE_JSON_C_LIBRARY})

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
-static const command *const commands[] = {&backends_command, &inspect_command, &probe_command,
-                                          &run_command,      &verify_command,  &bench_command};
+static const command *const commands[] = {&backends_command, &inspect_command, &probe_command, &run_command,
+                                          &verify_command,   &bench_command,   &report_command};
 
 static void print_overview(FILE *stream)
 {

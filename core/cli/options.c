@@ -18,7 +18,7 @@ static const struct {
 } table[NUM_OPTIONS] = {
     [OPTION_LAYER] = {"layer", "N", "the index of an MoE layer"},
     [OPTION_INPUT] = {"input", "FILE", "safetensors with hidden_states [tokens, hidden], in bf16, f16 or f32"},
-    [OPTION_OUTPUT] = {"output", "FILE", "where to write the result, in the same form"},
+    [OPTION_OUTPUT] = {"output", "FILE", "where to write the result"},
     [OPTION_GRID] = {"grid", NULL, "every shape in five formats, and then the first with skewed routing"},
     [OPTION_SHAPE] = {"shape", "LIST", "names, all, or EXPERTSxTOPKxHIDDENxINTERMEDIATE (default: qwen3-30b)"},
     [OPTION_FORMAT] = {"format", "LIST", "formats of the random weights (default: int4-g128)"},

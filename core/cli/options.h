@@ -104,7 +104,8 @@ typedef struct command {
     moe_status (*run)(struct session *session, moe_error *error);
 } command;
 
-extern const command backends_command, inspect_command, probe_command, run_command, verify_command, bench_command;
+extern const command backends_command, inspect_command, probe_command, run_command, verify_command, bench_command,
+    report_command;
 
 /* argv[0] is the command's name. Any failure is wrong usage. The options point into argv, which is changed. */
 moe_status parse_options(const command *which, int argc, char **argv, options *parsed, moe_error *error);

@@ -1,3 +1,5 @@
+#include "verify.h"
+
 #include "model.h"
 #include "verify/call.h"
 #include "verify/compare.h"
@@ -15,19 +17,23 @@ typedef struct tally {
     uint32_t counts[OUTCOME_FAILED + 1];
 } tally;
 
-static void record(tally *total, const char *backend, const char *name, const case_result *result)
+void put_case(json_object *entry, const char *backend, const char *name, const case_result *result)
 {
-    bool skipped = result->outcome == OUTCOME_SKIPPED;
-    json_object *entry = append_object(skipped ? total->skipped : total->results);
     put_text(entry, "backend", backend);
     put_text(entry, "case", name);
-    if (!skipped) {
+    if (result->outcome != OUTCOME_SKIPPED) {
         put_text(entry, "variant", *result->variant ? result->variant : NULL);
         put_real(entry, "error", result->error);
         put_real(entry, "tolerance", result->tolerance);
         put_flag(entry, "passed", result->outcome == OUTCOME_PASSED);
     }
     put_text(entry, "reason", result->outcome == OUTCOME_PASSED ? NULL : result->reason.message);
+}
+
+static void record(tally *total, const char *backend, const char *name, const case_result *result)
+{
+    put_case(append_object(result->outcome == OUTCOME_SKIPPED ? total->skipped : total->results), backend, name,
+             result);
     total->counts[result->outcome]++;
 }
 

@@ -28,7 +28,7 @@ foreach(version IN ITEMS 1 2)
   target_link_libraries(cli_${version} PRIVATE cli_neighbour)
 endforeach()
 
-foreach(name IN ITEMS bad_input bench inspect installing mutants run selection usage verify)
+foreach(name IN ITEMS bad_input bench inspect installing mutants report run selection usage verify)
   moe_test(cli_${name} ${name}.c command.c)
   target_link_libraries(test_cli_${name} PRIVATE moe_test_support PkgConfig::COMMAND_JSON)
   add_dependencies(test_cli_${name} moe_command moe_reference cli_faulty cli_stranger)

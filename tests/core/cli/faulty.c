@@ -3,8 +3,10 @@
 #include "moe/plugin.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef struct faulty_op {
     const moe_op_config *config;
@@ -50,6 +52,11 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
 {
     if (fault_is("prepare"))
         return host->fail(error, MOE_ERROR_UNSUPPORTED, "it has changed its mind");
+    const int fp4 = config->experts && config->experts->format.up.element == MOE_FP4_E2M1;
+    if (fp4 && fault_is("mxfp4-crashes"))
+        raise(SIGKILL);
+    if (fp4 && fault_is("mxfp4-hangs") && alarm(0)) /* if there is a time limit, it runs out now */
+        raise(SIGALRM);
     moe_status status = host->allocate(source, MOE_MEMORY_HOST, sizeof(faulty_op), op, error);
     if (status != MOE_OK)
         return status;

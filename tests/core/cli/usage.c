@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-static const char *const commands[] = {"backends", "inspect", "probe", "run", "verify", "bench"};
+static const char *const commands[] = {"backends", "inspect", "probe", "run", "verify", "bench", "report"};
 
 static void help_and_version(void **state)
 {
