@@ -40,6 +40,10 @@ function(moe_copy_notice name header)
   file(APPEND ${MOE_LICENSE_FOLDER}/${name}.txt "${text}*/\n\n")
 endfunction()
 
+# The code books in core/base/code_book_data.h.
+file(READ ${CMAKE_CURRENT_LIST_DIR}/gguf-license.txt text)
+file(WRITE ${MOE_LICENSE_FOLDER}/gguf.txt "${text}")
+
 moe_copy_license(json-c ${MOE_JSON_C_LIBRARY} share/doc/libjson-c-dev/copyright share/licenses/json-c*/*)
 
 # Where there is no archive, the system's shared library is used, and no package holds it.

@@ -26,9 +26,9 @@ typedef struct layout {
     int awq;
 } layout;
 
-static int packs_rows(moe_packing packing)
+static int is_dense(moe_packing packing)
 {
-    return packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ;
+    return packing == MOE_PACK_COLS_32_DENSE || packing == MOE_PACK_ROWS_32_DENSE;
 }
 
 static int has_awq_order(moe_packing packing)
@@ -46,12 +46,18 @@ uint32_t moe_array_word_bytes(const moe_array *array)
 const char *moe_array_flaw(const moe_array *array)
 {
     const uint32_t bits = moe_dtype_bits(array->type);
-    if ((uint32_t)array->packing > MOE_PACK_ROWS_32_AWQ)
+    if ((uint32_t)array->packing > MOE_PACK_ROWS_32_DENSE)
         return "the packing is unknown";
-    if (array->packing == MOE_PACK_NONE && bits == 4)
-        return "4-bit values have no address of their own, so they need a packing";
+    if (moe_is_block_type(array->type))
+        return array->packing == MOE_PACK_NONE && array->col_stride_bytes == moe_dtype_block_bytes(array->type)
+                   ? NULL
+                   : "blocks have no packing, and col_stride_bytes must be their size";
+    if (array->packing == MOE_PACK_NONE && bits < 8)
+        return "values of fewer than 8 bits have no address of their own, so they need a packing";
+    if (is_dense(array->packing) && bits % 4 == 0)
+        return "dense packings are for values of 2, 3, 5 or 6 bits";
     if (array->packing != MOE_PACK_NONE && bits > 8)
-        return "only 4-bit and 8-bit values can be packed";
+        return "only values of up to 8 bits can be packed";
     if (has_awq_order(array->packing) && bits != 4)
         return "AWQ order is for 4-bit values";
     return NULL;
@@ -67,8 +73,8 @@ static layout layout_of(const moe_array *array)
                     .col_stride = array->col_stride_bytes,
                     .bits = bits,
                     .word_bytes = word_bytes,
-                    .word_rows = packs_rows(array->packing) ? fields : 1,
-                    .word_cols = packs_rows(array->packing) ? 1 : fields,
+                    .word_rows = moe_packs_rows(array->packing) ? fields : 1,
+                    .word_cols = moe_packs_rows(array->packing) ? 1 : fields,
                     .awq = has_awq_order(array->packing)};
 }
 
@@ -86,14 +92,32 @@ static uint32_t field_at(const layout *from, uint32_t row, uint32_t col)
     return from->awq ? index / 2 + index % 2 * 4 : index;
 }
 
+uint64_t moe_array_field_bit(const moe_array *array, uint32_t index)
+{
+    const uint32_t bits = moe_dtype_bits(array->type), word_bits = 8 * moe_array_word_bytes(array);
+    const uint32_t fields = word_bits / bits;
+    return is_dense(array->packing) ? (uint64_t)index * bits
+                                    : (uint64_t)index / fields * word_bits + (uint64_t)(index % fields * bits);
+}
+
+/* Along the packed axis, the word in which an element starts, or that in which it ends. */
+static int64_t word_index(const moe_array *array, uint32_t index, int end)
+{
+    const uint64_t bit = moe_array_field_bit(array, index) + (end ? moe_dtype_bits(array->type) - 1 : 0);
+    return (int64_t)(bit / 8 / moe_array_word_bytes(array));
+}
+
 uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols, int64_t *offset)
 {
-    const layout from = layout_of(array);
-    const int64_t top = (int64_t)(first_row / from.word_rows) * from.row_stride;
-    const int64_t bottom = (int64_t)(last_row / from.word_rows) * from.row_stride;
-    const int64_t across = (int64_t)((cols - 1) / from.word_cols) * from.col_stride;
+    const moe_block_info block = moe_block_describe(array->type);
+    const int by_rows = moe_packs_rows(array->packing);
+    const int64_t top = (by_rows ? word_index(array, first_row, 0) : first_row) * array->row_stride_bytes;
+    const int64_t bottom = (by_rows ? word_index(array, last_row, 1) : last_row) * array->row_stride_bytes;
+    const int64_t last_col = block.cols ? (cols - 1) / block.cols : by_rows ? cols - 1 : word_index(array, cols - 1, 1);
+    const int64_t across = last_col * array->col_stride_bytes;
     *offset = MOE_MIN(top, bottom) + MOE_MIN(across, 0);
-    return (uint64_t)(MOE_MAX(top, bottom) + MOE_MAX(across, 0) - *offset) + from.word_bytes;
+    return (uint64_t)(MOE_MAX(top, bottom) + MOE_MAX(across, 0) - *offset) +
+           (block.cols ? block.bytes : moe_array_word_bytes(array));
 }
 
 static uint32_t load_word(const uint8_t *address)

@@ -1,5 +1,5 @@
-/* Stored arrays. This is the only code that knows a moe_packing: it copies fields out of any layout into plain rows,
- * without interpreting them. */
+/* Stored arrays. This code copies fields out of any layout into plain rows, without interpreting them. Only it and
+ * low_bits.c know a moe_packing. */
 #ifndef MOE_QUANT_ARRAY_H
 #define MOE_QUANT_ARRAY_H
 
@@ -26,18 +26,27 @@ static inline uint8_t *moe_row(moe_rows rows, size_t index)
     return rows.data + index * rows.stride_bytes;
 }
 
+static inline int moe_packs_rows(moe_packing packing)
+{
+    return packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ || packing == MOE_PACK_ROWS_32_DENSE;
+}
+
 /* Why a packing and a type do not go together; NULL if they do. */
 const char *moe_array_flaw(const moe_array *array);
 
 /* The size of the words that hold the fields. */
 uint32_t moe_array_word_bytes(const moe_array *array);
 
+/* The first bit of element `index` along the packed axis, counted through its words. Not for AWQ's order. */
+uint64_t moe_array_field_bit(const moe_array *array, uint32_t index);
+
 /* The bytes that hold the first `cols` columns of a run of rows. They start `*offset` bytes from the array's data. */
 uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols,
                           int64_t *offset);
 
-/* Copies a region's fields, tightly packed along each row; after an odd number of 4-bit fields the spare half is 0.
- * `addend` is added to each word before its fields are taken out. Only words that hold a wanted field are read. */
+/* Copies a region's fields, which have 4 bits or whole bytes, tightly packed along each row; after an odd number of
+ * 4-bit fields the spare half is 0. `addend` is added to each word before its fields are taken out. Only words that
+ * hold a wanted field are read. */
 void moe_array_copy(const moe_array *array, const moe_region *region, uint32_t addend, moe_rows to);
 
 #endif

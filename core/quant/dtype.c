@@ -4,30 +4,43 @@
 #include "base/error.h"
 #include "base/numeric.h"
 
-static const struct {
-    const char *name;
-    uint32_t bits;
-} dtypes[] = {
-    [MOE_DTYPE_NONE] = {"none", 0},   [MOE_F32] = {"f32", 32},          [MOE_F16] = {"f16", 16},
-    [MOE_BF16] = {"bf16", 16},        [MOE_INT4] = {"int4", 4},         [MOE_INT8] = {"int8", 8},
-    [MOE_FP8_E4M3] = {"fp8_e4m3", 8}, [MOE_FP4_E2M1] = {"fp4_e2m1", 4}, [MOE_E8M0] = {"e8m0", 8},
-    [MOE_UINT4] = {"uint4", 4},       [MOE_UINT8] = {"uint8", 8},       [MOE_INT32] = {"int32", 32},
-    [MOE_INT64] = {"int64", 64},
-};
+#define BLOCK_NAME(name, text, ...) [MOE_BLOCK_##name] = (text),
 
-const char *moe_dtype_name(moe_dtype type)
-{
-    return type != MOE_DTYPE_NONE && (size_t)type < MOE_COUNT_OF(dtypes) ? dtypes[type].name : "unknown";
-}
+static const char *const names[] = {[MOE_DTYPE_NONE] = "none",   [MOE_F32] = "f32",
+                                    [MOE_F16] = "f16",           [MOE_BF16] = "bf16",
+                                    [MOE_INT4] = "int4",         [MOE_INT8] = "int8",
+                                    [MOE_FP8_E4M3] = "fp8_e4m3", [MOE_FP4_E2M1] = "fp4_e2m1",
+                                    [MOE_E8M0] = "e8m0",         [MOE_UINT4] = "uint4",
+                                    [MOE_UINT8] = "uint8",       [MOE_INT32] = "int32",
+                                    [MOE_INT64] = "int64",       [MOE_INT2] = "int2",
+                                    [MOE_INT3] = "int3",         [MOE_INT5] = "int5",
+                                    [MOE_INT6] = "int6",         [MOE_UINT2] = "uint2",
+                                    [MOE_UINT3] = "uint3",       [MOE_UINT5] = "uint5",
+                                    [MOE_UINT6] = "uint6",       MOE_EACH_BLOCK_TYPE(BLOCK_NAME)};
 
 const char *moe_dtype_label(moe_dtype type)
 {
-    return (size_t)type < MOE_COUNT_OF(dtypes) ? dtypes[type].name : "unknown";
+    return (size_t)type < MOE_COUNT_OF(names) && names[type] ? names[type] : "unknown";
+}
+
+const char *moe_dtype_name(moe_dtype type)
+{
+    return type == MOE_DTYPE_NONE ? "unknown" : moe_dtype_label(type);
 }
 
 uint32_t moe_dtype_bits(moe_dtype type)
 {
-    return (size_t)type < MOE_COUNT_OF(dtypes) ? dtypes[type].bits : 0;
+    return moe_type_bits(type);
+}
+
+uint32_t moe_dtype_block_cols(moe_dtype type)
+{
+    return moe_block_describe(type).cols;
+}
+
+uint32_t moe_dtype_block_bytes(moe_dtype type)
+{
+    return moe_block_describe(type).bytes;
 }
 
 /* In these two, each type has a loop of its own so that the compiler vectorizes it. */
@@ -77,12 +90,32 @@ void moe_encode_floats(moe_dtype type, void *restrict to, const float *restrict 
     }
 }
 
-void moe_pack_nibbles(uint8_t *restrict to, const uint8_t *restrict from, size_t count)
+static void pack_nibbles(uint8_t *restrict to, const uint8_t *restrict from, size_t count)
 {
     for (size_t i = 0; i < count / 2; i++)
         to[i] = (uint8_t)(from[2 * i] | from[2 * i + 1] << 4);
     if (count % 2)
         to[count / 2] = from[count - 1];
+}
+
+void moe_pack_codes(uint8_t *restrict to, const uint8_t *restrict from, size_t count, uint32_t bits)
+{
+    if (bits == 4) {
+        pack_nibbles(to, from, count);
+        return;
+    }
+    uint32_t pending = 0, filled = 0;
+    for (size_t i = 0; i < count; i++) {
+        pending |= (uint32_t)from[i] << filled;
+        filled += bits;
+        if (filled >= 8) {
+            *to++ = (uint8_t)pending;
+            pending >>= 8;
+            filled -= 8;
+        }
+    }
+    if (filled)
+        *to = (uint8_t)pending;
 }
 
 moe_status moe_convert(moe_dtype to_type, void *to, moe_dtype from_type, const void *from, uint64_t count,

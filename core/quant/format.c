@@ -19,19 +19,24 @@ typedef struct named_format {
     uint32_t flags;
 } named_format;
 
-static const named_format named_formats[] = {
-    {"int4-g128", MOE_INT4, MOE_BF16, 1, 128, 0},
-    {"int4-g32", MOE_INT4, MOE_BF16, 1, 32, 0},
-    {"int4-channel", MOE_INT4, MOE_BF16, 1, MOE_WHOLE, 0},
-    {"int8-channel", MOE_INT8, MOE_BF16, 1, MOE_WHOLE, 0},
-    {"fp8-block", MOE_FP8_E4M3, MOE_F32, 128, 128, 0},
-    {"mxfp8", MOE_FP8_E4M3, MOE_E8M0, 1, 32, 0},
-    {"mxfp4", MOE_FP4_E2M1, MOE_E8M0, 1, 32, 0},
-    {"nvfp4", MOE_FP4_E2M1, MOE_FP8_E4M3, 1, 16, MOE_FORMAT_GLOBAL_SCALE},
-    {"bf16", MOE_BF16, MOE_DTYPE_NONE, 0, 0, 0},
-    {"f16", MOE_F16, MOE_DTYPE_NONE, 0, 0, 0},
-    {"f32", MOE_F32, MOE_DTYPE_NONE, 0, 0, 0},
-};
+#define BLOCK_FORMAT(name, text, ...) {(text), MOE_BLOCK_##name, MOE_DTYPE_NONE, 0, 0, 0},
+
+static const named_format named_formats[] = {{"int4-g128", MOE_INT4, MOE_BF16, 1, 128, 0},
+                                             {"int4-g32", MOE_INT4, MOE_BF16, 1, 32, 0},
+                                             {"int4-channel", MOE_INT4, MOE_BF16, 1, MOE_WHOLE, 0},
+                                             {"int8-channel", MOE_INT8, MOE_BF16, 1, MOE_WHOLE, 0},
+                                             {"fp8-block", MOE_FP8_E4M3, MOE_F32, 128, 128, 0},
+                                             {"mxfp8", MOE_FP8_E4M3, MOE_E8M0, 1, 32, 0},
+                                             {"mxfp4", MOE_FP4_E2M1, MOE_E8M0, 1, 32, 0},
+                                             {"nvfp4", MOE_FP4_E2M1, MOE_FP8_E4M3, 1, 16, MOE_FORMAT_GLOBAL_SCALE},
+                                             {"bf16", MOE_BF16, MOE_DTYPE_NONE, 0, 0, 0},
+                                             {"f16", MOE_F16, MOE_DTYPE_NONE, 0, 0, 0},
+                                             {"f32", MOE_F32, MOE_DTYPE_NONE, 0, 0, 0},
+                                             {"int2-g32", MOE_INT2, MOE_BF16, 1, 32, 0},
+                                             {"int3-g128", MOE_INT3, MOE_BF16, 1, 128, 0},
+                                             {"int5-g128", MOE_INT5, MOE_BF16, 1, 128, 0},
+                                             {"int6-g128", MOE_INT6, MOE_BF16, 1, 128, 0},
+                                             MOE_EACH_BLOCK_TYPE(BLOCK_FORMAT)};
 
 moe_status moe_format_from_name(const char *name, moe_format *format, moe_error *error)
 {
@@ -89,7 +94,7 @@ const char *moe_format_describe(const moe_format *format, char *text, size_t siz
         return text;
     }
     const named_format *named = find_name(format);
-    const moe_dtype usual_scales = moe_is_integer(format->element) ? MOE_BF16 : MOE_F32;
+    const moe_dtype usual_scales = moe_integer_bits(format->element) ? MOE_BF16 : MOE_F32;
     const uint32_t flags = format->flags & ~(named ? named->flags : 0);
     char blocks[48] = "";
     char scales[32] = "";
@@ -134,6 +139,15 @@ static moe_status check_scales(const moe_format *format, const char *name, moe_e
                             name, element);
         return MOE_OK;
     }
+    if (moe_is_block_type(format->element)) {
+        if (format->scale_type || format->block_rows || format->block_cols ||
+            format->flags & (MOE_FORMAT_ZERO_POINTS | MOE_FORMAT_GROUP_MAP))
+            return moe_fail(error, MOE_ERROR_ARGUMENT,
+                            "%s: %s blocks hold their own scales, so scale_type, block_rows and block_cols must be 0, "
+                            "without zero points or a group map",
+                            name, element);
+        return MOE_OK;
+    }
     if (!moe_is_scale_type(format->scale_type))
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "%s: scale_type is %s; %s elements need f32, f16, bf16, fp8_e4m3 or e8m0 scales", name,
@@ -142,17 +156,22 @@ static moe_status check_scales(const moe_format *format, const char *name, moe_e
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "%s: the block is %u x %u; block_rows and block_cols must be from 1 to MOE_WHOLE", name,
                         format->block_rows, format->block_cols);
-    if (format->flags & MOE_FORMAT_ZERO_POINTS && !moe_is_integer(format->element))
+    if (format->flags & MOE_FORMAT_ZERO_POINTS && !moe_integer_bits(format->element))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: zero points need integer elements, not %s", name, element);
     return MOE_OK;
 }
 
-moe_status moe_format_check(const moe_format *format, const char *name, moe_error *error)
+moe_status moe_format_check(const moe_format *format, uint32_t cols, const char *name, moe_error *error)
 {
-    if (!is_element(format->element))
+    const uint32_t block = moe_block_describe(format->element).cols;
+    if (block && cols % block)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: has %u columns, but %s needs whole blocks of %u", name, cols,
+                        moe_dtype_name(format->element), block);
+    if (!is_element(format->element) && !moe_is_low_bit(format->element) && !block)
         return moe_fail(error, MOE_ERROR_ARGUMENT,
-                        "%s: element is %s (%d); it must be f32, f16, bf16, int4, int8, fp8_e4m3 or fp4_e2m1", name,
-                        moe_dtype_label(format->element), (int)format->element);
+                        "%s: element is %s (%d); it must be f32, f16, bf16, fp8_e4m3, fp4_e2m1, "
+                        "a signed integer of 2 to 6 or 8 bits, or a block type",
+                        name, moe_dtype_label(format->element), (int)format->element);
     MOE_TRY(moe_check_flags(name, format->flags, KNOWN_FLAGS,
                             format->reserved[0] | format->reserved[1] | format->reserved[2], error));
     if ((format->input_element && !is_element(format->input_element)) ||

@@ -4,8 +4,8 @@
 
 #include "moe/matrix.h"
 
-/* Checks the rules of moe/matrix.h. The message starts with `name`. */
-moe_status moe_format_check(const moe_format *format, const char *name, moe_error *error);
+/* Checks the rules of moe/matrix.h for a matrix of `cols` columns. The message starts with `name`. */
+moe_status moe_format_check(const moe_format *format, uint32_t cols, const char *name, moe_error *error);
 
 /* The one spelling of a format for `cols` columns: a block that spans them is MOE_WHOLE and needs no group map. */
 moe_format moe_format_settle(moe_format format, uint32_t cols);

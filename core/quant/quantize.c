@@ -112,7 +112,7 @@ static float largest_magnitude(moe_range range)
 /* Half the span of the codes. */
 static float largest_code(moe_dtype element)
 {
-    if (moe_is_integer(element))
+    if (moe_integer_bits(element))
         return (float)moe_zero_code(element) - 0.5F;
     return element == MOE_FP8_E4M3 ? MOE_FP8_E4M3_MAX : MOE_FP4_E2M1_MAX;
 }
@@ -263,15 +263,15 @@ static void encode_fp4(uint8_t *restrict codes, const float *restrict values, si
 
 static void encode_quotients(moe_dtype element, const float *values, size_t count, uint8_t *scratch, uint8_t *codes)
 {
-    uint8_t *bytes = moe_dtype_bits(element) == 4 ? scratch : codes;
-    if (moe_is_integer(element))
+    uint8_t *bytes = moe_dtype_bits(element) < 8 ? scratch : codes;
+    if (moe_integer_bits(element))
         encode_integers(bytes, values, count, moe_zero_code(element));
     else if (element == MOE_FP4_E2M1)
         encode_fp4(bytes, values, count);
     else
         moe_encode_floats(element, bytes, values, count);
     if (bytes != codes)
-        moe_pack_nibbles(codes, bytes, count);
+        moe_pack_codes(codes, bytes, count, moe_dtype_bits(element));
 }
 
 /* `fetched` holds the whole groups around the region. */

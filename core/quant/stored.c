@@ -11,7 +11,7 @@
 
 static int holds_integers(moe_dtype type, moe_dtype element)
 {
-    return type == MOE_INT8 || type == MOE_UINT8 || (element == MOE_INT4 && (type == MOE_INT4 || type == MOE_UINT4));
+    return type == MOE_INT8 || type == MOE_UINT8 || type == element || type == moe_unsigned_type(element);
 }
 
 static moe_status check_array(const moe_stored *stored, const moe_array *array, const char *field, int wanted,
@@ -39,10 +39,10 @@ static moe_status check_arrays(const moe_stored *stored, int bias, moe_error *er
     const moe_dtype element = view->format.element;
     const int zeros = (view->format.flags & MOE_FORMAT_ZERO_POINTS) != 0;
     const int codes_fit =
-        moe_is_integer(element) ? holds_integers(view->codes.type, element) : view->codes.type == element;
+        moe_integer_bits(element) ? holds_integers(view->codes.type, element) : view->codes.type == element;
     MOE_TRY(check_array(stored, &view->codes, "codes", 1, codes_fit, error));
-    MOE_TRY(check_array(stored, &view->scales, "scales", !moe_is_float(element), moe_is_scale_type(view->scales.type),
-                        error));
+    MOE_TRY(check_array(stored, &view->scales, "scales", view->format.scale_type != MOE_DTYPE_NONE,
+                        moe_is_scale_type(view->scales.type), error));
     MOE_TRY(check_array(stored, &view->zeros, "zero points", zeros, holds_integers(view->zeros.type, element), error));
     MOE_TRY(check_array(stored, &view->bias, "biases", bias, moe_is_float(view->bias.type), error));
 
@@ -81,6 +81,7 @@ static moe_status match_format(moe_stored *stored, const moe_expected *expected,
         return MOE_OK;
 
     const int quantizable = moe_is_float(has->element) && has->element != wants->element;
+    const int has_quantizer = !moe_is_block_type(wants->element);
     char has_text[MOE_FORMAT_TEXT_BYTES];
     char wants_text[MOE_FORMAT_TEXT_BYTES];
     moe_format_describe(has, has_text, sizeof has_text);
@@ -88,7 +89,11 @@ static moe_status match_format(moe_stored *stored, const moe_expected *expected,
     if (!quantizable || !expected->may_quantize)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: is %s, but the config says %s: they differ in %s%s",
                         stored->name, has_text, wants_text, difference,
-                        quantizable ? "; MOE_LAYER_QUANTIZE converts it at load" : "");
+                        quantizable && has_quantizer ? "; MOE_LAYER_QUANTIZE converts it at load" : "");
+    if (!has_quantizer)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED,
+                        "%s: cannot be quantized to %s: block types are only read; llama-quantize writes them",
+                        stored->name, wants_text);
     if (wants->flags & MOE_FORMAT_STATIC_INPUT)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED,
                         "%s: cannot be quantized to %s: a static input scale takes calibration data", stored->name,
@@ -149,7 +154,7 @@ moe_status moe_stored_open(moe_stored *stored, const moe_matrix *view, const moe
     if (view->rows != expected->rows || view->cols != expected->cols)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: has %u rows and %u columns, but the config says %u and %u",
                         stored->name, view->rows, view->cols, expected->rows, expected->cols);
-    MOE_TRY(moe_format_check(&view->format, stored->name, error));
+    MOE_TRY(moe_format_check(&view->format, view->cols, stored->name, error));
     MOE_TRY(match_format(stored, expected, error));
     MOE_TRY(check_arrays(stored, expected->bias, error));
     MOE_TRY(check_scalars(stored, error));

@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/numeric.h"
 #include "quant/dtype.h"
-#include "quant/stored.h"
+#include "quant/low_bits.h"
 
 #include <stdlib.h>
 
@@ -87,15 +87,44 @@ static moe_status rearrange_codes(const moe_stored *stored, const moe_region *re
             gather_codes(bytes, stored->order + region->first_col, region->cols, moe_dtype_bits(element),
                          moe_row(to, r));
         else
-            moe_pack_nibbles(moe_row(to, r), bytes, region->cols);
+            moe_pack_codes(moe_row(to, r), bytes, region->cols, 4);
     }
     free(fields.data);
     return status;
 }
 
+static int has_finite_units(moe_dtype type, const uint8_t *block)
+{
+    const uint32_t unit = moe_block_unit_code(type, block), infinity = type == MOE_BLOCK_MXFP4 ? 0xff : 0x7c00;
+    return (unit & infinity) != infinity && (moe_block_min_unit_code(type, block) & 0x7c00) != 0x7c00;
+}
+
+/* The region is whole blocks. */
+static moe_status copy_blocks(const moe_stored *stored, const moe_region *region, moe_rows to, moe_error *error)
+{
+    const moe_array *codes = &stored->view.codes;
+    const moe_region source = moe_stored_locate(stored, region);
+    const size_t block_bytes = moe_dtype_block_bytes(codes->type), bytes = moe_row_bytes(codes->type, region->cols);
+    const size_t start = moe_row_bytes(codes->type, region->first_col);
+    for (uint32_t r = 0; r < source.num_rows; r++) {
+        const uint8_t *row = memcpy(
+            moe_row(to, r), (const uint8_t *)codes->data + source.rows[r] * codes->row_stride_bytes + start, bytes);
+        for (size_t at = 0; at < bytes; at += block_bytes) {
+            if (!has_finite_units(codes->type, row + at))
+                return moe_fail(error, MOE_ERROR_FORMAT, "%s: block %zu of row %u has a scale that is not finite",
+                                stored->name, (start + at) / block_bytes, region->rows[r]);
+        }
+    }
+    return MOE_OK;
+}
+
 static moe_status unpack_codes(const moe_stored *stored, const moe_region *region, moe_rows to, moe_error *error)
 {
     const moe_array *codes = &stored->view.codes;
+    if (moe_is_block_type(codes->type))
+        return copy_blocks(stored, region, to, error);
+    if (moe_is_low_bit(stored->format.element))
+        return moe_unpack_low_bit_codes(stored, region, to, error);
     if (stored->order || moe_dtype_bits(codes->type) != moe_dtype_bits(stored->format.element))
         return rearrange_codes(stored, region, to, error);
 
@@ -154,6 +183,8 @@ static moe_status unpack_zeros(const moe_stored *stored, const moe_region *block
         memset(zeros, moe_zero_code(stored->format.element), (size_t)blocks->num_rows * blocks->cols);
         return MOE_OK;
     }
+    if (moe_is_low_bit(stored->format.element))
+        return moe_unpack_low_bit_zeros(stored, blocks, zeros, error);
     const uint32_t ones = moe_dtype_bits(array->type) == 4 ? 0x11111111 : 0x01010101;
     const moe_rows fields = {scratch, moe_row_bytes(array->type, blocks->cols)};
     moe_array_copy(array, blocks, stored->view.flags & MOE_MATRIX_ZEROS_MINUS_ONE ? ones : 0, fields);

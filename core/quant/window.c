@@ -1,5 +1,6 @@
 #include "quant/window.h"
 
+#include "base/code_books.h"
 #include "base/error.h"
 #include "base/numeric.h"
 #include "quant/dtype.h"
@@ -66,16 +67,14 @@ static void pad_row(const moe_window *window, moe_canonical row, uint32_t from)
 {
     const moe_dtype element = window->format->element;
     const uint8_t zero = moe_zero_code(element);
+    const uint32_t bits = moe_integer_bits(element);
     uint8_t *codes = row.codes.data;
-    if (codes && from < window->cols) {
+    if (codes) {
         const size_t first_byte = moe_row_bytes(element, from);
-        const size_t end_byte = moe_row_bytes(element, window->cols);
-        const int nibbles = moe_dtype_bits(element) == 4;
-        memset(codes + first_byte, nibbles ? zero * 0x11 : zero, end_byte - first_byte);
-        if (nibbles && from % 2)
-            codes[from / 2] |= (uint8_t)(zero << 4);
-        if (nibbles && window->cols % 2)
-            codes[end_byte - 1] &= 0xf;
+        memset(codes + first_byte, 0, moe_row_bytes(element, window->cols) - first_byte);
+        /* An integer's zero is its top bit. */
+        for (size_t top = (size_t)(from + 1) * bits; bits && top <= (size_t)window->cols * bits; top += bits)
+            codes[(top - 1) / 8] |= (uint8_t)(1U << (top - 1) % 8);
     }
     const uint32_t groups = moe_format_groups(window->format, window->cols);
     for (uint32_t g = moe_format_groups(window->format, from); g < groups; g++) {
@@ -93,8 +92,8 @@ static moe_canonical band_from(const moe_window *window, const moe_band *band, s
     uint8_t *codes = band->codes;
     return (moe_canonical){{codes ? codes + index * band->codes_stride_bytes : NULL, band->codes_stride_bytes},
                            band->scales && groups ? band->scales + index * groups : NULL,
-                           band->zeros && moe_is_integer(window->format->element) ? band->zeros + index * groups
-                                                                                  : NULL};
+                           band->zeros && moe_integer_bits(window->format->element) ? band->zeros + index * groups
+                                                                                    : NULL};
 }
 
 static moe_status check_rows(const moe_window *window, uint32_t first_row, uint32_t rows, moe_error *error)
@@ -136,6 +135,13 @@ moe_status moe_window_band(const moe_window *window, moe_band *band, moe_error *
 static void decode_row(const moe_window *window, moe_canonical row, float global_scale, float *values)
 {
     const moe_format *format = window->format;
+    const uint32_t bits = moe_integer_bits(format->element);
+    if (moe_is_block_type(format->element)) {
+        moe_block_values(format->element, row.codes.data, window->cols, values);
+        for (uint32_t col = 0; col < window->cols; col++)
+            values[col] *= global_scale;
+        return;
+    }
     if (!row.scales) {
         moe_decode_floats(values, format->element, row.codes.data, window->cols);
         return;
@@ -144,7 +150,8 @@ static void decode_row(const moe_window *window, moe_canonical row, float global
         const float zero = row.zeros ? (float)row.zeros[g] : 0;
         const uint32_t end = MOE_MIN(first + format->block_cols, window->cols);
         for (uint32_t col = first; col < end; col++) {
-            const float code = moe_decode_code(format->element, row.codes.data, col);
+            const float code = bits ? (float)moe_code_at(row.codes.data, bits, col)
+                                    : moe_decode_code(format->element, row.codes.data, col);
             values[window->col_order ? (uint32_t)window->col_order[col] : col] =
                 (code - zero) * row.scales[g] * global_scale;
         }

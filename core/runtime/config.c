@@ -55,16 +55,16 @@ static moe_status settle_activation(moe_activation *activation, const char *name
     return MOE_OK;
 }
 
-static moe_status settle_formats(moe_expert_format *formats, const moe_activation *activation, const char *owner,
-                                 moe_error *error)
+static moe_status settle_formats(moe_expert_format *formats, const moe_activation *activation, uint32_t hidden,
+                                 uint32_t width, const char *owner, moe_error *error)
 {
     if (!moe_is_gated(activation))
         formats->gate = formats->up;
-    moe_status status = moe_format_check(&formats->up, "up", error);
+    moe_status status = moe_format_check(&formats->up, hidden, "up", error);
     if (status == MOE_OK)
-        status = moe_format_check(&formats->gate, "gate", error);
+        status = moe_format_check(&formats->gate, hidden, "gate", error);
     if (status == MOE_OK)
-        status = moe_format_check(&formats->down, "down", error);
+        status = moe_format_check(&formats->down, width, "down", error);
     return status == MOE_OK ? MOE_OK : moe_fail(error, status, "%s.%s", owner, moe_message(error));
 }
 
@@ -127,7 +127,7 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     if (router->scoring == MOE_SCORE_SPARSEMIXER && steers_choice)
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "router: MOE_SCORE_SPARSEMIXER chooses by logit alone, without groups or a choice bias");
-    return moe_format_check(&router->format, "router.format", error);
+    return moe_format_check(&router->format, settled->layer.hidden_size, "router.format", error);
 }
 
 static moe_status settle_shared(moe_settled *settled, moe_error *error)
@@ -138,7 +138,8 @@ static moe_status settle_shared(moe_settled *settled, moe_error *error)
     MOE_TRY(moe_check_flags("shared", shared->flags, MOE_SHARED_GATED | MOE_SHARED_BIAS, shared->reserved, error));
     MOE_TRY(moe_check_range("shared.intermediate_size", shared->intermediate_size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(settle_activation(&shared->activation, "shared.activation", error));
-    return settle_formats(&shared->format, &shared->activation, "shared.format", error);
+    return settle_formats(&shared->format, &shared->activation, settled->layer.hidden_size, shared->intermediate_size,
+                          "shared.format", error);
 }
 
 static moe_status settle_latent(moe_settled *settled, moe_error *error)
@@ -148,8 +149,8 @@ static moe_status settle_latent(moe_settled *settled, moe_error *error)
     settled->layer.latent = latent;
     MOE_TRY(moe_check_flags("latent", latent->flags, MOE_LATENT_BIAS, latent->reserved, error));
     MOE_TRY(moe_check_range("latent.size", latent->size, 1, MOE_MAX_WIDTH, error));
-    MOE_TRY(moe_format_check(&latent->in, "latent.in", error));
-    return moe_format_check(&latent->out, "latent.out", error);
+    MOE_TRY(moe_format_check(&latent->in, settled->layer.hidden_size, "latent.in", error));
+    return moe_format_check(&latent->out, latent->size, "latent.out", error);
 }
 
 static moe_status settle_sizes(moe_layer_config *layer, moe_error *error)
@@ -184,7 +185,9 @@ static moe_status settle_experts(moe_settled *settled, moe_error *error)
     for (uint32_t i = 0; i < layer->num_formats; i++) {
         char owner[32];
         (void)snprintf(owner, sizeof owner, "formats[%u]", i);
-        MOE_TRY(settle_formats(&settled->formats[i], &layer->activation, owner, error));
+        MOE_TRY(settle_formats(&settled->formats[i], &layer->activation,
+                               layer->latent ? layer->latent->size : layer->hidden_size, layer->intermediate_size,
+                               owner, error));
     }
     return MOE_OK;
 }

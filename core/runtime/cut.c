@@ -1,6 +1,6 @@
 /* Cuts one rank's share of a layer into ops: banks of experts, the router and the latent projections. */
+#include "base/blocks.h"
 #include "base/error.h"
-#include "base/numeric.h"
 #include "quant/format.h"
 #include "runtime/op.h"
 #include "runtime/split.h"
@@ -51,7 +51,12 @@ static int fuses(const moe_layer_config *layer)
 
 static moe_slice rank_width(const moe_layer_config *layer, uint32_t width, const moe_expert_format *format)
 {
-    return moe_split_width(width, format->down.block_cols, layer->tp_rank, layer->tp_size);
+    const uint32_t block = moe_block_describe(format->down.element).cols;
+    if (!block)
+        return moe_split_width(width, format->down.block_cols, layer->tp_rank, layer->tp_size);
+    /* A block cannot be cut, so with fewer blocks than ranks some ranks get none. */
+    const moe_slice blocks = moe_split_evenly(width / block, layer->tp_rank, layer->tp_size);
+    return (moe_slice){blocks.first * block, blocks.count * block};
 }
 
 static moe_op *add_op(const cutter *c, moe_part_kind part, moe_op_kind kind)
@@ -185,7 +190,9 @@ static moe_status add_shared(const cutter *c, moe_part_kind part, moe_error *err
  * zeros that no id picks, and its backend clears the output. */
 static moe_status add_stand_in(const cutter *c, moe_error *error)
 {
-    moe_op *bank = add_bank(c, MOE_PART_EXPERTS, format_of(c->layer, 0), (moe_slice){0, STAND_IN_WIDTH});
+    const moe_expert_format *format = format_of(c->layer, 0);
+    const uint32_t width = MOE_MAX(moe_block_describe(format->down.element).cols, STAND_IN_WIDTH);
+    moe_op *bank = add_bank(c, MOE_PART_EXPERTS, format, (moe_slice){0, width});
     bank->experts.num_experts = 1;
     bank->part.intermediate_size = 0;
     return start_routing(c, bank, error);

@@ -86,6 +86,18 @@ static void gather_blocks(moe_gathers *gathers, const moe_window *window, const 
     add(gathers, gather);
 }
 
+/* Blocks travel as FP8 codes, whose bits stay as they are and whose padding is 0. */
+static moe_gather as_bytes(moe_gather blocks)
+{
+    moe_gather bytes = blocks;
+    bytes.type = bytes.from.type = MOE_FP8_E4M3;
+    bytes.from.col_stride_bytes = 1;
+    bytes.cols.first = (uint32_t)moe_row_bytes(blocks.type, blocks.cols.first);
+    bytes.cols.count = (uint32_t)moe_row_bytes(blocks.type, blocks.cols.count);
+    bytes.cols.padded = (uint32_t)moe_row_bytes(blocks.type, blocks.cols.padded);
+    return bytes;
+}
+
 void moe_gather_band(moe_gathers *gathers, const moe_window *window, uint32_t first_row, const moe_device_band *band,
                      uint32_t tag)
 {
@@ -109,6 +121,8 @@ void moe_gather_band(moe_gathers *gathers, const moe_window *window, uint32_t fi
         gather.cols.order = add_table(gathers, stored->order + cols.first, cols.count);
     else
         gather.cols.first = cols.first;
+    if (moe_is_block_type(gather.type))
+        gather = as_bytes(gather);
     add(gathers, gather);
     if (band->order)
         copy_table(gathers, gather.cols.order ? gather.cols.order : add_table(gathers, NULL, window->cols),

@@ -1,6 +1,7 @@
 /* What follows from an op's fields. cut.c and single.c fill them in. */
 #include "runtime/op.h"
 
+#include "base/blocks.h"
 #include "base/fp8_inputs.h"
 #include "quant/format.h"
 
@@ -22,8 +23,17 @@ moe_op moe_op_start(const moe_layer_config *layer, const moe_device_info *device
     return op;
 }
 
+static uint64_t needs_of(const moe_format *format)
+{
+    return (moe_is_block_type(format->element) ? MOE_NEEDS_BLOCK_TYPES : 0) |
+           (moe_is_low_bit(format->element) ? MOE_NEEDS_LOW_BIT_INTEGERS : 0);
+}
+
 void moe_op_finish(moe_op *op, const moe_layer_config *layer)
 {
+    const moe_expert_format *bank = &op->experts.format;
+    op->config.needs |= needs_of(&bank->gate) | needs_of(&bank->up) | needs_of(&bank->down) |
+                        needs_of(&op->linear.format) | needs_of(&op->router.format);
     if (layer->flags & MOE_LAYER_QUANTIZE_INPUTS && moe_op_declares_inputs(op))
         op->config.needs |= MOE_NEEDS_QUANTIZED_INPUTS;
     if (layer->flags & MOE_LAYER_INPUT_CODES && op->part.kind == MOE_PART_EXPERTS)

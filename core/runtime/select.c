@@ -24,6 +24,8 @@ static const char *const feature_names[] = {
     "a router that scales its logits or each expert's weight",
     "an RMS norm of the input",
     "a second choice bias, for image tokens",
+    "GGUF's block types",
+    "integers of 2, 3, 5 or 6 bits",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)

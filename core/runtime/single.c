@@ -33,7 +33,7 @@ static moe_status describe_linear(moe_plan *plan, const void *given, const char 
     MOE_TRY(moe_check_flags("moe_linear_layer_config", config.flags, LINEAR_FLAGS, 0, error));
     MOE_TRY(moe_check_range("input_size", config.input_size, 1, MOE_MAX_WIDTH, error));
     MOE_TRY(moe_check_range("output_size", config.output_size, 1, MOE_MAX_WIDTH, error));
-    MOE_TRY(moe_format_check(&config.format, "format", error));
+    MOE_TRY(moe_format_check(&config.format, config.input_size, "format", error));
     plan->config.layer = MOE_INIT(moe_layer_config, .flags = config.flags, .dtype = config.dtype,
                                   .hidden_size = config.input_size, .max_tokens = config.max_tokens);
     MOE_TRY(start_op(plan, MOE_PART_LINEAR, MOE_OP_LINEAR, backend, error));

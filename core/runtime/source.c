@@ -186,6 +186,8 @@ moe_status moe_source_check(moe_source *source, moe_device *device, void *stream
     const moe_op *op = source->op;
     int quantizes = 0;
     source->on_device = device && device->table.gather && !derives_matrices(op) &&
+                        !(op->config.needs & MOE_NEEDS_LOW_BIT_INTEGERS) && /* which no device gathers */
+
                         moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_PACKS_ON_DEVICE;
     for (const moe_fetched *matrix = source->matrices; matrix < source->matrices + source->num_matrices; matrix++) {
         quantizes |= matrix->stored.quantizes;

@@ -21,7 +21,8 @@ static uint64_t place(int present, uint64_t bytes, uint64_t *end)
 
 moe_staged_band moe_stage_band(const moe_format *format, uint32_t rows, uint32_t cols, int bias, uint64_t *end)
 {
-    moe_staged_band band = {.codes_stride_bytes = moe_row_bytes(format->element, moe_round_up(cols, PADDED_COLS)),
+    moe_staged_band band = {.codes_stride_bytes = moe_round_up(
+                                moe_row_bytes(format->element, moe_round_up(cols, PADDED_COLS)), ARRAY_ALIGNMENT),
                             .rows = rows,
                             .groups = moe_format_groups(format, cols)};
     const uint64_t blocks = (uint64_t)rows * band.groups;

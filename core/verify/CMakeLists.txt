@@ -6,6 +6,7 @@ target_sources(moe PRIVATE self_check/check.c self_check/runner.c self_check/sam
 add_library(moe_harness STATIC
   basics.c
   batch.c
+  block_cases.c
   call.c
   case_list.c
   cases.c

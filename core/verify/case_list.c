@@ -77,12 +77,28 @@ const case_format case_formats[] = {
 
 const size_t num_case_formats = MOE_COUNT_OF(case_formats);
 
+#define LOW_BITS(bits)                                                                                                 \
+    {"int" #bits "-g16-asym", BLOCKS(MOE_INT##bits, MOE_BF16, 1, 16, .flags = ASYMMETRIC)},                            \
+        {"int" #bits "-g32", BLOCKS(MOE_INT##bits, MOE_BF16, 1, 32, )},                                                \
+        {"int" #bits "-g64-asym-ordered", BLOCKS(MOE_INT##bits, MOE_BF16, 1, 64, .flags = ASYMMETRIC | ORDERED)},      \
+        {"int" #bits "-g128-f16-scales", BLOCKS(MOE_INT##bits, MOE_F16, 1, 128, .flags = ASYMMETRIC)},                 \
+    {                                                                                                                  \
+        "int" #bits "-channel", BLOCKS(MOE_INT##bits, MOE_F32, 1, MOE_WHOLE, )                                         \
+    }
+
+/* These have cases of their own, in block_cases.c. */
+static const case_format low_bit_formats[] = {LOW_BITS(2), LOW_BITS(3), LOW_BITS(5), LOW_BITS(6)};
+
 moe_format find_format(const char *name)
 {
-    size_t i = 0;
-    while (strcmp(case_formats[i].name, name) != 0)
-        i++;
-    return case_formats[i].format;
+    for (size_t i = 0; i < num_case_formats + MOE_COUNT_OF(low_bit_formats); i++) {
+        const case_format *entry = i < num_case_formats ? &case_formats[i] : &low_bit_formats[i - num_case_formats];
+        if (strcmp(entry->name, name) == 0)
+            return entry->format;
+    }
+    moe_format format = {0};
+    (void)moe_format_from_name(name, &format, NULL);
+    return format;
 }
 
 moe_expert_format mixed_formats(const char *gate, const char *up, const char *down)

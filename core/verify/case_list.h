@@ -12,7 +12,7 @@ typedef struct case_format {
 extern const case_format case_formats[];
 extern const size_t num_case_formats;
 
-/* These take names from that table. */
+/* These take names from that table, those of block types, and those of block_cases.c. */
 moe_format find_format(const char *name);
 moe_expert_format mixed_formats(const char *gate, const char *up, const char *down);
 moe_expert_format same_formats(const char *name);

@@ -1,6 +1,7 @@
 /* A case is named GROUP/WHAT/FORMAT. Some backends take one format alone, so features come in several. */
 #include "cases.h"
 
+#include "block_cases.h"
 #include "case_list.h"
 #include "engine_cases.h"
 #include "family_cases.h"
@@ -481,6 +482,7 @@ static void add_all(case_list *list)
     }
     for (size_t i = 0; i < MOE_COUNT_OF(block_scaled_formats); i++)
         add_block_scaled(list, block_scaled_formats[i]);
+    add_block_cases(list);
     add_hazards(list);
     add_linear(list);
     add_silu_quantize(list);

@@ -1,5 +1,7 @@
 #include "storage.h"
 
+#include "base/blocks.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,9 +48,18 @@ static uint32_t read_element(const moe_array *array, uint32_t row, uint32_t col)
     const uint8_t *start = (const uint8_t *)array->data + row * array->row_stride_bytes;
     if (array->packing == MOE_PACK_COLS_8)
         return start[col / 2 * array->col_stride_bytes] >> col % 2 * 4 & 0xf;
+    if (array->packing == MOE_PACK_COLS_32_DENSE)
+        return moe_code_at(start, moe_dtype_bits(array->type), col);
+    if (moe_is_block_type(array->type)) /* whose elements are bytes here */
+        return start[col];
     uint32_t bits = 0;
     memcpy(&bits, start + col * array->col_stride_bytes, moe_dtype_bits(array->type) / 8);
     return bits;
+}
+
+static bool is_unsigned(moe_dtype type)
+{
+    return type == MOE_UINT4 || type == MOE_UINT8 || (type >= MOE_UINT2 && type <= MOE_UINT6);
 }
 
 /* Sources have unsigned integers, f32 scales and bf16 biases. */
@@ -56,8 +67,8 @@ static uint32_t convert_element(moe_dtype to, moe_dtype from, uint32_t bits)
 {
     if (to == from)
         return bits;
-    if (from == MOE_UINT4 || from == MOE_UINT8) {
-        uint32_t value = bits - (from == MOE_UINT4 ? 8 : 128) + (to == MOE_UINT8 ? 128 : 0);
+    if (is_unsigned(from)) {
+        uint32_t value = bits - (1U << (moe_dtype_bits(from) - 1)) + (to == MOE_UINT8 ? 128 : 0);
         return value & (to == MOE_INT4 ? 0xf : 0xff);
     }
     float value = moe_load_float(from, &bits, 0);
@@ -74,7 +85,7 @@ static moe_dtype stored_type(const storage *layout, const moe_matrix *matrix, fi
     bool wide = layout->flags & STORAGE_WIDE;
     if (which == SCALES || which == BIAS)
         return wide ? MOE_F32 : which == SCALES ? matrix->format.scale_type : type;
-    if (type == MOE_UINT4 && wide)
+    if (is_unsigned(type) && wide)
         type = MOE_UINT8;
     if (layout->flags & STORAGE_SIGNED && (type == MOE_UINT4 || type == MOE_UINT8))
         return type == MOE_UINT4 ? MOE_INT4 : MOE_INT8;
@@ -86,6 +97,8 @@ static moe_packing stored_packing(const storage *layout, field which, uint32_t b
     moe_packing wanted = which == CODES ? layout->codes : which == ZEROS ? layout->zeros : MOE_PACK_NONE;
     if (bits == 4)
         return wanted ? wanted : MOE_PACK_COLS_8;
+    if (bits < 8)
+        return wanted ? wanted : MOE_PACK_COLS_32_DENSE;
     if (bits > 8)
         return MOE_PACK_NONE;
     return wanted == MOE_PACK_COLS_32_AWQ   ? MOE_PACK_COLS_32
@@ -99,22 +112,33 @@ static moe_packing stored_packing(const storage *layout, field which, uint32_t b
 typedef struct grid {
     moe_array array; /* without its data */
     uint32_t bits, word_bytes;
-    uint32_t word_rows, word_cols; /* the rows and the columns that share a word */
+    bool packs_rows;
     size_t bytes;
 } grid;
 
+/* Along the packed axis, the first bit of an element, counted through the words. */
+static size_t first_bit(const grid *shape, uint32_t index)
+{
+    if (shape->array.packing >= MOE_PACK_COLS_32_DENSE)
+        return (size_t)index * shape->bits;
+    uint32_t fields = shape->word_bytes * 8 / shape->bits, place = index % fields;
+    if (shape->array.packing >= MOE_PACK_COLS_32_AWQ)
+        place = place / 2 + place % 2 * 4;
+    return (size_t)(index / fields) * shape->word_bytes * 8 + (size_t)place * shape->bits;
+}
+
 static grid grid_for(const storage *layout, field which, moe_dtype type, uint32_t rows, uint32_t cols)
 {
-    grid result = {.bits = moe_dtype_bits(type)};
-    moe_packing packing = stored_packing(layout, which, result.bits);
+    grid result = {.bits = moe_is_block_type(type) ? 8 : moe_dtype_bits(type)};
+    moe_packing packing = result.array.packing = stored_packing(layout, which, result.bits);
     result.word_bytes = packing == MOE_PACK_NONE ? result.bits / 8 : packing == MOE_PACK_COLS_8 ? 1 : 4;
-    bool packs_rows = packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ;
-    uint32_t fields = result.word_bytes * 8 / result.bits;
-    result.word_rows = packs_rows ? fields : 1;
-    result.word_cols = packs_rows ? 1 : fields;
+    result.packs_rows =
+        packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ || packing == MOE_PACK_ROWS_32_DENSE;
+    size_t end_bit = first_bit(&result, (result.packs_rows ? rows : cols) - 1) + result.bits;
+    size_t words = moe_ceil_div(end_bit, (uint64_t)result.word_bytes * 8);
 
     bool transposed = layout->flags & STORAGE_TRANSPOSED;
-    size_t down = moe_ceil_div(rows, result.word_rows), across = moe_ceil_div(cols, result.word_cols);
+    size_t down = result.packs_rows ? words : rows, across = result.packs_rows ? cols : words;
     size_t line_bytes = (transposed ? down : across) * result.word_bytes;
     size_t stride = layout->flags & STORAGE_UNALIGNED ? line_bytes | 1 : line_bytes;
     result.array = (moe_array){.row_stride_bytes = (int64_t)(transposed ? result.word_bytes : stride),
@@ -125,18 +149,23 @@ static grid grid_for(const storage *layout, field which, moe_dtype type, uint32_
     return result;
 }
 
-/* Adds to the element's word. So a difference below 0 borrows from the next field, as GPTQ's do. */
+/* Adds to the element's word. So a difference below 0 borrows from the next field, as GPTQ's do, unless
+ * the fields do not fill a word. */
 static void add_element(const grid *shape, uint8_t *data, uint32_t row, uint32_t col, uint32_t bits)
 {
-    uint8_t *address = data + row / shape->word_rows * shape->array.row_stride_bytes +
-                       col / shape->word_cols * shape->array.col_stride_bytes;
-    uint32_t index = row % shape->word_rows + col % shape->word_cols;
-    if (shape->array.packing >= MOE_PACK_COLS_32_AWQ)
-        index = index / 2 + index % 2 * 4;
-    uint32_t word = 0;
-    memcpy(&word, address, shape->word_bytes);
-    word += bits << index * shape->bits;
-    memcpy(address, &word, shape->word_bytes);
+    const moe_array *array = &shape->array;
+    uint32_t word_bits = shape->word_bytes * 8;
+    size_t bit = first_bit(shape, shape->packs_rows ? row : col);
+    int64_t step = shape->packs_rows ? array->row_stride_bytes : array->col_stride_bytes;
+    uint8_t *address = data + (shape->packs_rows ? col * array->col_stride_bytes : row * array->row_stride_bytes) +
+                       (int64_t)(bit / word_bits) * step;
+    uint64_t addend = (uint64_t)(word_bits % shape->bits ? bits % (1U << shape->bits) : bits) << bit % word_bits;
+    for (size_t done = 0; done < bit % word_bits + shape->bits; done += word_bits, address += step) {
+        uint32_t word = 0;
+        memcpy(&word, address, shape->word_bytes);
+        word += (uint32_t)(addend >> done);
+        memcpy(address, &word, shape->word_bytes);
+    }
 }
 
 /* Zeroed. It ends where its allocation does, so that a sanitizer sees a read past the end. */
@@ -172,6 +201,9 @@ static moe_status store_array(const joint *matrix, field which, moe_array *array
     uint32_t block_rows = by_block ? first->format.block_rows : 1;
     uint32_t rows = (uint32_t)moe_ceil_div((uint64_t)matrix->count * first->rows, block_rows);
     uint32_t cols = by_block ? moe_format_groups(&first->format, first->cols) : which == CODES ? first->cols : 1;
+    uint32_t block_bytes = moe_dtype_block_bytes(array_of(first, which)->type);
+    if (block_bytes)
+        cols = (uint32_t)moe_row_bytes(first->format.element, cols);
     uint32_t less = which == ZEROS && layout->flags & STORAGE_ZEROS_MINUS_ONE;
     grid shape = grid_for(layout, which, stored_type(layout, first, which), rows, cols);
     uint8_t *data = block_new(matrix->owner, shape.bytes);
@@ -187,6 +219,8 @@ static moe_status store_array(const joint *matrix, field which, moe_array *array
         }
     }
     *array = shape.array;
+    if (block_bytes)
+        array->col_stride_bytes = block_bytes;
     return block_place(matrix, data, &array->data, error);
 }
 

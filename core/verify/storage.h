@@ -10,7 +10,7 @@ enum {
     STORAGE_INTERLEAVED = 1 << 2,     /* the same, with their rows taking turns */
     STORAGE_UNALIGNED = 1 << 3,       /* every array starts at an odd address, and has an odd stride */
     STORAGE_SIGNED = 1 << 4,          /* integers are in two's complement */
-    STORAGE_WIDE = 1 << 5,            /* an int4 has a byte to itself, and scales and biases are f32 */
+    STORAGE_WIDE = 1 << 5,            /* an integer has a byte to itself, and scales and biases are f32 */
     STORAGE_ZEROS_MINUS_ONE = 1 << 6, /* as in GPTQ v1 */
     STORAGE_PARTLY_ON_HOST = 1 << 7   /* the down matrices of odd experts stay in host memory */
 };

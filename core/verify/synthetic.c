@@ -1,5 +1,7 @@
 #include "synthetic.h"
 
+#include "random_blocks.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -149,7 +151,7 @@ static void fill_bell(pool *target, moe_dtype type, float deviation, uint64_t *s
 static void fill_bytes(pool *target, uint64_t *state)
 {
     uint8_t *bytes = target->items;
-    for (size_t i = 0; i < target->count; i++)
+    for (size_t i = 0; i < target->count * target->item_bytes; i++)
         bytes[i] = (uint8_t)random_bits(state);
 }
 
@@ -185,6 +187,20 @@ static float fill_codes(stock *target, uint32_t flags, uint64_t *state)
         for (size_t i = 0; i < codes->count; i++)
             ((int32_t *)codes->items)[i] = (int32_t)random_below(state, shape->num_ids);
         return 1;
+    }
+    if (moe_is_block_type(element)) {
+        *codes = pool_new(shape->experts, shape->rows, shape->cols / moe_dtype_block_cols(element),
+                          moe_dtype_block_bytes(element));
+        const float deviation = shape->format.flags & MOE_FORMAT_GLOBAL_SCALE ? 1 : shape->deviation;
+        fill_bytes(codes, state);
+        moe_shape_random_blocks(element, codes->items, codes->count, deviation);
+        return deviation;
+    }
+    if (moe_is_low_bit(element)) {
+        *codes =
+            pool_new(shape->experts, shape->rows, moe_ceil_div((uint64_t)shape->cols * bits, 32), sizeof(uint32_t));
+        fill_bytes(codes, state);
+        return (float)(1U << bits) / sqrtf(12);
     }
     *codes = pool_new(shape->experts, shape->rows, bits == 4 ? (shape->cols + 1) / 2 : shape->cols, (bits + 7) / 8);
     if (holds_factors(shape->role)) {
@@ -229,7 +245,7 @@ static void fill_stock(stock *target, const synthetic_options *options)
     uint64_t state = options->seed << 16 | (uint64_t)shape->role << 8 | format->element;
     float scale = shape->deviation / fill_codes(target, options->flags, &state);
     if (format->flags & MOE_FORMAT_GLOBAL_SCALE) {
-        float local = options->flags & SYNTHETIC_SUBNORMAL ? 0x1p-7F : 224;
+        float local = !format->scale_type ? 1 : options->flags & SYNTHETIC_SUBNORMAL ? 0x1p-7F : 224;
         target->global_scale = scale / local;
         scale = local;
     }
@@ -239,7 +255,8 @@ static void fill_stock(stock *target, const synthetic_options *options)
         target->scales = pool_new(shape->experts, rows, groups, sizeof(float));
         fill_scales(&target->scales, format->scale_type, scale, options->flags, &state);
         if (format->flags & MOE_FORMAT_ZERO_POINTS) {
-            target->zeros = pool_new(shape->experts, rows, groups, 1);
+            target->zeros =
+                pool_new(shape->experts, rows, groups, moe_is_low_bit(format->element) ? sizeof(uint32_t) : 1);
             fill_bytes(&target->zeros, &state);
         }
     }
@@ -306,7 +323,7 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
     outline shape = outline_of(layer, role, expert);
     stock *source = stock_for(layer, &shape);
     moe_dtype element = shape.format.element;
-    moe_dtype stored = element == MOE_INT4 ? MOE_UINT4 : element == MOE_INT8 ? MOE_UINT8 : element;
+    moe_dtype stored = moe_unsigned_type(element);
 
     matrix->name = "a synthetic matrix";
     matrix->rows = shape.rows;
@@ -316,9 +333,9 @@ static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_
     matrix->scales = pool_window(&source->scales, expert, MOE_F32);
     matrix->zeros = pool_window(&source->zeros, expert, stored);
     matrix->bias = pool_window(&source->bias, expert, MOE_BF16);
-    if (moe_dtype_bits(element) == 4) {
-        matrix->codes.packing = MOE_PACK_COLS_8;
-        matrix->zeros.packing = matrix->zeros.data ? MOE_PACK_COLS_8 : MOE_PACK_NONE;
+    if (moe_dtype_bits(element) % 8) {
+        matrix->codes.packing = moe_is_low_bit(element) ? MOE_PACK_COLS_32_DENSE : MOE_PACK_COLS_8;
+        matrix->zeros.packing = matrix->zeros.data ? matrix->codes.packing : MOE_PACK_NONE;
     }
     if (shape.format.flags & MOE_FORMAT_GROUP_MAP)
         matrix->group_map = group_map(source, &layer->options, expert);

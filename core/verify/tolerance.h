@@ -38,7 +38,7 @@ static inline double moe_tolerance(moe_dtype dtype, int quantized_weights, int q
 
 static inline int moe_has_quantized_weights(const moe_expert_format *format)
 {
-    return format->gate.scale_type || format->up.scale_type || format->down.scale_type;
+    return format->gate.element > MOE_BF16 || format->up.element > MOE_BF16 || format->down.element > MOE_BF16;
 }
 
 /* ---- The comparison ---- */

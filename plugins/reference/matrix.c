@@ -1,4 +1,5 @@
 /* Matrices in slots, and their products. */
+#include "base/code_books.h"
 #include "base/team/team.h"
 #include "base/try.h"
 #include "reference.h"
@@ -26,7 +27,7 @@ enum {
 
 static uint64_t row_bytes(const moe_format *format, uint32_t cols)
 {
-    return moe_ceil_div((uint64_t)cols * reference_host->dtype_bits(format ? format->element : MOE_F32), 8);
+    return moe_row_bytes(format ? format->element : MOE_F32, cols);
 }
 
 static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error *error)
@@ -56,7 +57,7 @@ moe_packer matrix_packer(const matrix_slots *slots)
     const uint64_t bytes[MOE_PACKER_ARRAYS] = {
         [CODES] = row_bytes(&format, slots->cols),
         [SCALES] = groups * sizeof(float),
-        [ZEROS] = moe_is_integer(format.element) ? groups : 0,
+        [ZEROS] = moe_integer_bits(format.element) ? groups : 0,
         [BIAS] = sizeof(float),
         [ORDER] = format.flags & MOE_FORMAT_GROUP_MAP ? slots->cols * sizeof(int32_t) : 0,
         [SCALARS] = sizeof(float[2])};
@@ -81,24 +82,50 @@ matrix matrix_in_slot(const matrix_slots *slots, uint32_t expert)
                     at[BIAS],      at[SCALES],  at[ORDER],   at[ZEROS],  at[CODES]};
 }
 
-static void multiply_row(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *outputs)
+static void add_products(const matrix *m, uint32_t col, double weight, const double *inputs, uint32_t count,
+                         double *sums)
+{
+    const double *input = inputs + (uint64_t)(m->order ? (uint32_t)m->order[col] : col) * LANES;
+    for (uint32_t lane = 0; lane < count; lane++)
+        sums[lane] += weight * input[lane];
+}
+
+static void add_blocks(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *sums)
+{
+    const moe_block_info info = moe_block_describe(m->format->element);
+    const uint8_t *block = m->codes + row * row_bytes(m->format, m->cols);
+    float values[MOE_MAX_BLOCK_COLS] = {0};
+    for (uint32_t first = 0; first < m->cols; first += info.cols, block += info.bytes) {
+        moe_block_values(m->format->element, block, info.cols, values);
+        for (uint32_t c = 0; c < info.cols; c++)
+            add_products(m, first + c, (double)values[c] * m->global_scale, inputs, count, sums);
+    }
+}
+
+static void add_groups(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *sums)
 {
     const moe_dtype element = m->format->element;
+    const uint32_t bits = moe_integer_bits(element);
     const uint8_t *codes = m->codes + row * row_bytes(m->format, m->cols);
     const uint32_t groups = moe_format_groups(m->format, m->cols);
     const uint32_t group_cols = groups ? m->format->block_cols : m->cols;
-    lanes sums = {0};
-
     for (uint32_t first = 0, group = 0; first < m->cols; first += group_cols, group++) {
         const double scale = groups ? (double)m->scales[row * groups + group] * m->global_scale : 1;
-        const double zero = moe_is_integer(element) ? m->zeros[row * groups + group] : 0;
+        const double zero = bits ? m->zeros[row * groups + group] : 0;
         for (uint32_t col = first; col < MOE_MIN(first + group_cols, m->cols); col++) {
-            const double weight = (moe_decode_code(element, codes, col) - zero) * scale;
-            const double *input = inputs + (uint64_t)(m->order ? (uint32_t)m->order[col] : col) * LANES;
-            for (uint32_t lane = 0; lane < count; lane++)
-                sums[lane] += weight * input[lane];
+            const double code = bits ? (float)moe_code_at(codes, bits, col) : moe_decode_code(element, codes, col);
+            add_products(m, col, (code - zero) * scale, inputs, count, sums);
         }
     }
+}
+
+static void multiply_row(const matrix *m, uint64_t row, const double *inputs, uint32_t count, double *outputs)
+{
+    lanes sums = {0};
+    if (moe_is_block_type(m->format->element))
+        add_blocks(m, row, inputs, count, sums);
+    else
+        add_groups(m, row, inputs, count, sums);
     for (uint32_t lane = 0; lane < count; lane++)
         outputs[lane] = sums[lane] + (m->bias ? m->bias[row] : 0);
 }

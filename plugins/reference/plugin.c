@@ -1,4 +1,5 @@
 /* The entry point, which hands each op to its kind. */
+#include "base/blocks.h"
 #include "base/silu_quantize.h"
 #include "base/try.h"
 #include "reference.h"
@@ -10,7 +11,8 @@ static const op_kind *const kinds[] = {[MOE_OP_EXPERTS] = &experts_kind,
 
 static const char *probe_format(const moe_op_config *config, const moe_format *format, moe_error *reason)
 {
-    if (format->element < MOE_F32 || format->element > MOE_FP4_E2M1)
+    if ((format->element < MOE_F32 || format->element > MOE_FP4_E2M1) && !moe_is_low_bit(format->element) &&
+        !moe_is_block_type(format->element))
         return reference_host->refuse(reason, "element type %d is unknown", (int)format->element);
     return probe_inputs(config, format, reason);
 }
@@ -84,7 +86,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
                       MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES | MOE_NEEDS_MUTABLE |
                       MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE |
-                      MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM | MOE_NEEDS_IMAGE_BIAS,
+                      MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM | MOE_NEEDS_IMAGE_BIAS | MOE_NEEDS_BLOCK_TYPES |
+                      MOE_NEEDS_LOW_BIT_INTEGERS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -40,12 +40,15 @@ enum {
      * run reads them, and the map from host->expert_map, afresh. */
     MOE_NEEDS_MUTABLE = 1 << 10,
     MOE_NEEDS_FP8_INPUT_CODES = 1 << 11, /* since 1.1; experts: a run may set input_codes, in FP8 by groups of 128 */
-    /* The rest are since 1.1, and for the route op. */
+    /* Since 1.1, for the route op. */
     MOE_NEEDS_SQRT_SOFTPLUS = 1 << 12,  /* the scoring is MOE_SCORE_SQRT_SOFTPLUS */
     MOE_NEEDS_TOKEN_TABLE = 1 << 13,    /* the router has a vocab_size */
     MOE_NEEDS_ROUTER_SCALING = 1 << 14, /* it has MOE_ROUTER_EXPERT_SCALES, or a logit_scaling other than 1 */
     MOE_NEEDS_INPUT_NORM = 1 << 15,     /* as MOE_LAYER_NORMALIZE_INPUT defines it; there is then no shared gate */
-    MOE_NEEDS_IMAGE_BIAS = 1 << 16      /* the router has image tokens */
+    MOE_NEEDS_IMAGE_BIAS = 1 << 16,     /* the router has image tokens */
+    /* Since 1.1. Some format of the op has such elements. */
+    MOE_NEEDS_BLOCK_TYPES = 1 << 17,
+    MOE_NEEDS_LOW_BIT_INTEGERS = 1 << 18 /* of 2, 3, 5 or 6 bits */
 };
 
 enum {
@@ -171,7 +174,10 @@ typedef struct moe_band {
     uint32_t rows;
     float global_scale; /* written: 1 if the format has none. It is not folded into the scales. */
     /* Row after row, in the format's element type. Integers are unsigned: the value plus 8 or plus 128. Two 4-bit
-     * codes share a byte, the first in the low half; after an odd number of them the spare half is 0. */
+     * codes share a byte, the first in the low half; after an odd number of them the spare half is 0.
+     * Since 1.1, codes of 2, 3, 5 or 6 bits are offset by half their range, and follow each other in the same way,
+     * across bytes. A block type gives its blocks as they are stored; one whose bytes are all 0 is padding, and means
+     * zeros. */
     void *codes;
     uint64_t codes_stride_bytes;
     float *scales;     /* [rows][groups], finite; not written if the format has none */

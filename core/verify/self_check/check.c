@@ -1,8 +1,8 @@
 /* Shrinks an op for its self-check, and remembers the outcomes. */
 #include "verify/self_check/check.h"
 
+#include "base/blocks.h"
 #include "base/error.h"
-#include "base/numeric.h"
 #include "verify/self_check/sample.h"
 #include "verify/self_check/trial.h"
 
@@ -49,9 +49,10 @@ typedef struct outcome {
 /* At least `least` columns, in at least two whole groups. */
 static uint32_t small_cols(uint32_t least, uint32_t cols, const moe_format *a, const moe_format *b)
 {
-    const uint32_t group = MOE_MAX(a->block_cols % MOE_WHOLE, b->block_cols % MOE_WHOLE);
+    const uint32_t group = MOE_MAX(moe_format_unit_cols(a) % MOE_WHOLE, moe_format_unit_cols(b) % MOE_WHOLE);
     const uint64_t whole = group ? moe_round_up(MOE_MAX(least, 2 * group), group) : least;
-    return (uint32_t)MOE_MIN(whole + cols % WIDEST_STEP, MOE_MAX(cols, least));
+    const uint32_t block = MOE_MAX(moe_block_describe(a->element).cols, moe_block_describe(b->element).cols);
+    return (uint32_t)moe_round_up(MOE_MIN(whole + cols % WIDEST_STEP, MOE_MAX(cols, least)), MOE_MAX(block, 1));
 }
 
 /* Id 1 is skipped, as are those past the experts. The others pick the slots from the last to the first. */

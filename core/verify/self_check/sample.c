@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/numeric.h"
 #include "quant/dtype.h"
+#include "verify/random_blocks.h"
 
 /* With a global scale, the block scales sit at this power of two, well inside FP8's normal range. */
 #define BLOCK_SCALE_EXPONENT 2
@@ -27,16 +28,20 @@ float moe_sample_value(moe_sampler *sampler)
 static moe_status make_array(moe_sampler *sampler, moe_array *array, moe_dtype type, uint64_t rows, uint32_t cols,
                              uint8_t **data, moe_error *error)
 {
-    const size_t stride = moe_row_bytes(type, cols);
+    const size_t stride = moe_round_up(moe_row_bytes(type, cols), moe_is_low_bit(type) ? sizeof(uint32_t) : 1);
     void *memory = NULL;
     MOE_TRY(moe_arena_allocate(sampler->arena, MOE_MEMORY_HOST, rows * stride, &memory, error));
     *array = (moe_array){memory, (int64_t)stride, (int64_t)moe_row_bytes(type, 1), type,
                          moe_dtype_bits(type) == 4 ? MOE_PACK_COLS_8 : MOE_PACK_NONE};
+    if (moe_is_low_bit(type)) {
+        array->col_stride_bytes = sizeof(uint32_t);
+        array->packing = MOE_PACK_COLS_32_DENSE;
+    }
     *data = memory;
     return MOE_OK;
 }
 
-/* Floating-point elements are values times `size`; any bits will do for the others. */
+/* Floating-point elements and blocks have values of about `size`; any bits will do for the others. */
 static moe_status sample_array(moe_sampler *sampler, moe_array *array, moe_dtype type, uint64_t rows, uint32_t cols,
                                float size, moe_error *error)
 {
@@ -50,6 +55,8 @@ static moe_status sample_array(moe_sampler *sampler, moe_array *array, moe_dtype
     for (uint64_t i = 0; i < rows * (uint64_t)array->row_stride_bytes; i++)
         data[i] = type == MOE_FP8_E4M3 ? moe_fp8_e4m3_encode(moe_sample_value(sampler) * 8)
                                        : (uint8_t)(next_bits(sampler) >> 24);
+    if (moe_is_block_type(type))
+        moe_shape_random_blocks(type, data, rows * cols / moe_dtype_block_cols(type), size / 2);
     return MOE_OK;
 }
 
@@ -109,16 +116,19 @@ static moe_status draw_matrix(moe_sampler *sampler, moe_role role, moe_matrix *m
     matrix->format = expected.format ? *expected.format : (moe_format){.element = MOE_BF16};
     matrix->input_scale = 0x1p-4F;
 
-    /* Weights reach about 2 / sqrt(cols), and factors 2; codes reach about 8, or 128 in int8. */
+    /* Weights reach about 2 / sqrt(cols), and factors 2; codes reach about 8, or half an integer's range. */
     const moe_dtype element = matrix->format.element;
     const int holds_factors = role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM;
     const int exponent = holds_factors ? 1 : 1 - ilogbf((float)matrix->cols) / 2;
     MOE_TRY(sample_array(sampler, &matrix->codes, element, matrix->rows, matrix->cols, ldexpf(1, exponent), error));
     if (expected.bias)
         MOE_TRY(sample_array(sampler, &matrix->bias, MOE_BF16, matrix->rows, 1, 0.5F, error));
-    if (moe_is_float(element))
+    if (moe_is_block_type(element))
+        matrix->global_scale = 1 + moe_sample_value(sampler) / 4;
+    if (!matrix->format.scale_type)
         return MOE_OK;
-    MOE_TRY(sample_scales(sampler, matrix, exponent - (element == MOE_INT8 ? 7 : 3), error));
+    MOE_TRY(sample_scales(sampler, matrix,
+                          exponent - (moe_integer_bits(element) ? (int)moe_integer_bits(element) - 1 : 3), error));
     return matrix->format.flags & MOE_FORMAT_GROUP_MAP ? sample_group_map(sampler, matrix, error) : MOE_OK;
 }
 

@@ -20,7 +20,7 @@ target_compile_definitions(unit_harness PUBLIC
 target_link_libraries(unit_harness PUBLIC moe::moe moe_test_support ${CMAKE_DL_LIBS})
 
 find_package(Threads REQUIRED)
-foreach(name IN ITEMS arguments banks blocks devices forks inputs loading numbers ops packings quantize reference selection shards)
+foreach(name IN ITEMS arguments banks block_types blocks devices forks inputs loading numbers ops packings quantize reference selection shards)
   moe_test(unit_${name} ${name}.c)
   target_link_libraries(test_unit_${name} PRIVATE unit_harness Threads::Threads)
   set_target_properties(test_unit_${name} PROPERTIES ENABLE_EXPORTS ON)

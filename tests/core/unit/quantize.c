@@ -7,8 +7,8 @@
 #define ROWS 136
 #define COLS 256
 
-static const char *const names[] = {"int4-g128", "int4-g32", "int4-channel", "int8-channel",
-                                    "fp8-block", "mxfp8",    "mxfp4",        "nvfp4"};
+static const char *const names[] = {"int4-g128", "int4-g32", "int4-channel", "int8-channel", "fp8-block", "mxfp8",
+                                    "mxfp4",     "nvfp4",    "int2-g32",     "int3-g128",    "int5-g128", "int6-g128"};
 
 static void *read_fixture(const char *name, const char *suffix, size_t bytes)
 {

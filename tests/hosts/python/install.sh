@@ -55,7 +55,7 @@ done
 
 for environment in wheel git; do
     licenses=$(echo "$environment"/lib/python3*/site-packages/moe_runtime-*.dist-info/licenses)
-    [[ $(cd "$licenses" && echo *) == "dlpack.txt json-c.txt pcre2.txt" ]]
+    [[ $(cd "$licenses" && echo *) == "dlpack.txt gguf.txt json-c.txt pcre2.txt" ]]
     grep -q 'Permission is hereby granted' "$licenses/json-c.txt"
     grep -q 'University of Cambridge' "$licenses/pcre2.txt"
     grep -q 'Apache License' "$licenses/dlpack.txt"
