@@ -1,11 +1,10 @@
 """Times vLLM's whole offline engine with and without moe-runtime, on one GPU and with random weights.
 
-A model's engines start side by side and are then timed in turn. A decode step is the difference between generating 112
+A model's engines start side by side and then take turns. A decode step is the difference between generating 112
 and 16 tokens, over 96, with CUDA graphs and temperature 1. Prefill is 4 prompts of 2048 tokens.
 """
 
 import argparse
-import contextlib
 import json
 import math
 import multiprocessing
@@ -58,42 +57,61 @@ def start(model: str, variant: str, folder: Path, options: argparse.Namespace) -
     )
 
 
-def measure(llm: Any, options: argparse.Namespace) -> dict[str, Any]:
-    from vllm import SamplingParams
+class Engine:
+    """In a process of its own, where `serve` calls the methods that the parent names."""
 
-    draw = random.Random(0)
+    def __init__(self, llm: Any, options: argparse.Namespace) -> None:
+        self._llm, self._options, self._draw = llm, options, random.Random(0)
 
-    def generate(prompts: list[list[int]], tokens: int, **keywords: Any) -> Any:
+    def _generate(self, prompts: list[list[int]], tokens: int, **keywords: Any) -> Any:
+        from vllm import SamplingParams
+
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, **keywords)
-        return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+        return self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
 
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return [draw.choices(range(100_000), k=length) for _ in range(count)]
+    def _prompts(self, count: int, length: int) -> list[list[int]]:
+        return [self._draw.choices(range(100_000), k=length) for _ in range(count)]
 
-    def milliseconds(count: int, length: int, tokens: int) -> float:
-        batch, begin = prompts(count, length), time.perf_counter()
-        generate(batch, tokens)
+    def _milliseconds(self, count: int, length: int, tokens: int) -> float:
+        batch, begin = self._prompts(count, length), time.perf_counter()
+        self._generate(batch, tokens)
         return (time.perf_counter() - begin) * 1e3
 
-    def step(count: int) -> float:
-        return (milliseconds(count, PROMPT, LONG) - milliseconds(count, PROMPT, SHORT)) / (LONG - SHORT)
+    def _in_worker(self, method: str) -> Any:
+        return self._llm.collective_rpc(method)[0]
 
-    result: dict[str, Any] = {"steps": {}}
-    for count in options.sequences:
-        milliseconds(count, PROMPT, SHORT)
-        result["steps"][count] = statistics.median(step(count) for _ in range(options.repeats))
-    llm.collective_rpc("peak_bytes")
-    prefills = [milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1) for _ in range(options.repeats + 1)]
-    result |= {"prefill": statistics.median(prefills[1:]), "peak_bytes": llm.collective_rpc("peak_bytes")[0]}
+    def warm_up(self) -> None:
+        for count in self._options.sequences:
+            self._milliseconds(count, PROMPT, SHORT)
+        self._milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1)
+        self._in_worker("peak_bytes")
 
-    print(result, flush=True)
+    def time(self) -> list[float]:
+        """A step for each number of sequences, and then prefill."""
+        steps = [
+            (self._milliseconds(count, PROMPT, LONG) - self._milliseconds(count, PROMPT, SHORT)) / (LONG - SHORT)
+            for count in self._options.sequences
+        ]
+        return [*steps, self._milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1)]
 
-    # Routing is counted on what the model itself has sampled, which is what the timed steps were fed.
-    outputs = [request.outputs[0] for request in generate(prompts(max(options.sequences), PROMPT), SHORT, logprobs=1)]
-    result["finite"] = all(math.isfinite(output.cumulative_logprob) for output in outputs)
-    llm.collective_rpc("watch_routing")
-    generate([[token for output in outputs for token in output.token_ids]], 1)
-    return result | llm.collective_rpc("facts")[0]
+    def profile(self) -> dict[str, Any]:
+        runs = {"decode": (self._options.sequences[0], 1, SHORT), "prefill": (PREFILL_SEQUENCES, PREFILL_TOKENS, 1)}
+        profiles = {}
+        for name, run in runs.items():
+            self._in_worker("watch_kernels")
+            self._milliseconds(*run)
+            profiles[name] = self._in_worker("kernel_times")
+        return profiles
+
+    def facts(self) -> dict[str, Any]:
+        peak = self._in_worker("peak_bytes")
+        # Routing is counted on what the model itself has sampled, which is what the timed steps were fed.
+        requests = self._generate(self._prompts(max(SEQUENCES), PROMPT), SHORT, logprobs=1)
+        outputs = [request.outputs[0] for request in requests]
+        self._in_worker("watch_routing")
+        self._generate([[token for output in outputs for token in output.token_ids]], 1)
+        finite = all(math.isfinite(output.cumulative_logprob) for output in outputs)
+        return {"peak_bytes": peak, "finite": finite, **self._in_worker("facts")}
 
 
 def serve(pipe: Connection, model: str, variant: str, folder: Path, options: argparse.Namespace) -> None:
@@ -103,10 +121,12 @@ def serve(pipe: Connection, model: str, variant: str, folder: Path, options: arg
     begin = time.perf_counter()
     llm = start(model, variant, folder, options)
     try:
-        pipe.send(time.perf_counter() - begin)
-        pipe.recv()
-        pipe.send(measure(llm, options))
-        pipe.recv()  # shutting down now would disturb the next engine's timing
+        start_seconds, engine = time.perf_counter() - begin, Engine(llm, options)
+        engine.warm_up()
+        print(f"Ready, after a start of {start_seconds:.0f} s", flush=True)
+        pipe.send(start_seconds)
+        while method := pipe.recv():
+            pipe.send(getattr(engine, method)())
     finally:
         llm.llm_engine.engine_core.shutdown()  # or this process would wait for the engine's as it exits
 
@@ -122,8 +142,8 @@ def fault(name: str, result: dict[str, Any]) -> str | None:
     return None
 
 
-def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    engines, results = [], {}
+def launch(models: list[str], options: argparse.Namespace) -> dict[str, Connection]:
+    pipes = {}
     for entry in models:
         model, *backends = entry.split("+")
         folder, config = options.output / model, json.loads(json.dumps(MODELS[model]))
@@ -132,41 +152,55 @@ def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[st
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
         for variant in "stock", *backends, "ours":
-            pipe, theirs = multiprocessing.Pipe()
+            pipes[f"{model}.{variant}"], theirs = multiprocessing.Pipe()
             arguments = (theirs, model, variant, folder, options)
-            process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
-            process.start()
+            multiprocessing.get_context("spawn").Process(target=serve, args=arguments).start()
             theirs.close()
-            engines.append((f"{model}.{variant}", pipe, process))
-    for _, pipe, _ in engines:
-        pipe.poll(None)
-    for name, pipe, _ in engines:
-        try:
-            start_seconds = pipe.recv()
-            pipe.send(None)
-            result = pipe.recv() | {"start_seconds": start_seconds}
-            (options.output / f"{name}.json").write_text(json.dumps(result))
-            if not (why := fault(name, result)):
-                results[name] = result
-            print(f"| {name} | failed: {why} |" if why else row(name, results), flush=True)
-        except (EOFError, OSError):
-            print(f"| {name} | failed: see {options.output / name}.log |", flush=True)
-    for _, pipe, _ in engines:
-        with contextlib.suppress(OSError):
-            pipe.send(None)
-    for _, _, process in engines:
+    return pipes
+
+
+def compare(models: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    pipes = launch(models, options)
+
+    def ask_each(method: str | None) -> dict[str, Any]:
+        """One engine at a time. One that has died is dropped."""
+        answers = {}
+        for name, pipe in list(pipes.items()):
+            try:
+                if method:
+                    pipe.send(method)
+                answers[name] = pipe.recv()
+            except (EOFError, OSError):
+                print(f"| {name} | failed: see {options.output / name}.log |", flush=True)
+                del pipes[name]
+        return answers
+
+    starts = ask_each(None)
+    rounds = [ask_each("time") for _ in range(options.repeats)]
+    results = {}
+    for name, facts in ask_each("facts").items():
+        times = [each[name] for each in rounds]
+        medians = [statistics.median(column) for column in zip(*times, strict=True)]
+        result = facts | {"rounds": times, "milliseconds": medians, "start_seconds": starts[name]}
+        (options.output / f"{name}.json").write_text(json.dumps(result))
+        if not (why := fault(name, result)):
+            results[name] = result
+        print(f"| {name} | failed: {why} |" if why else row(name, results), flush=True)
+    for name, profile in ask_each("profile").items() if options.profile else ():
+        (options.output / f"{name}.profile.json").write_text(json.dumps(profile, indent=1))
+    for pipe in pipes.values():
+        pipe.send(None)
+    for process in multiprocessing.active_children():
         process.join()
     return results
 
 
 def row(name: str, results: dict[str, dict[str, Any]]) -> str:
-    def times(result: dict[str, Any]) -> list[float]:
-        return [*result["steps"].values(), result["prefill"]]
-
     result, stock = results[name], results.get(f"{name.rpartition('.')[0]}.stock")
-    cells = [f"{ms:.2f}" for ms in times(result)]
+    cells = [f"{ms:.2f}" for ms in result["milliseconds"]]
     if stock and stock is not result:
-        cells = [f"{ms:.2f} ({base / ms:.2f}x)" for ms, base in zip(times(result), times(stock), strict=True)]
+        pairs = zip(result["milliseconds"], stock["milliseconds"], strict=True)
+        cells = [f"{ms:.2f} ({base / ms:.2f}x)" for ms, base in pairs]
     memory = [f"{result[key] / 2**30:.2f}" for key in ("weights_bytes", "peak_bytes")]
     return f"| {' | '.join([name, *cells, *memory, str(round(result['start_seconds'])), result['device']])} |"
 
@@ -179,6 +213,7 @@ def main() -> None:
     parser.add_argument("--together", action="store_true", help="start all the models at once, if the GPU holds them")
     parser.add_argument("--sequences", type=int, nargs="+", default=SEQUENCES)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
+    parser.add_argument("--profile", action="store_true", help="also write each kernel's time into the output folder")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a small GPU")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments for vllm.LLM, as JSON")
     parser.add_argument("--output", type=Path, default=Path("vllm-speed"), help="a folder for logs and results")

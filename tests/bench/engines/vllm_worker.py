@@ -1,5 +1,7 @@
 """Runs inside vLLM's worker, which imports it as an extension before it loads the model."""
 
+import collections
+import itertools
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ WEIGHT_DEVIATION, ATTENTION_OUTPUT_DEVIATION = 0.01, 0.002
 INT4_DEVIATION, FP4_DEVIATION, FP8_DEVIATION = 4.0, 2.9, 64.0
 FP4_SCALE_BYTE = 127 - 8
 POOL = 1 << 24
+IDLE_MICROSECONDS = 5  # a longer gap between two kernels is the host's doing
 
 
 def _tile(tensor: Tensor, pool: Tensor) -> None:
@@ -79,6 +82,25 @@ class Extension:
             return stock(hidden, *others)
 
         runner._forward_impl = forward
+
+    def watch_kernels(self) -> None:
+        self._kernels = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._kernels.start()
+
+    def kernel_times(self) -> dict[str, list[float]]:
+        """Launches and microseconds. Kernels overlap, so each counts from the end of the one before it."""
+        torch.cuda.synchronize()
+        self._kernels.stop()
+        events = [event for event in self._kernels.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        events.sort(key=lambda event: event.time_range.end)
+        totals: dict[str, list[float]] = collections.defaultdict(lambda: [0, 0.0])
+        for before, event in itertools.pairwise(events):
+            gap = event.time_range.start - before.time_range.end
+            idle = gap if gap > IDLE_MICROSECONDS else 0
+            for name, time in (event.name, event.time_range.end - before.time_range.end - idle), ("idle", idle):
+                totals[name][0] += time > 0
+                totals[name][1] += time
+        return dict(sorted(totals.items(), key=lambda item: -item[1][1]))
 
     def facts(self) -> dict[str, Any]:
         methods = [getattr(module, "quant_method", None) for module in self._modules().values()]
