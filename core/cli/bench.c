@@ -239,7 +239,8 @@ static moe_status time_random_weights(bench *self, const moe_layer_config *block
 }
 
 /* What a shape's model computes beyond a normalized softmax and SwiGLU. */
-static void add_arithmetic(shape_kind kind, moe_layer_config *block, moe_router *router, moe_shared_expert *shared)
+static void add_arithmetic(shape_kind kind, bool whole, moe_layer_config *block, moe_router *router,
+                           moe_shared_expert *shared)
 {
     if (kind == SHAPE_GATED_SHARED) {
         shared->flags = MOE_SHARED_GATED;
@@ -248,6 +249,17 @@ static void add_arithmetic(shape_kind kind, moe_layer_config *block, moe_router 
         block->input_norm_epsilon = 1e-6F;
         block->activation.function = MOE_GELU_TANH;
         router->flags |= MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES;
+    } else if (kind == SHAPE_GPT_OSS && whole) {
+        block->flags = MOE_LAYER_BIAS;
+        block->activation = (moe_activation){.alpha = 1.702F, .limit = 7, .up_offset = 1};
+        router->flags |= MOE_ROUTER_LOGIT_BIAS;
+        shared->flags = MOE_SHARED_BIAS;
+    } else if (kind == SHAPE_DEEPSEEK_V3) {
+        router->scoring = MOE_SCORE_SIGMOID;
+        router->flags |= MOE_ROUTER_CHOICE_BIAS;
+        router->num_groups = 8;
+        router->top_groups = 4;
+        router->group_top = 2;
     } else if (kind == SHAPE_DEEPSEEK_V4) {
         block->activation.limit = 10;
         router->scoring = MOE_SCORE_SQRT_SOFTPLUS;
@@ -259,13 +271,17 @@ static void add_arithmetic(shape_kind kind, moe_layer_config *block, moe_router 
 static moe_status time_shape(bench *self, const shape *sizes, moe_error *error)
 {
     const options *parsed = self->session->options;
+    const bool whole = given(self->session, WITH(ROUTER)), grid = given(self->session, WITH(GRID));
+    const bool has_shared =
+        sizes->kind == SHAPE_GATED_SHARED || sizes->kind == SHAPE_DEEPSEEK_V3 || sizes->kind == SHAPE_DEEPSEEK_V4;
     moe_router router = MOE_INIT(moe_router, .flags = MOE_ROUTER_NORMALIZE, .format.element = MOE_BF16);
     moe_shared_expert shared = MOE_INIT(moe_shared_expert, .intermediate_size = sizes->intermediate);
     moe_layer_config block =
         MOE_INIT(moe_layer_config, .dtype = parsed->dtype ? parsed->dtype : MOE_BF16, .hidden_size = sizes->hidden,
                  .intermediate_size = sizes->intermediate, .num_experts = sizes->experts, .top_k = sizes->top_k,
-                 .router = &router, .shared = given(self->session, WITH(SHARED)) ? &shared : NULL);
-    add_arithmetic(sizes->kind, &block, &router, &shared);
+                 .router = &router,
+                 .shared = given(self->session, WITH(SHARED)) || (whole && grid && has_shared) ? &shared : NULL);
+    add_arithmetic(sizes->kind, whole, &block, &router, &shared);
     named_format fallback = {.name = "int4-g128"};
     MOE_TRY(moe_format_from_name(fallback.name, &fallback.format, error));
     for (size_t i = 0; i < MOE_MAX(parsed->num_formats, 1); i++)
@@ -281,7 +297,7 @@ static moe_status time_shapes(bench *self, moe_error *error)
     MOE_TRY(parse_shape("qwen3-30b", &fallback, error));
     for (size_t i = 0; i < MOE_MAX(parsed->num_shapes, 1); i++)
         MOE_TRY(time_shape(self, parsed->num_shapes ? &parsed->shapes[i] : &fallback, error));
-    if (!given(self->session, WITH(GRID)))
+    if (!given(self->session, WITH(GRID)) || given(self->session, WITH(ROUTER)))
         return MOE_OK;
     say_blank();
     say("With skewed routing:");

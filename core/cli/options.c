@@ -19,7 +19,7 @@ static const struct {
     [OPTION_LAYER] = {"layer", "N", "the index of an MoE layer"},
     [OPTION_INPUT] = {"input", "FILE", "safetensors with hidden_states [tokens, hidden], in bf16, f16 or f32"},
     [OPTION_OUTPUT] = {"output", "FILE", "where to write the result"},
-    [OPTION_GRID] = {"grid", NULL, "every shape in five formats, and then the first with skewed routing"},
+    [OPTION_GRID] = {"grid", NULL, "every shape in five formats; with --router, six models' whole blocks"},
     [OPTION_SHAPE] = {"shape", "LIST", "names, all, or EXPERTSxTOPKxHIDDENxINTERMEDIATE (default: qwen3-30b)"},
     [OPTION_FORMAT] = {"format", "LIST", "formats of the random weights (default: int4-g128)"},
     [OPTION_TOKENS] = {"tokens", "LIST", "batch sizes, such as 1,16"},
@@ -49,11 +49,14 @@ static const struct {
     [OPTION_HELP] = {"help", NULL, "show this text"},
 };
 
-static const shape known_shapes[] = {
-    {"qwen3-30b", 128, 8, 2048, 768, SHAPE_PLAIN},       {"mixtral", 8, 2, 4096, 14336, SHAPE_PLAIN},
-    {"deepseek-v3-tp8", 256, 8, 7168, 256, SHAPE_PLAIN}, {"qwen3-next", 512, 10, 2048, 512, SHAPE_PLAIN},
-    {"gpt-oss-20b", 32, 4, 2880, 2880, SHAPE_PLAIN},     {"qwen3.6-35b", 256, 8, 2048, 512, SHAPE_GATED_SHARED},
-    {"gemma4-26b", 128, 8, 2816, 704, SHAPE_GEMMA4},     {"deepseek-v4-flash", 256, 6, 4096, 2048, SHAPE_DEEPSEEK_V4}};
+static const shape known_shapes[] = {{"qwen3-30b", 128, 8, 2048, 768, SHAPE_PLAIN},
+                                     {"mixtral", 8, 2, 4096, 14336, SHAPE_PLAIN},
+                                     {"deepseek-v3-tp8", 256, 8, 7168, 256, SHAPE_DEEPSEEK_V3},
+                                     {"qwen3-next", 512, 10, 2048, 512, SHAPE_PLAIN},
+                                     {"gpt-oss-20b", 32, 4, 2880, 2880, SHAPE_GPT_OSS},
+                                     {"qwen3.6-35b", 256, 8, 2048, 512, SHAPE_GATED_SHARED},
+                                     {"gemma4-26b", 128, 8, 2816, 704, SHAPE_GEMMA4},
+                                     {"deepseek-v4-flash", 256, 6, 4096, 2048, SHAPE_DEEPSEEK_V4}};
 
 static uint32_t accepted_by(const command *which)
 {
@@ -232,10 +235,10 @@ static const char *first_name(uint32_t set)
 
 static moe_status check_combination(const command *which, const options *parsed, moe_error *error)
 {
-    static const uint32_t exclusive[][2] = {{WITH(TARGET), WITH(DEVICE)},   {WITH(ROUTING), WITH(ROUTER)},
-                                            {WITH(GRID), WITH(ROUTING)},    {WITH(GRID), WITH(ROUTER)},
-                                            {WITH(SWEEP), WITH(TOKENS)},    {WITH(INT8_INPUTS), WITH(KEEP_INPUTS)},
-                                            {WITH(FORMAT), WITH(QUANTIZE)}, {WITH(FORMAT), WITH(QUANTIZE_SHARED)}};
+    static const uint32_t exclusive[][2] = {
+        {WITH(TARGET), WITH(DEVICE)},         {WITH(ROUTING), WITH(ROUTER)},          {WITH(GRID), WITH(ROUTING)},
+        {WITH(SWEEP), WITH(TOKENS)},          {WITH(INT8_INPUTS), WITH(KEEP_INPUTS)}, {WITH(FORMAT), WITH(QUANTIZE)},
+        {WITH(FORMAT), WITH(QUANTIZE_SHARED)}};
     uint32_t given = parsed->given;
     if (which->model == MODEL_REQUIRED && !parsed->model)
         return report(error, MOE_ERROR_ARGUMENT, "MODEL, a checkpoint folder, is missing");
@@ -259,10 +262,15 @@ static moe_status check_combination(const command *which, const options *parsed,
 static moe_status fill_grid(options *parsed, moe_error *error)
 {
     static const char *const formats[] = {"int4-g128", "int4-g32", "mxfp4", "nvfp4", "fp8-block"};
-    if (!(parsed->given & WITH(SHAPE)))
-        MOE_TRY(parse_item(OPTION_SHAPE, "all", parsed, error));
+    static const char *const block_formats[MOE_COUNT_OF(formats)] = {"int4-g128", "nvfp4", "mxfp4", "fp8-block",
+                                                                     "bf16"};
+    static const char *const blocks[] = {"qwen3.6-35b", "gemma4-26b",        "qwen3-30b",
+                                         "gpt-oss-20b", "deepseek-v4-flash", "deepseek-v3-tp8"};
+    const bool whole = parsed->given & WITH(ROUTER);
+    for (size_t i = 0; i < (whole ? MOE_COUNT_OF(blocks) : 1) && !(parsed->given & WITH(SHAPE)); i++)
+        MOE_TRY(parse_item(OPTION_SHAPE, whole ? blocks[i] : "all", parsed, error));
     for (size_t i = 0; i < MOE_COUNT_OF(formats) && !(parsed->given & WITH(FORMAT)); i++)
-        MOE_TRY(parse_item(OPTION_FORMAT, formats[i], parsed, error));
+        MOE_TRY(parse_item(OPTION_FORMAT, (whole ? block_formats : formats)[i], parsed, error));
     return MOE_OK;
 }
 

@@ -51,6 +51,8 @@ typedef enum shape_kind {
     SHAPE_PLAIN,
     SHAPE_GATED_SHARED,
     SHAPE_GEMMA4,
+    SHAPE_GPT_OSS,
+    SHAPE_DEEPSEEK_V3,
     SHAPE_DEEPSEEK_V4
 } shape_kind;
 

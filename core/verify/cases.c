@@ -194,7 +194,7 @@ static void add_router(case_list *list, const char *format, const char *name, te
                    {"nan", ROUTING_LOGITS, CASE_NAN_ROWS}};
     entry.hidden = or_else(entry.hidden, 64);
     entry.intermediate = 32;
-    memcpy(entry.tokens, (uint32_t[]){1, 4, 19}, 3 * sizeof *entry.tokens);
+    memcpy(entry.tokens, (uint32_t[]){1, 19, 33}, 3 * sizeof *entry.tokens);
     for (size_t i = 0; i < MOE_COUNT_OF(sources); i++) {
         entry.routing = sources[i].routing;
         entry.flags = sources[i].flags;
@@ -228,7 +228,7 @@ static void add_routers(case_list *list, const char *format)
         .routing = ROUTING_HIDDEN_STATES, .router = MOE_INIT(moe_router, .format = find_format("f32")));
     ADD("router/quantized-matrix", .experts = 9, .routing = ROUTING_HIDDEN_STATES,
         .router = MOE_INIT(moe_router, .format = find_format("int8-channel")));
-    ADD("router/long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, .tokens = {1, 9},
+    ADD("router/long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, .tokens = {1, 9, 130},
         .routing = ROUTING_HIDDEN_STATES, .router = ROUTER());
     ADD("router/overridden-by-ids", .router = ROUTER(.scaling = 2.5F));
     add_family_routers(list, format);

@@ -53,6 +53,18 @@ static void the_grid_has_five_formats_and_a_skewed_shape(void **state)
     assert_true(number_of(item_of(answer, "results", 10), "bytes") < number_of(item_of(answer, "results", 0), "bytes"));
 }
 
+static void the_grid_of_blocks_has_the_router_and_its_own_formats(void **state)
+{
+    (void)state;
+    static const char *const formats[] = {"int4-g128", "nvfp4", "mxfp4", "fp8-block", "bf16"};
+    json_object *answer = moe_json(0, BENCH " --grid --router --shape 8x2x64x32 --tokens 4");
+    assert_int_equal(length_of(answer, "results"), 5);
+    for (size_t i = 0; i < 5; i++) {
+        assert_string_equal(text_of(item_of(answer, "results", i), "format"), formats[i]);
+        assert_string_equal(text_of(item_of(answer, "results", i), "routing"), "router");
+    }
+}
+
 static void a_sweep_finds_a_cliff(void **state)
 {
     (void)state;
@@ -136,6 +148,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         command_test(it_times_every_cell_of_the_grid),
         command_test(the_grid_has_five_formats_and_a_skewed_shape),
+        command_test(the_grid_of_blocks_has_the_router_and_its_own_formats),
         command_test(a_sweep_finds_a_cliff),
         command_test(skewed_routing_touches_fewer_experts),
         command_test(the_shared_expert_and_the_router_count),
