@@ -41,8 +41,10 @@ def start(model: str, variant: str, folder: Path, options: argparse.Namespace) -
 
     arguments: dict[str, Any] = {"moe_backend": "auto" if variant in ("ours", "stock") else variant}
     if "text_config" in MODELS[model]:
-        # A sequence of this model holds 63 MB of recurrent state.
-        arguments |= {"language_model_only": True, "kv_cache_memory_bytes": 12 << 30}
+        # A sequence of this model holds 63 MB of recurrent state. Its default kernel for prefill needs FlashInfer.
+        arguments |= {"language_model_only": True, "kv_cache_memory_bytes": 12 << 30, "gdn_prefill_backend": "triton"}
+    if options.offload_gb and variant != "ours":
+        arguments |= {"cpu_offload_gb": options.offload_gb, "cpu_offload_params": {"experts"}}
     return LLM(
         str(folder),
         load_format="dummy",
@@ -201,7 +203,7 @@ def row(name: str, results: dict[str, dict[str, Any]]) -> str:
     if stock and stock is not result:
         pairs = zip(result["milliseconds"], stock["milliseconds"], strict=True)
         cells = [f"{ms:.2f} ({base / ms:.2f}x)" for ms, base in pairs]
-    memory = [f"{result[key] / 2**30:.2f}" for key in ("weights_bytes", "peak_bytes")]
+    memory = [f"{result[key] / 2**30:.2f}" for key in ("weights_bytes", "held_bytes", "peak_bytes")]
     return f"| {' | '.join([name, *cells, *memory, str(round(result['start_seconds'])), result['device']])} |"
 
 
@@ -214,6 +216,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, nargs="+", default=SEQUENCES)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     parser.add_argument("--profile", action="store_true", help="also write each kernel's time into the output folder")
+    parser.add_argument("--offload-gb", type=float, help="vLLM's engines keep so much of their experts on the host")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a small GPU")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments for vllm.LLM, as JSON")
     parser.add_argument("--output", type=Path, default=Path("vllm-speed"), help="a folder for logs and results")
@@ -223,7 +226,7 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
 
     steps = [f"Step of {count}, ms" for count in options.sequences]
-    columns = ["Engine", *steps, "Prefill, ms", "Weights, GiB", "Peak, GiB", "Start, s", "Device"]
+    columns = ["Engine", *steps, "Prefill, ms", "Weights, GiB", "Held, GiB", "Peak, GiB", "Start, s", "Device"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
     results: dict[str, dict[str, Any]] = {}
     for models in [options.models] if options.together else [[model] for model in options.models]:

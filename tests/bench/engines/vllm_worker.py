@@ -111,6 +111,7 @@ class Extension:
             "projections": sum(method.dense.runs > 0 for method in methods if method and hasattr(method, "dense")),
             "busiest_expert": float(self._loads.max() / self._loads.mean()),
             "experts_used": float((self._loads > 0).float().mean()),
+            "held_bytes": torch.cuda.memory_allocated() if on_gpu else 0,
             "weights_bytes": int(self.model_runner.model_memory_usage) if on_gpu else 0,
         }
 

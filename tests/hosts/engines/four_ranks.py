@@ -55,12 +55,17 @@ def expert_parallel(team):
 def data_parallel(team):
     """Each rank has its own two tokens."""
     rank = team["rank"]
-    for by_expert in False, True:
+    for by_expert, balanced in (False, False), (True, False), (True, True):
         changes = {"data_parallel_size": RANKS, "data_parallel_rank": rank, "data_parallel_index": rank}
-        changes |= {"world_size": 1, "is_moe_model": True, "enable_expert_parallel": by_expert}
+        changes |= {"world_size": 1, "is_moe_model": True, "enable_expert_parallel": by_expert, "enable_eplb": balanced}
         fixture = Fixture("ct-int4-group", config_changes={"parallel_config": changes}, **team)
+        # vLLM's own mapping runs only on a GPU.
+        router, recorded = fixture.runner.router, []
+        router._validate_eplb_state = lambda: None
+        router._apply_eplb_mapping = lambda ids, recorded=recorded: recorded.append(len(ids)) or ids
         output = fixture.run(fixture.input.chunk(RANKS)[rank], num_tokens_across_dp=torch.full((RANKS,), 2))
-        what = f"data parallel, by {'expert' if by_expert else 'tensor'}"
+        assert recorded == [2] and (fixture.runner.eplb_state is not None) == balanced
+        what = f"data parallel, by {'expert' if by_expert else 'tensor'}{', balanced' * balanced}"
         check(what, fixture, output, fixture.expected.chunk(RANKS)[rank], "(experts")
 
 

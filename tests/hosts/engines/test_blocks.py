@@ -250,13 +250,6 @@ def test_what_would_fail_later_is_left(monkeypatch):
     assert_left("an odd shape")
 
 
-def test_load_balancing_over_data_parallel_ranks_is_left():
-    config = Fixture("mixtral", load=False).config
-    vars(config.parallel_config).update(data_parallel_size=2, enable_eplb=True)
-    with pytest.raises(Declined, match="--enable-eplb with data parallelism"):
-        sys.modules["moe_runtime.vllm._model"]._check_settings(config, config.model_config)
-
-
 def test_a_refusing_probe(monkeypatch):
     monkeypatch.setattr(moe_runtime.Layer, "probe", lambda **_: SimpleNamespace(refusal="no plugin\nis installed"))
     monkeypatch.setattr("moe_runtime.vllm._model.check_device", lambda device: None)
@@ -304,6 +297,6 @@ def test_four_ranks():
     result = subprocess.run(
         [sys.executable, HERE / "four_ranks.py"], env=environment, capture_output=True, text=True, timeout=600
     )
-    assert result.returncode == 0 and result.stdout.count("passed: ") == 16, (
+    assert result.returncode == 0 and result.stdout.count("passed: ") == 17, (
         result.stdout[-2000:] + result.stderr[-4000:]
     )

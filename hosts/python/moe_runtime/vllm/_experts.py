@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from .. import Activation, Error
@@ -71,7 +72,12 @@ class ExpertsMethod(FusedMoEMethodBase):
             self.block.offer(pieces)
 
     def apply(self, layer: nn.Module, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: object) -> Tensor:
-        return self.block.run(x, topk_ids, topk_weights)
+        if self.moe.dp_size == 1 and not self.moe.is_sequence_parallel:
+            return self.block.run(x, topk_ids, topk_weights)
+        ranks, by_sequence = get_ep_group(), self.moe.is_sequence_parallel
+        x, topk_weights, topk_ids = ranks.dispatch(x, topk_weights, topk_ids, is_sequence_parallel=by_sequence)
+        output: Tensor = ranks.combine(self.block.run(x, topk_ids, topk_weights), is_sequence_parallel=by_sequence)
+        return output
 
     def apply_monolithic(self, layer: nn.Module, x: Tensor, **routing: object) -> Tensor:
         return self.block.run(x)
@@ -91,8 +97,10 @@ class ExpertsMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
         return None
 
-    def maybe_make_prepare_finalize(self, routing_tables: object = None) -> None:
-        """Without one, the runner itself gathers and scatters the tokens of data-parallel ranks."""
+    @property
+    def supports_internal_mk(self) -> bool:
+        """Or the runner would gather the ranks' tokens before it routes. A load balancer counts only a rank's own."""
+        return True
 
     def describe(self) -> str:
         fusion = self.block.fusion

@@ -37,15 +37,11 @@ def _check_settings(config: Any, model_config: Any) -> None:
     parallel, offload = config.parallel_config, config.offload_config
     package = get_model_architecture(model_config)[0].__module__.split(".")
     dispatches = parallel.enable_expert_parallel and parallel.all2all_backend != "allgather_reducescatter"
-    gathers = parallel.data_parallel_size > 1
     options = {
         "--enable-lora": config.lora_config is not None,
         f"--moe-backend {config.kernel_config.moe_backend}": config.kernel_config.moe_backend != "auto",
         f"--load-format {config.load_config.load_format}": config.load_config.load_format not in _LOAD_FORMATS,
         f"--all2all-backend {parallel.all2all_backend}": dispatches,
-        # We gather the ranks' tokens before vLLM routes them, and these count on routing only the rank's own.
-        "--enable-eplb with data parallelism": gathers and parallel.enable_eplb,
-        "data parallelism with zero experts": gathers and hasattr(model_config.hf_text_config, "zero_expert_type"),
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--cpu-offload-gb": offload.uva.cpu_offload_gb > 0,
         "--offload-group-size": offload.prefetch.offload_group_size > 0,
