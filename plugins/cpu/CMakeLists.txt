@@ -1,4 +1,5 @@
-moe_plugin(cpu batches.c device.c experts.c host.c inputs.c isa.c linear.c pack.c plugin.c route.c silu_quantize.c)
+moe_plugin(cpu amx.c batches.c device.c experts.c host.c inputs.c isa.c linear.c pack.c pack_codes.c plan.c plugin.c
+  route.c silu_quantize.c)
 include(${PROJECT_SOURCE_DIR}/core/base/team/team.cmake)
 target_link_libraries(moe_cpu PRIVATE moe_cpu_team)
 target_compile_options(moe_cpu PRIVATE -fopenmp-simd) # only the hints to vectorize, which need no runtime
@@ -27,7 +28,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_
   moe_cpu_kernels(avx_vnni ${avx2} -mavxvnni -mno-avx512f)
   moe_cpu_kernels(avx512 ${avx512} -mno-avx512vnni -mno-avxvnni -mno-avx512bf16)
   moe_cpu_kernels(avx512_vnni ${avx512} -mavx512vnni -mno-avx512bf16)
-  moe_cpu_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)
+  moe_cpu_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi)
+  moe_cpu_kernels(amx ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi -DCPU_AMX)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   moe_cpu_kernels(neon -march=armv8-a)
   moe_cpu_kernels(neon_dot -march=armv8.2-a+dotprod)

@@ -12,6 +12,7 @@ static const double INTEGER_RATE = 100;
 static const double FLOAT_RATE = 40;
 
 typedef struct panels_job {
+    const cpu_tile_keeper *tiles;
     const cpu_batches *batches;
     uint64_t panels;
     cpu_panels_task *task;
@@ -68,12 +69,17 @@ static void run_panels(const void *context, uint64_t first_item, uint64_t end_it
 {
     const panels_job *job = context;
     const uint64_t end = first_panel_of(job, end_item);
+    cpu_tile_config hosts_tiles;
+    if (job->tiles)
+        job->tiles->save(&hosts_tiles);
     for (uint64_t next = first_panel_of(job, first_item); next < end;) {
         const uint64_t first = next % job->panels;
         const uint64_t count = MOE_MIN(job->panels - first, end - next);
         job->task(job->context, &job->batches->list[next / job->panels], (uint32_t)first, (uint32_t)(first + count));
         next += count;
     }
+    if (job->tiles)
+        job->tiles->restore(&hosts_tiles);
 }
 
 double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout)
@@ -86,7 +92,7 @@ void cpu_for_panels(const cpu_op *op, const cpu_batches *batches, const cpu_layo
                     cpu_panels_task *task, const void *context)
 {
     cpu_run_job(op, &(cpu_job){.task = run_panels,
-                               .context = &(panels_job){batches, layout->panels, task, context},
+                               .context = &(panels_job){op->kernels->tiles, batches, layout->panels, task, context},
                                .count = (uint64_t)batches->count * layout->panels,
                                .nanoseconds = matrices * cpu_panels_ns(batches, layout),
                                .flush_subnormals = true});

@@ -168,7 +168,7 @@ static void prefetch_runs(const float *first, size_t stride, size_t count)
     }
 }
 
-static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t panel)
+static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t panel, bool is_last)
 {
     const cpu_op *op = run->op;
     const moe_experts_config *bank = op->config->experts;
@@ -177,9 +177,10 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
     const size_t stride = run->down.stride;
     float *rows = run->floats + batch->first_pair * stride + (size_t)panel * CPU_PANEL_ROWS;
     prefetch_runs(rows, stride, batch->tokens);
+    const cpu_inputs *first = is_gated(bank) ? &run->gate : &run->up;
     if (is_gated(bank))
-        cpu_multiply(&run->gate, batch, panel, gate);
-    cpu_multiply(&run->up, batch, panel, up);
+        cpu_multiply(&run->gate, batch, panel, cpu_panel_codes(&run->up, batch, panel), gate);
+    cpu_multiply(&run->up, batch, panel, is_last ? NULL : cpu_panel_codes(first, batch, panel + 1), up);
     op->kernels->activate(&bank->activation, is_gated(bank) ? gate : NULL, up, batch->tokens * CPU_PANEL_ROWS);
     /* Only a whole row shows its outliers, or gives FP8 its scale, so these values wait for the other panels'. */
     for (size_t t = 0; t < batch->tokens; t++)
@@ -196,7 +197,7 @@ static void activate_panels(const void *context, const cpu_batch *batch, uint32_
 {
     const pass *run = context;
     for (uint32_t panel = first; panel < end; panel++)
-        activate_panel(run, batch, panel);
+        activate_panel(run, batch, panel, panel + 1 == end);
     _Atomic uint32_t *done = &run->panels_done[batch - run->batches.list];
     if (encodes_at_once(run) && atomic_fetch_add(done, end - first) + (end - first) == run->op->up.layout.panels)
         cpu_encode_batch(&run->down, batch);
@@ -211,8 +212,10 @@ static float *panel_sums(const pass *run, const cpu_batch *batch, uint64_t panel
 static void multiply_down(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
 {
     const pass *run = context;
-    for (uint32_t panel = first; panel < end; panel++)
-        cpu_multiply(&run->down, batch, panel, panel_sums(run, batch, panel));
+    for (uint32_t panel = first; panel < end; panel++) {
+        const uint8_t *following = panel + 1 < end ? cpu_panel_codes(&run->down, batch, panel + 1) : NULL;
+        cpu_multiply(&run->down, batch, panel, following, panel_sums(run, batch, panel));
+    }
 }
 
 static const float *pair_sums(const pass *run, const pair_place *entry, uint32_t col)

@@ -38,7 +38,7 @@ void cpu_store_values(const cpu_op *op, moe_dtype type, void *array, uint64_t in
 
 uint64_t cpu_pair_bytes(uint32_t cols)
 {
-    /* Integers take at most 2.5 bytes for a column, and their outliers 1. The line is for the header, and keeps rows of
+    /* Integers take at most 2.75 bytes for a column, and their outliers 1. The line is for the rest, and keeps rows of
      * floats from all falling in a few sets of the cache. */
     return moe_round_up(cols, CPU_PANEL_ROWS) * sizeof(float) + CPU_LINE_BYTES;
 }
@@ -150,17 +150,15 @@ static void encode_pair(const cpu_inputs *inputs, const cpu_batch *batch, uint32
     const uint32_t token = pair - batch->first_pair;
     const row from = open_row(inputs, batch->expert, pair);
     const bool is_raised = is_tiny(inputs, &from);
-    uint8_t *records = cpu_batch_records(inputs, batch);
-    cpu_outlier *outliers = cpu_has_float_inputs(layout)
-                                ? NULL
-                                : (cpu_outlier *)(records + cpu_outliers_offset(layout, batch->tokens, token));
-    uint32_t num_outliers = 0;
+    const cpu_records records = cpu_batch_records(inputs, batch);
+    records.headers[token] = (cpu_row_header){.is_raised = is_raised};
     /* Activations need no copy: they are ours to change, and every activation keeps the zeros of their padding. */
     const bool is_in_place = inputs->rows == inputs->floats && !inputs->codes && !from.order;
 
     /* Spans are of even length, since a short one would say little about what is an outlier. */
     const uint64_t spans = 1 + (layout->padded_cols - 1) / CPU_SPAN_COLS;
-    const uint32_t span_cols = (uint32_t)moe_round_up(moe_ceil_div(layout->padded_cols, spans), CPU_PANEL_ROWS);
+    const uint32_t step = MOE_MAX(layout->input.block_cols, (uint32_t)CPU_PANEL_ROWS);
+    const uint32_t span_cols = (uint32_t)moe_round_up(moe_ceil_div(layout->padded_cols, spans), step);
     for (uint32_t col = 0; col < layout->padded_cols; col += span_cols) {
         _Alignas(CPU_LINE_BYTES) float copy[CPU_SPAN_COLS];
         float *values = is_in_place ? floats_of(inputs, pair) + col : copy;
@@ -169,16 +167,8 @@ static void encode_pair(const cpu_inputs *inputs, const cpu_batch *batch, uint32
             load_columns(inputs, &from, col, count, values);
         for (uint32_t i = 0; is_raised && i < count; i++)
             values[i] *= CPU_TINY_GAIN;
-        uint8_t *first = records + cpu_records_offset(&layout->input, col, batch->tokens) +
-                         (size_t)token * layout->input.record_bytes;
-        const uint32_t taken = inputs->op->kernels->encode(&layout->input, values, count, first,
-                                                           (uint64_t)batch->tokens * layout->input.record_bytes,
-                                                           outliers ? outliers + num_outliers : NULL);
-        for (uint32_t i = 0; outliers && i < taken; i++)
-            outliers[num_outliers++].col += col;
+        inputs->op->kernels->encode(&layout->input, values, col, count, &records, token);
     }
-    *(cpu_row_header *)(records + cpu_header_offset(layout, batch->tokens, token)) =
-        (cpu_row_header){is_raised, num_outliers};
 }
 
 void cpu_encode_batch(const cpu_inputs *inputs, const cpu_batch *batch)
@@ -207,9 +197,16 @@ void cpu_encode_inputs(const cpu_inputs *inputs)
                                        .flush_subnormals = true});
 }
 
-void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, float *sums)
+const uint8_t *cpu_panel_codes(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel)
 {
-    const cpu_matrix matrix = cpu_matrix_of(inputs->projection, batch->expert);
-    inputs->op->kernels->multiply(&inputs->projection->layout, &matrix, panel, cpu_batch_records(inputs, batch),
-                                  batch->tokens, sums);
+    return cpu_panel_of(inputs->projection, batch->expert, panel).codes;
+}
+
+void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, const uint8_t *following,
+                  float *sums)
+{
+    const cpu_records records = cpu_batch_records(inputs, batch);
+    cpu_panel weights = cpu_panel_of(inputs->projection, batch->expert, panel);
+    weights.following = following;
+    inputs->op->kernels->multiply(&inputs->projection->layout, &weights, &records, sums);
 }

@@ -27,9 +27,10 @@ typedef struct cpu_inputs {
     uint8_t *records;         /* the result; cpu_pair_bytes for each pair */
 } cpu_inputs;
 
-static inline uint8_t *cpu_batch_records(const cpu_inputs *inputs, const cpu_batch *batch)
+static inline cpu_records cpu_batch_records(const cpu_inputs *inputs, const cpu_batch *batch)
 {
-    return inputs->records + batch->first_pair * cpu_pair_bytes(inputs->projection->layout.cols);
+    const cpu_layout *layout = &inputs->projection->layout;
+    return cpu_place_records(layout, inputs->records + batch->first_pair * cpu_pair_bytes(layout->cols), batch->tokens);
 }
 
 /* Encodes all the batches, as a job. */
@@ -38,7 +39,11 @@ void cpu_encode_inputs(const cpu_inputs *inputs);
 /* Encodes one, within a task of another job. */
 void cpu_encode_batch(const cpu_inputs *inputs, const cpu_batch *batch);
 
-/* sums[token][row] = one panel of the batch's matrix * its encoded inputs + the bias. */
-void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, float *sums);
+const uint8_t *cpu_panel_codes(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel);
+
+/* sums[token][row] = one panel of the batch's matrix * its encoded inputs + the bias. `following` is as in cpu_panel.
+ */
+void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, const uint8_t *following,
+                  float *sums);
 
 #endif

@@ -1,5 +1,6 @@
 #include "isa.h"
 
+#include "amx.h"
 #include "base/numeric.h"
 #include "host.h"
 
@@ -13,7 +14,7 @@ typedef struct candidate {
 } candidate;
 
 enum {
-    MAX_CANDIDATES = 6
+    MAX_CANDIDATES = 7
 };
 
 extern const cpu_kernels cpu_kernels_portable;
@@ -22,7 +23,7 @@ extern const cpu_kernels cpu_kernels_portable;
 #include <cpuid.h>
 
 extern const cpu_kernels cpu_kernels_avx2, cpu_kernels_avx_vnni, cpu_kernels_avx512, cpu_kernels_avx512_vnni,
-    cpu_kernels_avx512_bf16;
+    cpu_kernels_avx512_bf16, cpu_kernels_amx;
 
 /* The compiler's tests also ask whether the kernel saves the wide registers, but not every compiler knows this one. */
 static bool has_avx_vnni(void)
@@ -37,14 +38,15 @@ static uint32_t list_vector_sets(candidate *list)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    list[0] = (candidate){&cpu_kernels_amx, bf16 && cpu_has_amx(), true};
     /* On Sapphire Rapids, vdpbf16ps takes a third longer than the two FMAs that it replaces. */
-    list[0] =
-        (candidate){&cpu_kernels_avx512_bf16, vnni && __builtin_cpu_supports("avx512bf16"), __builtin_cpu_is("intel")};
-    list[1] = (candidate){&cpu_kernels_avx512_vnni, vnni, false};
-    list[2] = (candidate){&cpu_kernels_avx512, avx512, false};
-    list[3] = (candidate){&cpu_kernels_avx_vnni, avx2 && has_avx_vnni(), false};
-    list[4] = (candidate){&cpu_kernels_avx2, avx2, false};
-    return 5;
+    list[1] = (candidate){&cpu_kernels_avx512_bf16, bf16, __builtin_cpu_is("intel")};
+    list[2] = (candidate){&cpu_kernels_avx512_vnni, vnni, false};
+    list[3] = (candidate){&cpu_kernels_avx512, avx512, false};
+    list[4] = (candidate){&cpu_kernels_avx_vnni, avx2 && has_avx_vnni(), false};
+    list[5] = (candidate){&cpu_kernels_avx2, avx2, false};
+    return 6;
 }
 
 #elif defined(__aarch64__) && !defined(CPU_PORTABLE_ALONE)
@@ -69,7 +71,7 @@ static uint32_t list_vector_sets(candidate *list)
 
 #endif
 
-const cpu_kernels *cpu_choose_kernels(moe_error *reason)
+static const cpu_kernels *choose(bool starts, moe_error *reason)
 {
     candidate list[MAX_CANDIDATES];
     uint32_t count = list_vector_sets(list);
@@ -82,10 +84,23 @@ const cpu_kernels *cpu_choose_kernels(moe_error *reason)
         if (!list[i].runs)
             continue;
         const char *name = list[i].kernels->name;
-        if (wanted && *wanted ? strcmp(wanted, name) == 0 : !list[i].slower)
+        if (wanted && *wanted ? strcmp(wanted, name) == 0 : !list[i].slower) {
+            if (starts && list[i].kernels->tiles && !cpu_request_amx())
+                continue;
             return list[i].kernels;
+        }
         length += (size_t)snprintf(names + length, sizeof names - length, "%s%s", length ? ", " : "", name);
     }
     cpu_host->refuse(reason, "MOE_CPU_ISA must name an instruction set that this CPU runs: %s", names);
     return NULL;
+}
+
+const cpu_kernels *cpu_choose_kernels(moe_error *reason)
+{
+    return choose(false, reason);
+}
+
+const cpu_kernels *cpu_start_kernels(moe_error *reason)
+{
+    return choose(true, reason);
 }

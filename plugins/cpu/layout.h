@@ -9,49 +9,56 @@
  *                  int4, fp4    8 columns; byte i holds column i in its low half and column i + 4 in its high half
  *                  int8         4 columns
  *                  bf16         2 columns
- *                  the others   1 column
+ *                  other floats 1 column
  *     scales   [groups][32 rows], in the format's scale type
  *     zeros    [groups][32 rows], a byte each
  *
- * Inputs are encoded a block of columns at a time, into records. A batch of tokens has three arrays:
+ * base/block_panels.h has the other integers and the block types, in the same three arrays.
  *
- *     records  [blocks][tokens]
- *     headers  [tokens], each a cpu_row_header
+ * A batch's encoded inputs, its records, are four arrays:
+ *
+ *     lines    [columns / line_cols][tokens][planes], each a cache line of values
+ *     factors  [columns / block_cols][tokens], only for integer inputs
+ *     headers  [tokens]
  *     outliers [tokens][padded columns / CPU_COLS_PER_OUTLIER], only for integer inputs */
 #ifndef MOE_CPU_LAYOUT_H
 #define MOE_CPU_LAYOUT_H
 
-#include "moe/matrix.h"
+#include "base/block_panels.h"
 
 #include <stdbool.h>
 
 enum {
-    CPU_PANEL_ROWS = 32,  /* columns are padded to the same multiple, so a panel's outputs are whole input blocks */
-    CPU_BATCH_TOKENS = 96 /* the most that meet a panel at once: their sums take 12 KB of the first-level cache */
+    CPU_PANEL_ROWS = 32,   /* columns are padded to the same multiple, so a panel's outputs are whole input blocks */
+    CPU_BATCH_TOKENS = 96, /* the most that meet a panel at once: their sums take 12 KB of the first-level cache */
+    CPU_SLAB_COLS = 256,   /* of a panel are unpacked at a time: the largest block of a block type, and 8 KB as bytes */
+    CPU_LINE_BYTES = 64
 };
 
+/* ---- Inputs ---- */
+
 typedef enum cpu_input_type {
-    CPU_INPUT_F32,     /* a record is 16 floats */
-    CPU_INPUT_BF16,    /* a record is 32 values */
-    CPU_INPUT_INT8,    /* a cpu_record with one plane of bytes */
-    CPU_INPUT_SPLIT16, /* a cpu_record with two planes of signed bytes, low and then high: low + 256 * high */
-    /* A cpu_record of 16-bit integers, for 8-bit weights where byte products would saturate. Each four are in the order
-     * 0, 2, 1, 3, as the even and the odd bytes of a unit are unpacked. */
+    CPU_INPUT_F32,
+    CPU_INPUT_BF16,       /* rounded to the nearest */
+    CPU_INPUT_SPLIT_BF16, /* two planes: the same, and then what that left over */
+    CPU_INPUT_INT8,
+    CPU_INPUT_SPLIT16, /* two planes of signed bytes, low and then high: low + 256 * high */
+    /* 16-bit integers, for weights whose byte products would saturate. Each four are in the order 0, 2, 1, 3, as the
+     * even and the odd bytes of a quad are unpacked. */
     CPU_INPUT_INT16
 } cpu_input_type;
 
 enum {
-    CPU_FLOAT_RECORD_BYTES = 64,
     CPU_SPAN_COLS = 1024,    /* a row is encoded at most this many columns at a time, on the stack */
     CPU_COLS_PER_OUTLIER = 8 /* at most one value in so many of a span is an outlier */
 };
 
-/* A block of one token's inputs, as integers that share a scale. */
-typedef struct cpu_record {
+/* Of a block of one token's inputs, whose integers share a scale. */
+typedef struct cpu_factors {
     float scale;
-    int32_t correction; /* -code_offset times the sum of the integers, which undoes the offset of unsigned codes */
-    int8_t values[];
-} cpu_record;
+    int32_t correction; /* -code_offset times the sum of the integers, which undoes the offset of unsigned weights */
+    float sum;          /* of the values that the integers stand for, which meets the weights' minimum */
+} cpu_factors;
 
 /* An input so much larger than most that it would cost its block their precision. Its place in the block holds 0. */
 typedef struct cpu_outlier {
@@ -72,11 +79,82 @@ typedef struct cpu_row_header {
 /* Matrices whose encodings are equal can read the same records. */
 typedef struct cpu_encoding {
     cpu_input_type type;
-    uint32_t block_cols; /* 16 or 32 */
-    uint32_t record_bytes;
+    /* So many columns' products are summed before any scale is applied: 16 or 32, and with AMX up to a slab's. */
+    uint32_t block_cols;
     int32_t code_offset;
-    float most_spread; /* for integers: see take_outliers in kernels/encode.h */
+    bool is_transposed; /* each 16 columns are a 4 x 4 matrix, transposed, as a book's entries unpack */
+    float most_spread;  /* for integers: see take_outliers in kernels/encode.h */
 } cpu_encoding;
+
+static inline bool cpu_is_float_input(cpu_input_type type)
+{
+    return type <= CPU_INPUT_SPLIT_BF16;
+}
+
+static inline uint32_t cpu_planes(cpu_input_type type)
+{
+    return type == CPU_INPUT_SPLIT_BF16 || type == CPU_INPUT_SPLIT16 ? 2 : 1;
+}
+
+static inline uint32_t cpu_line_cols(cpu_input_type type)
+{
+    return type == CPU_INPUT_F32 ? 16 : type == CPU_INPUT_INT8 || type == CPU_INPUT_SPLIT16 ? 64 : 32;
+}
+
+/* Where column `col` of the first token is, in a batch of `tokens`. Its planes and the other tokens' follow. */
+static inline size_t cpu_values_offset(cpu_input_type type, size_t col, size_t tokens)
+{
+    const size_t line_cols = cpu_line_cols(type);
+    return col / line_cols * tokens * cpu_planes(type) * CPU_LINE_BYTES +
+           col % line_cols * (CPU_LINE_BYTES / line_cols);
+}
+
+/* One batch's. */
+typedef struct cpu_records {
+    uint8_t *lines;
+    cpu_factors *factors;
+    cpu_row_header *headers;
+    cpu_outlier *outliers;
+    size_t outliers_stride;
+    size_t tokens;
+} cpu_records;
+
+/* ---- Weights ---- */
+
+/* How codes become weights. All but floats become a byte each, the weight's level plus the code offset. */
+typedef enum cpu_code_kind {
+    CPU_CODES_FLOAT,
+    CPU_CODES_LINEAR, /* that byte is the code */
+    CPU_CODES_TRITS,  /* the same, from base-3 digits */
+    CPU_CODES_TABLE,  /* it is levels[code] */
+    CPU_CODES_BOOK    /* it is levels[a field of a book's entry + 8 * its sign] */
+} cpu_code_kind;
+
+enum {
+    CPU_MOST_ENTRIES = 2048,
+    /* A larger book takes more permutes to search than its entries take loads. */
+    CPU_MOST_PLANE_ENTRIES = 1024
+};
+
+/* 16 bits for each entry of a book: eight fields of 2 bits, or nibbles in the order 0, 2, 1, 3. For FP8 they are each
+ * magnitude as a bf16. */
+typedef struct cpu_book {
+    uint16_t entries[CPU_MOST_ENTRIES];
+    uint8_t planes[2][CPU_MOST_PLANE_ENTRIES]; /* their low bytes, and their high bytes */
+} cpu_book;
+
+typedef struct cpu_codes {
+    cpu_code_kind kind;
+    uint32_t bits;    /* of a code, or of the number of an entry */
+    int32_t offset;   /* what a weight of 0 becomes: byte dot products take unsigned weights */
+    int32_t largest;  /* of those bytes */
+    float level_unit; /* what a level of 1 is worth, a power of two */
+    uint8_t levels[16];
+    moe_block_info block; /* these two are zeros but for a block type */
+    moe_panel_info words;
+    uint32_t slab_bytes;
+    const cpu_book *book;
+} cpu_codes;
 
 /* What all the experts' matrices of one role have in common. */
 typedef struct cpu_layout {
@@ -86,11 +164,12 @@ typedef struct cpu_layout {
     uint32_t cols;
     uint32_t panels;
     uint32_t padded_cols;
-    uint32_t group_cols;  /* a multiple of input.block_cols; padded_cols if a row has one scale or none */
+    uint32_t group_cols;  /* that share an entry of the scales; padded_cols if a row has one or none */
     uint32_t groups;      /* in a padded row; 0 without scales */
     uint64_t codes_bytes; /* these three are of one panel, and 0 for what the format lacks */
     uint64_t scales_bytes;
     uint64_t zeros_bytes;
+    cpu_codes codes;
     cpu_encoding input;
 } cpu_layout;
 
@@ -104,40 +183,33 @@ typedef struct cpu_matrix {
     float input_scale;
 } cpu_matrix;
 
-/* Byte dot products take unsigned weights, so kernels see each as its value plus this. An FP4 value is doubled first,
- * which makes it an integer from -12 to 12. */
-static inline int32_t cpu_code_offset(moe_dtype element)
-{
-    return element == MOE_INT4 ? 8 : element == MOE_FP4_E2M1 ? 12 : 128;
-}
-
-static inline uint32_t cpu_record_bytes(cpu_input_type type, uint32_t block_cols)
-{
-    if (type == CPU_INPUT_F32 || type == CPU_INPUT_BF16)
-        return CPU_FLOAT_RECORD_BYTES;
-    return (uint32_t)sizeof(cpu_record) + block_cols * (type == CPU_INPUT_INT8 ? 1 : 2);
-}
+/* One panel of a matrix. */
+typedef struct cpu_panel {
+    const uint8_t *codes;
+    const uint8_t *scales;
+    const uint8_t *zeros;
+    const float *bias;
+    float global_scale;
+    const uint8_t *following; /* the codes that this thread will read next, which are worth fetching; or NULL */
+} cpu_panel;
 
 static inline bool cpu_has_float_inputs(const cpu_layout *layout)
 {
-    return layout->input.type == CPU_INPUT_F32 || layout->input.type == CPU_INPUT_BF16;
+    return cpu_is_float_input(layout->input.type);
 }
 
-/* Where the records of the block that starts at column `col` begin, in a batch of `tokens`. */
-static inline uint64_t cpu_records_offset(const cpu_encoding *encoding, uint32_t col, uint32_t tokens)
+static inline cpu_records cpu_place_records(const cpu_layout *layout, uint8_t *memory, size_t tokens)
 {
-    return (uint64_t)(col / encoding->block_cols) * tokens * encoding->record_bytes;
-}
-
-static inline uint64_t cpu_header_offset(const cpu_layout *layout, uint32_t tokens, uint32_t token)
-{
-    return cpu_records_offset(&layout->input, layout->padded_cols, tokens) + token * sizeof(cpu_row_header);
-}
-
-static inline uint64_t cpu_outliers_offset(const cpu_layout *layout, uint32_t tokens, uint32_t token)
-{
-    return cpu_header_offset(layout, tokens, tokens) +
-           (uint64_t)token * (layout->padded_cols / CPU_COLS_PER_OUTLIER) * sizeof(cpu_outlier);
+    const cpu_input_type type = layout->input.type;
+    const size_t blocks = cpu_is_float_input(type) ? 0 : moe_ceil_div(layout->padded_cols, layout->input.block_cols);
+    cpu_records records = {
+        .lines = memory, .outliers_stride = layout->padded_cols / CPU_COLS_PER_OUTLIER, .tokens = tokens};
+    records.factors =
+        (cpu_factors *)(memory +
+                        cpu_values_offset(type, moe_round_up(layout->padded_cols, cpu_line_cols(type)), tokens));
+    records.headers = (cpu_row_header *)(records.factors + blocks * tokens);
+    records.outliers = (cpu_outlier *)(records.headers + tokens);
+    return records;
 }
 
 #endif

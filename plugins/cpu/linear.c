@@ -32,14 +32,14 @@ uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, 
     return arena.used;
 }
 
-static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel)
+static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel, bool is_last)
 {
     const cpu_op *op = run->inputs.op;
     const cpu_layout *layout = &op->up.layout;
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     const uint32_t rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     _Alignas(CPU_LINE_BYTES) float sums[CPU_BATCH_TOKENS][CPU_PANEL_ROWS];
-    cpu_multiply(&run->inputs, batch, panel, sums[0]);
+    cpu_multiply(&run->inputs, batch, panel, is_last ? NULL : cpu_panel_codes(&run->inputs, batch, panel + 1), sums[0]);
     for (uint32_t t = 0; t < batch->tokens; t++) {
         const uint64_t index = (uint64_t)(run->first_token + batch->first_pair + t) * layout->rows + first_row;
         if (op->config->needs & MOE_NEEDS_ACCUMULATE) {
@@ -54,7 +54,7 @@ static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t
 static void write_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
 {
     for (uint32_t panel = first; panel < end; panel++)
-        write_panel(context, batch, panel);
+        write_panel(context, batch, panel, panel + 1 == end);
 }
 
 void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,

@@ -2,12 +2,11 @@
 #ifndef MOE_CPU_MEMORY_H
 #define MOE_CPU_MEMORY_H
 
-#include "base/numeric.h"
+#include "layout.h"
 
 #include <sys/mman.h>
 
 enum {
-    CPU_LINE_BYTES = 64,
     CPU_HUGE_PAGE_BYTES = 2 << 20
 };
 

@@ -4,6 +4,7 @@
 #include "base/try.h"
 #include "host.h"
 #include "memory.h"
+#include "pack_codes.h"
 
 /* A slot's arrays. A tile is a panel, and the first tile also fills the last two arrays. */
 enum {
@@ -32,126 +33,7 @@ typedef struct panel_rows {
     uint32_t groups; /* in a row without padding */
 } panel_rows;
 
-/* A kernel changes scales only between blocks of 16 columns. No published format has groups that cut one. */
-static bool is_decoded(const cpu_pack_spec *spec)
-{
-    return spec->decoded || (spec->format.block_cols < spec->cols && spec->format.block_cols % 16 != 0);
-}
-
-/* All but the encoding of the inputs, which depends on the instruction set. */
-static cpu_layout plan_storage(const cpu_pack_spec *spec)
-{
-    const moe_format *format = &spec->format;
-    cpu_layout layout = {.element = format->element,
-                         .rows = spec->rows,
-                         .cols = spec->cols,
-                         .panels = (uint32_t)moe_ceil_div(spec->rows, CPU_PANEL_ROWS),
-                         .padded_cols = (uint32_t)moe_round_up(spec->cols, CPU_PANEL_ROWS)};
-    layout.group_cols = layout.padded_cols;
-    if (is_decoded(spec) && !moe_is_float(format->element))
-        layout.element = MOE_F32;
-    if (!moe_is_float(layout.element)) {
-        if (format->block_cols < spec->cols)
-            layout.group_cols = format->block_cols;
-        layout.scale_type = format->scale_type;
-        layout.groups = (uint32_t)moe_ceil_div(layout.padded_cols, layout.group_cols);
-        layout.scales_bytes = (uint64_t)CPU_PANEL_ROWS * layout.groups * cpu_host->dtype_bits(layout.scale_type) / 8;
-        layout.zeros_bytes = format->flags & MOE_FORMAT_ZERO_POINTS ? (uint64_t)CPU_PANEL_ROWS * layout.groups : 0;
-    }
-    layout.codes_bytes = (uint64_t)CPU_PANEL_ROWS * layout.padded_cols * cpu_host->dtype_bits(layout.element) / 8;
-    return layout;
-}
-
-/* Normal values have a spread of 1.6, and the activations of a gated expert about 3.6. With all three matrices at
- * these limits, a layer's error is still within 1e-4 with 16-bit inputs, and about 2e-2 with 8-bit ones. */
-static const float MOST_INPUT_SPREAD = 3;
-static const float MOST_ACTIVATION_SPREAD = 6;
-/* An output of 16 bits hides this much more error in its own rounding. */
-static const float HALF_OUTPUT_SLACK = 8;
-
-static cpu_encoding plan_inputs(moe_role role, const moe_op_config *config, const cpu_kernels *kernels,
-                                const cpu_layout *layout)
-{
-    /* FP8 inputs must not be rounded again. */
-    const bool is_exact = config->needs & MOE_NEEDS_QUANTIZED_INPUTS;
-    const bool allows_int8 = (config->flags & MOE_OP_ALLOW_INT8_INPUTS) && !(config->flags & MOE_OP_KEEP_INPUTS);
-    cpu_encoding input = {.type = CPU_INPUT_F32, .block_cols = 16};
-    if (layout->element == MOE_BF16 && config->dtype == MOE_BF16 && kernels->bf16_dot && !is_exact) {
-        input = (cpu_encoding){.type = CPU_INPUT_BF16, .block_cols = 32};
-    } else if (layout->element == MOE_INT8 && !kernels->wide_dot) {
-        input.type = CPU_INPUT_INT16;
-        input.code_offset = cpu_code_offset(layout->element);
-    } else if (moe_is_integer(layout->element) || layout->element == MOE_FP4_E2M1) {
-        input.type = allows_int8 && !is_exact ? CPU_INPUT_INT8 : CPU_INPUT_SPLIT16;
-        input.block_cols = layout->group_cols % 32 == 0 ? 32 : 16;
-        input.code_offset = cpu_code_offset(layout->element);
-    }
-    input.most_spread = role == MOE_ROLE_DOWN ? MOST_ACTIVATION_SPREAD : MOST_INPUT_SPREAD;
-    if (config->dtype != MOE_F32 && input.type != CPU_INPUT_INT8)
-        input.most_spread *= HALF_OUTPUT_SLACK;
-    input.record_bytes = cpu_record_bytes(input.type, input.block_cols);
-    return input;
-}
-
-static inline void transpose(const panel_rows *band, size_t unit_bytes, size_t row_bytes, uint8_t *restrict panel)
-{
-    const size_t stride = band->stride;
-    for (const uint8_t *column = band->codes, *end = column + row_bytes; column < end; column += unit_bytes) {
-#pragma GCC unroll 8
-        for (size_t row = 0; row < CPU_PANEL_ROWS; row++, panel += unit_bytes)
-            memcpy(panel, column + row * stride, unit_bytes);
-    }
-}
-
-typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
-
-/* Exchanges the bits of `mask` with those `distance` above them, in each word. */
-static inline words swap_bits(words values, uint32_t mask, uint32_t distance)
-{
-    const words differing = (values ^ values >> distance) & mask;
-    return values ^ differing ^ differing << distance;
-}
-
-static inline words interleave(words a, words b, size_t half)
-{
-    return (words){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
-}
-
-/* As `transpose` for units of 4 bytes, 4 x 4 of them at a time. Two swaps put nibbles in the order 04 15 26 37. */
-static inline void transpose_words(const panel_rows *band, size_t row_bytes, bool nibbles, words *restrict panel)
-{
-    const size_t stride = band->stride;
-    const size_t column_words = CPU_PANEL_ROWS / 4;
-    for (size_t offset = 0; offset < row_bytes; offset += sizeof(words), panel += 4 * column_words) {
-        const uint8_t *from = band->codes + offset;
-        for (size_t quad = 0; quad < column_words; quad++, from += 4 * stride) {
-            const words *const rows[4] = {(const words *)from, (const words *)(from + stride),
-                                          (const words *)(from + 2 * stride), (const words *)(from + 3 * stride)};
-#pragma GCC unroll 4
-            for (size_t i = 0; i < 4; i++) {
-                const words column =
-                    interleave(interleave(*rows[0], *rows[2], i / 2), interleave(*rows[1], *rows[3], i / 2), i % 2);
-                panel[i * column_words + quad] =
-                    nibbles ? swap_bits(swap_bits(column, 0x0000ff00, 8), 0x00f000f0, 4) : column;
-            }
-        }
-    }
-}
-
-static void pack_codes(const cpu_layout *layout, const panel_rows *band, uint8_t *codes)
-{
-    const size_t row_bytes = layout->codes_bytes / CPU_PANEL_ROWS;
-    if (layout->element == MOE_FP8_E4M3)
-        transpose(band, 1, row_bytes, codes);
-    else if (layout->element == MOE_F16)
-        transpose(band, 2, row_bytes, codes);
-    else if (layout->element == MOE_INT4 || layout->element == MOE_FP4_E2M1)
-        transpose_words(band, row_bytes, true, (words *)codes);
-    else
-        transpose_words(band, row_bytes, false, (words *)codes);
-}
-
-/* The kernels would read FP8's NaN as 480, so its group's scale becomes NaN in its place. */
+/* Most kernels would read FP8's NaN as 480, so its group's scale becomes NaN in its place. */
 static void spoil_scales_of_nans(const cpu_layout *layout, const panel_rows *band)
 {
     for (size_t row = 0; row < band->rows; row++) {
@@ -199,13 +81,15 @@ static void pack_groups(const cpu_projection *projection, const panel_rows *band
 static panel_rows place_band(const cpu_pack_spec *spec, const cpu_layout *layout, cpu_arena *arena)
 {
     /* An odd number of cache lines, or the 32 rows of a column could all fall in one set of the cache. */
-    const uint64_t lines = moe_ceil_div(layout->codes_bytes / CPU_PANEL_ROWS, CPU_LINE_BYTES) | 1;
+    const uint64_t lines = moe_ceil_div(moe_row_bytes(layout->element, layout->padded_cols), CPU_LINE_BYTES) | 1;
     panel_rows band = {.stride = lines * CPU_LINE_BYTES, .groups = moe_format_groups(&spec->format, spec->cols)};
     band.codes = arena->base;
     arena->used = CPU_PANEL_ROWS * band.stride;
-    band.scales = cpu_take(arena, sizeof(float) * CPU_PANEL_ROWS * layout->groups);
-    band.zeros = cpu_take(arena, layout->zeros_bytes);
-    band.values = cpu_take(arena, is_decoded(spec) ? sizeof(float) * spec->cols : 0);
+    if (!moe_is_block_type(layout->element)) {
+        band.scales = cpu_take(arena, sizeof(float) * CPU_PANEL_ROWS * layout->groups);
+        band.zeros = cpu_take(arena, layout->zeros_bytes);
+    }
+    band.values = cpu_take(arena, cpu_is_decoded(spec) ? sizeof(float) * spec->cols : 0);
     return band;
 }
 
@@ -227,7 +111,7 @@ static void pack_header(const cpu_pack_spec *spec, const moe_tile *tile, const m
     if (order)
         memcpy(tile->to[ORDER], order, sizeof *order * spec->cols);
     *(matrix_header *)tile->to[HEADER] =
-        (matrix_header){is_decoded(spec) ? 1 : read->global_scale, read->input_scale, order != NULL};
+        (matrix_header){cpu_is_decoded(spec) ? 1 : read->global_scale, read->input_scale, order != NULL};
 }
 
 /* The columns of padding stay zero in the scratch, since nothing writes them. */
@@ -242,13 +126,13 @@ static moe_status pack_panel(const void *context, const moe_tile *tile, moe_erro
     memset(band.codes + band.rows * band.stride, 0, (CPU_PANEL_ROWS - band.rows) * band.stride);
 
     moe_band read =
-        MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .codes = is_decoded(spec) ? NULL : band.codes,
+        MOE_INIT(moe_band, .first_row = first_row, .rows = band.rows, .codes = cpu_is_decoded(spec) ? NULL : band.codes,
                  .codes_stride_bytes = band.stride, .scales = band.scales, .zeros = band.zeros, .bias = tile->to[BIAS]);
     MOE_TRY(cpu_host->read_band(tile->source, spec->role, tile->expert, &read, error));
-    if (is_decoded(spec))
+    if (cpu_is_decoded(spec))
         MOE_TRY(read_decoded(projection, tile, &band, error));
 
-    pack_codes(layout, &band, tile->to[CODES]);
+    cpu_pack_codes(layout, band.codes, band.stride, tile->to[CODES], tile->to[SCALES], tile->to[ZEROS]);
     if (band.scales && layout->element == MOE_FP8_E4M3)
         spoil_scales_of_nans(layout, &band);
     if (band.scales)
@@ -260,7 +144,7 @@ static moe_status pack_panel(const void *context, const moe_tile *tile, moe_erro
 
 static moe_packer plan_packer(const cpu_pack_spec *spec, const cpu_layout *layout)
 {
-    const bool has_order = (spec->format.flags & MOE_FORMAT_GROUP_MAP) && !is_decoded(spec);
+    const bool has_order = (spec->format.flags & MOE_FORMAT_GROUP_MAP) && !cpu_is_decoded(spec);
     const uint64_t tile_bytes[MOE_PACKER_ARRAYS] = {[CODES] = layout->codes_bytes,
                                                     [SCALES] = layout->scales_bytes,
                                                     [ZEROS] = layout->zeros_bytes,
@@ -278,7 +162,7 @@ static moe_packer plan_packer(const cpu_pack_spec *spec, const cpu_layout *layou
 
 uint64_t cpu_slot_bytes(const cpu_pack_spec *spec)
 {
-    const cpu_layout layout = plan_storage(spec);
+    const cpu_layout layout = cpu_plan_storage(spec);
     const moe_packer packer = plan_packer(spec, &layout);
     return moe_packer_bytes(&packer);
 }
@@ -286,8 +170,8 @@ uint64_t cpu_slot_bytes(const cpu_pack_spec *spec)
 moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, const cpu_pack_spec *spec,
                     moe_source *source, cpu_projection *projection, moe_error *error)
 {
-    *projection = (cpu_projection){.spec = *spec, .layout = plan_storage(spec), .kernels = kernels};
-    projection->layout.input = plan_inputs(spec->role, config, kernels, &projection->layout);
+    *projection = (cpu_projection){.spec = *spec, .layout = cpu_plan_storage(spec), .kernels = kernels};
+    cpu_plan_kernel(config, kernels, spec->role, &projection->layout, &projection->book);
     projection->packer = plan_packer(spec, &projection->layout);
     projection->packer.context = projection;
     return cpu_host->load_slots(source, &projection->packer, projection->arrays, error);
@@ -309,4 +193,15 @@ cpu_matrix cpu_matrix_of(const cpu_projection *projection, uint32_t expert)
                         .order = header->has_order ? in_slot(projection, ORDER, expert) : NULL,
                         .global_scale = header->global_scale,
                         .input_scale = header->input_scale};
+}
+
+cpu_panel cpu_panel_of(const cpu_projection *projection, uint32_t expert, uint32_t panel)
+{
+    const cpu_layout *layout = &projection->layout;
+    const cpu_matrix matrix = cpu_matrix_of(projection, expert);
+    return (cpu_panel){.codes = matrix.codes + panel * layout->codes_bytes,
+                       .scales = matrix.scales ? matrix.scales + panel * layout->scales_bytes : NULL,
+                       .zeros = matrix.zeros ? matrix.zeros + panel * layout->zeros_bytes : NULL,
+                       .bias = matrix.bias ? matrix.bias + (size_t)panel * CPU_PANEL_ROWS : NULL,
+                       .global_scale = matrix.global_scale};
 }

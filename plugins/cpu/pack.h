@@ -2,22 +2,13 @@
 #ifndef MOE_CPU_PACK_H
 #define MOE_CPU_PACK_H
 
-#include "isa.h"
+#include "plan.h"
 
-/* The matrices of one role. */
-typedef struct cpu_pack_spec {
-    moe_role role;
-    uint32_t rows;
-    uint32_t cols;
-    moe_format format;
-    bool bias;
-    bool decoded; /* read with read_values, and kept unquantized */
-} cpu_pack_spec;
-
-/* The same once they are loaded, each in its expert's slot. */
+/* The matrices of one role once they are loaded, each in its expert's slot. */
 typedef struct cpu_projection {
     cpu_pack_spec spec;
     cpu_layout layout;
+    cpu_book book;
     const cpu_kernels *kernels;
     moe_packer packer;
     void *arrays[MOE_PACKER_ARRAYS];
@@ -31,5 +22,6 @@ moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, con
 
 /* What an expert's slot holds now. */
 cpu_matrix cpu_matrix_of(const cpu_projection *projection, uint32_t expert);
+cpu_panel cpu_panel_of(const cpu_projection *projection, uint32_t expert, uint32_t panel);
 
 #endif

@@ -21,9 +21,12 @@ static const cpu_op_table *table_of(moe_op_kind kind)
 static const char *probe_format(const moe_op_config *config, const moe_format *format, moe_error *reason)
 {
     const moe_dtype scale = format->scale_type;
-    if (format->element < MOE_F32 || format->element > MOE_FP4_E2M1)
+    const bool has_blocks = moe_is_block_type(format->element);
+    if ((format->element < MOE_F32 || format->element > MOE_FP4_E2M1) && !has_blocks &&
+        !moe_is_low_bit(format->element))
         return cpu_host->refuse(reason, "weights of type %d are unknown", (int)format->element);
-    if (!moe_is_float(format->element) && !moe_is_float(scale) && scale != MOE_E8M0 && scale != MOE_FP8_E4M3)
+    if (!moe_is_float(format->element) && !has_blocks && !moe_is_float(scale) && scale != MOE_E8M0 &&
+        scale != MOE_FP8_E4M3)
         return cpu_host->refuse(reason, "scales must be f32, f16, bf16, fp8_e4m3 or e8m0, not %s",
                                 cpu_host->dtype_name(scale));
     char text[128];
@@ -76,7 +79,7 @@ static void measure(const moe_op_config *config, uint32_t num_tokens, moe_op_siz
 
 static moe_status prepare(const moe_op_config *config, moe_source *source, void **prepared, moe_error *error)
 {
-    const cpu_kernels *kernels = cpu_choose_kernels(error);
+    const cpu_kernels *kernels = cpu_start_kernels(error);
     if (!kernels)
         return MOE_ERROR_UNSUPPORTED;
     const moe_status status = cpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(cpu_op), prepared, error);
@@ -103,7 +106,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES |
+                      MOE_NEEDS_BLOCK_TYPES | MOE_NEEDS_LOW_BIT_INTEGERS | ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

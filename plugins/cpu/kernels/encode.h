@@ -4,13 +4,25 @@
 
 #include "values.h"
 
+#define LEAST_MAGNITUDE 0x1p-100F /* keeps a scale normal and its inverse finite */
+
 /* Magnitudes are compared as integers, where NaN and infinity come out on top. They then spoil the scale, and with it
  * every sum of that token, as they would in floating point. */
 INLINE float largest_magnitude(const float *values, uint32_t count)
 {
-    vi largest = (vi)splat(0x1p-100F); /* keeps the scale normal and its inverse finite */
+    vi largest = (vi)splat(LEAST_MAGNITUDE);
     UNROLL
     for (size_t i = 0; i < count; i += LANES)
+        largest = larger(largest, (vi)load(values + i) & 0x7fffffff);
+    return moe_f32_from_bits((uint32_t)largest_lane(largest));
+}
+
+INLINE float largest_of_block(uint32_t block_cols, const float *values, uint32_t left)
+{
+    if (block_cols <= 32)
+        return block_cols == 16 ? largest_magnitude(values, 16) : largest_magnitude(values, 32);
+    vi largest = (vi)splat(LEAST_MAGNITUDE);
+    for (size_t i = 0; i < MOE_MIN(block_cols, left); i += LANES)
         largest = larger(largest, (vi)load(values + i) & 0x7fffffff);
     return moe_f32_from_bits((uint32_t)largest_lane(largest));
 }
@@ -33,11 +45,11 @@ INLINE bool is_too_spread(const float *values, uint32_t count, const float *maxi
 }
 
 /* Takes out the largest values, those within a factor of two at a time, until the rest are not too spread. */
-static __attribute__((noinline)) uint32_t take_outliers(const cpu_encoding *encoding, float *values, uint32_t count,
-                                                        float *maxima, cpu_outlier *outliers)
+static __attribute__((noinline)) uint32_t take_outliers(const cpu_encoding *encoding, float *values, uint32_t first_col,
+                                                        uint32_t count, float *maxima, cpu_outlier *outliers)
 {
     const uint32_t block_cols = encoding->block_cols;
-    const uint32_t blocks = count / block_cols;
+    const uint32_t blocks = (uint32_t)moe_ceil_div(count, block_cols);
     const uint32_t room = count / CPU_COLS_PER_OUTLIER;
     uint32_t taken = 0;
     uint32_t before = 0;
@@ -49,93 +61,160 @@ static __attribute__((noinline)) uint32_t take_outliers(const cpu_encoding *enco
         for (uint32_t b = 0, first = 0; b < blocks; b++, first += block_cols) {
             if (maxima[b] <= limit)
                 continue;
-            for (uint32_t col = first; col < first + block_cols && taken < room; col++) {
+            for (uint32_t col = first; col < MOE_MIN(first + block_cols, count) && taken < room; col++) {
                 if (fabsf(values[col]) > limit) {
-                    outliers[taken++] = (cpu_outlier){col, values[col]};
+                    outliers[taken++] = (cpu_outlier){first_col + col, values[col]};
                     values[col] = 0;
                 }
             }
-            maxima[b] =
-                block_cols == 16 ? largest_magnitude(values + first, 16) : largest_magnitude(values + first, 32);
+            maxima[b] = largest_of_block(block_cols, values + first, count - first);
         }
     } while (taken > before && is_too_spread(values, count, maxima, blocks, encoding->most_spread));
     return taken;
 }
 
-INLINE void encode_block(cpu_input_type type, uint32_t block_cols, int32_t code_offset, const float *values,
-                         float largest, cpu_record *record)
+/* A span of one token, and where it goes. */
+typedef struct span {
+    float *values;
+    uint32_t col;
+    uint32_t count;
+    const cpu_records *records;
+    size_t token;
+} span;
+
+INLINE uint8_t *place_of(cpu_input_type type, const span *from, size_t index)
 {
-    const float limit = type == CPU_INPUT_INT8 ? 127 : 127 * 256 + 127; /* the most that two signed bytes make */
-    const vf inverse = splat(limit / largest);
+    return from->records->lines + cpu_values_offset(type, from->col + index, from->records->tokens) +
+           from->token * cpu_planes(type) * LINE_BYTES;
+}
+
+/* Sixteen values. Returns their integers, added lane by lane. */
+INLINE vi store_integers(cpu_input_type type, const float *values, vf inverse, uint8_t *to)
+{
     vi sum = {0};
     UNROLL
-    for (size_t i = 0; i < block_cols; i += LANES) {
+    for (size_t i = 0; i < 16; i += LANES) {
         /* Sign extension changes only what a NaN rounded to, which could otherwise overflow the sums. */
         const vi rounded = (vi)((vu)round_to_int(load(values + i) * inverse) << 16) >> 16;
         sum += rounded;
         if (type == CPU_INPUT_INT16)
-            store_16(record->values + i * 2, rounded);
+            store_16(to + i * 2, rounded);
         else
-            store_8(record->values + i, rounded);
+            store_8(to + i, rounded);
         if (type == CPU_INPUT_SPLIT16)
-            store_8(record->values + block_cols + i, (rounded + 128) >> 8);
+            store_8(to + LINE_BYTES + i, (rounded + 128) >> 8);
     }
-    for (size_t i = 0; type == CPU_INPUT_INT16 && i < block_cols; i += 4) {
+    for (size_t i = 0; type == CPU_INPUT_INT16 && i < 16; i += 4) {
         uint32_t middle = 0;
-        memcpy(&middle, record->values + i * 2 + 2, sizeof middle);
+        memcpy(&middle, to + i * 2 + 2, sizeof middle);
         middle = middle << 16 | middle >> 16;
-        memcpy(record->values + i * 2 + 2, &middle, sizeof middle);
+        memcpy(to + i * 2 + 2, &middle, sizeof middle);
     }
-    record->scale = largest * (1 / limit);
-    record->correction = -code_offset * sum_lanes(sum);
+    return sum;
 }
 
-INLINE uint32_t encode_blocks(cpu_input_type type, uint32_t block_cols, const cpu_encoding *encoding, float *values,
-                              uint32_t count, uint8_t *records, uint64_t stride, cpu_outlier *outliers)
+INLINE void encode_blocks(cpu_input_type type, uint32_t block_cols, const cpu_encoding *encoding, span from)
 {
+    const float limit = type == CPU_INPUT_INT8 ? 127 : 127 * 256 + 127; /* the most that two signed bytes make */
+    const cpu_records records = *from.records;
     const int32_t code_offset = encoding->code_offset;
-    const uint32_t blocks = count / block_cols;
+    const uint32_t blocks = (uint32_t)moe_ceil_div(from.count, block_cols);
     float maxima[CPU_SPAN_COLS / 16];
-    for (size_t b = 0; b < blocks; b++)
-        maxima[b] = largest_magnitude(values + b * block_cols, block_cols);
-    const uint32_t taken = is_too_spread(values, count, maxima, blocks, encoding->most_spread)
-                               ? take_outliers(encoding, values, count, maxima, outliers)
-                               : 0;
-    for (size_t b = 0; b < blocks; b++, records += stride) {
-        /* The next tokens' records. Each block is a stream of its own, which is more than the hardware follows. */
-        __builtin_prefetch(records + 3 * LINE_BYTES, 1, 2);
-        encode_block(type, block_cols, code_offset, values + b * block_cols, maxima[b], (cpu_record *)records);
+    for (uint32_t b = 0; b < blocks; b++)
+        maxima[b] = largest_of_block(block_cols, from.values + b * block_cols, from.count - b * block_cols);
+    if (is_too_spread(from.values, from.count, maxima, blocks, encoding->most_spread)) {
+        uint32_t *taken = &records.headers[from.token].num_outliers;
+        *taken += take_outliers(encoding, from.values, from.col, from.count, maxima,
+                                records.outliers + from.token * records.outliers_stride + *taken);
     }
-    return taken;
+    from.records = &records;
+    cpu_factors *factors = records.factors + from.col / block_cols * records.tokens + from.token;
+    for (size_t b = 0; b < blocks; b++, factors += records.tokens) {
+        const vf inverse = splat(limit / maxima[b]);
+        const size_t cols = block_cols > 32 ? MOE_MIN(block_cols, from.count - b * block_cols) : block_cols;
+        vi sums = {0};
+        for (size_t i = b * block_cols; i < b * block_cols + cols; i += 16) {
+            uint8_t *to = place_of(type, &from, i);
+            /* The next tokens' lines. Each is a stream of its own, which is more than the hardware follows. */
+            __builtin_prefetch(to + (2 * cpu_planes(type) + i / 16 % cpu_planes(type)) * LINE_BYTES, 1, 2);
+            sums += store_integers(type, from.values + i, inverse, to);
+        }
+        const int32_t sum = sum_lanes(sums);
+        const float scale = maxima[b] * (1 / limit);
+        __builtin_prefetch(factors + 8, 1, 2);
+        *factors = (cpu_factors){scale, -code_offset * sum, scale * (float)sum};
+    }
 }
 
-INLINE uint32_t encode_integers(cpu_input_type type, const cpu_encoding *encoding, float *values, uint32_t count,
-                                uint8_t *records, uint64_t stride, cpu_outlier *outliers)
+INLINE void encode_integers(cpu_input_type type, const cpu_encoding *encoding, span from)
 {
-    return encoding->block_cols == 16 ? encode_blocks(type, 16, encoding, values, count, records, stride, outliers)
-                                      : encode_blocks(type, 32, encoding, values, count, records, stride, outliers);
+    if (encoding->block_cols == 16 || type == CPU_INPUT_INT16) {
+        encode_blocks(type, 16, encoding, from);
+    } else if (encoding->block_cols == 32 || !TILES || type != CPU_INPUT_SPLIT16) {
+        encode_blocks(type, 32, encoding, from);
+    } else {
+        encode_blocks(type, encoding->block_cols, encoding, from);
+        /* In long blocks, tiles multiply whole lines. */
+        for (size_t plane = 0; from.count % LINE_BYTES && plane < 2; plane++)
+            memset(place_of(type, &from, from.count) + plane * LINE_BYTES, 0, LINE_BYTES / 2);
+    }
 }
 
-static uint32_t encode(const cpu_encoding *encoding, float *values, uint32_t count, uint8_t *records, uint64_t stride,
-                       cpu_outlier *outliers)
+INLINE void encode_floats(cpu_input_type type, span from)
 {
-    switch (encoding->type) {
-    case CPU_INPUT_F32:
-        for (size_t i = 0; i < count; i += 16, records += stride)
-            memcpy(records, values + i, CPU_FLOAT_RECORD_BYTES);
-        break;
-    case CPU_INPUT_BF16:
-        for (size_t i = 0; i < count; i += 32, records += stride)
-            narrow(MOE_BF16, values + i, records, 32);
-        break;
-    case CPU_INPUT_INT8:
-        return encode_integers(CPU_INPUT_INT8, encoding, values, count, records, stride, outliers);
-    case CPU_INPUT_SPLIT16:
-        return encode_integers(CPU_INPUT_SPLIT16, encoding, values, count, records, stride, outliers);
-    case CPU_INPUT_INT16:
-        return encode_integers(CPU_INPUT_INT16, encoding, values, count, records, stride, outliers);
+    for (size_t first = 0; first < from.count; first += cpu_line_cols(type)) {
+        uint8_t *to = place_of(type, &from, first);
+        __builtin_prefetch(to + 2 * cpu_planes(type) * LINE_BYTES, 1, 2);
+        UNROLL
+        for (size_t i = 0; i < cpu_line_cols(type); i += LANES) {
+            const vf values = load(from.values + first + i);
+            const vi high = round_to_bf16(values);
+            if (type == CPU_INPUT_F32)
+                store(to + i * 4, values);
+            else
+                store_16(to + i * 2, high);
+            if (type == CPU_INPUT_SPLIT_BF16)
+                store_16(to + LINE_BYTES + i * 2, round_to_bf16(values - (vf)((vu)high << 16)));
+        }
     }
-    return 0;
+}
+
+typedef float four_floats __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE four_floats interleave(four_floats a, four_floats b, size_t which)
+{
+    return (four_floats){a[2 * which], b[2 * which], a[2 * which + 1], b[2 * which + 1]};
+}
+
+static void transpose_sixteens(float *values, uint32_t count)
+{
+    for (four_floats *rows = (four_floats *)values; rows < (four_floats *)(values + count); rows += 4) {
+        const four_floats a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+        UNROLL
+        for (size_t i = 0; i < 4; i++)
+            rows[i] = interleave(interleave(a, c, i / 2), interleave(b, d, i / 2), i % 2);
+    }
+}
+
+static void encode(const cpu_encoding *encoding, float *values, uint32_t col, uint32_t count,
+                   const cpu_records *records, size_t token)
+{
+    const span from = {values, col, count, records, token};
+    const cpu_input_type type = encoding->type;
+    if (encoding->is_transposed)
+        transpose_sixteens(values, count);
+    if (type == CPU_INPUT_F32)
+        encode_floats(CPU_INPUT_F32, from);
+    else if (BF16_DOT && type == CPU_INPUT_BF16)
+        encode_floats(CPU_INPUT_BF16, from);
+    else if (TILES && type == CPU_INPUT_SPLIT_BF16)
+        encode_floats(CPU_INPUT_SPLIT_BF16, from);
+    else if (!WIDE_DOT && type == CPU_INPUT_INT16)
+        encode_integers(CPU_INPUT_INT16, encoding, from);
+    else if (type == CPU_INPUT_INT8)
+        encode_integers(CPU_INPUT_INT8, encoding, from);
+    else
+        encode_integers(CPU_INPUT_SPLIT16, encoding, from);
 }
 
 #endif

@@ -1,7 +1,7 @@
 /* Panels of FP8, f16, bf16 or f32 weights times floating-point inputs.
  *
  * A tile keeps the sums of a panel's 32 rows and a few tokens in registers. One or two tokens convert weights as they
- * stream past. More tokens convert a slab of columns once, into the first-level cache, and run tiles over that.
+ * stream past. More tokens convert a stretch of columns once, into the first-level cache, and run tiles over that.
  * Either way a sum takes its products in column order, so both give the same bits. */
 #ifndef MOE_CPU_FLOATS_H
 #define MOE_CPU_FLOATS_H
@@ -9,19 +9,19 @@
 #include "vector.h"
 
 enum {
-    RECORD_WORDS = CPU_FLOAT_RECORD_BYTES / 4,
+    LINE_WORDS = LINE_BYTES / 4,
     TILE_TOKENS = REGISTERS * 3 / 4 / PANEL_VECTORS,
-    SLAB_BLOCKS = 8,
-    F32_BLOCK_BYTES = RECORD_WORDS * CPU_PANEL_ROWS * 4
+    STRETCH_BLOCKS = 8,
+    F32_BLOCK_BYTES = LINE_WORDS * CPU_PANEL_ROWS * 4
 };
 
 /* In place of an element type: pairs of bf16 weights that meet pairs of bf16 inputs. They move like f32. */
 #define BF16_PAIRS MOE_DTYPE_NONE
 
-/* A position in a panel. It advances a block, the 16 words of a record, at a time. */
+/* A position in a panel. It advances a block, the 16 words of a line of inputs, at a time. */
 typedef struct float_cursor {
     const uint8_t *codes;
-    const uint8_t *ahead; /* what to prefetch, while the codes are a slab's */
+    const uint8_t *ahead; /* what to prefetch, while the codes are a stretch's */
     const uint8_t *next_scales;
     moe_dtype scale_type;
     uint32_t group_blocks;
@@ -78,7 +78,7 @@ INLINE void add_column(moe_dtype element, const float_cursor *cursor, size_t col
         for (size_t inner = 0; inner < MOE_MIN(tokens, PANEL_VECTORS); inner++) {
             const size_t t = tokens > PANEL_VECTORS ? outer : inner;
             const size_t v = tokens > PANEL_VECTORS ? inner : outer;
-            const void *word = inputs + t * CPU_FLOAT_RECORD_BYTES;
+            const void *word = inputs + t * LINE_BYTES;
             const vf input = element == BF16_PAIRS ? (vf)splat_word(word) : splat(*(const float *)word);
             tile[t][v] = add_product(element, load_weights(element, cursor, column, v), input, tile[t][v]);
         }
@@ -96,10 +96,10 @@ INLINE void add_tile(moe_dtype element, bool streams, size_t tokens, float_curso
         for (size_t v = 0; v < PANEL_VECTORS; v++)
             tile[t][v] = load(sums + t * CPU_PANEL_ROWS + v * LANES);
     }
-    for (size_t b = 0; b < blocks; b++, records += batch * CPU_FLOAT_RECORD_BYTES) {
+    for (size_t b = 0; b < blocks; b++, records += batch * LINE_BYTES) {
         begin_block(element, cursor);
         ROLLED
-        for (size_t word = 0; word < RECORD_WORDS; word += 2) {
+        for (size_t word = 0; word < LINE_WORDS; word += 2) {
             if (streams) {
                 prefetch_ahead(cursor->codes, 2 * column_bytes(element));
             } else {
@@ -119,17 +119,18 @@ INLINE void add_tile(moe_dtype element, bool streams, size_t tokens, float_curso
     }
 }
 
-/* Runs tiles over a slab for the whole batch, and meanwhile fetches the `ahead_bytes` that the next slab comes from. */
-INLINE void add_slab(moe_dtype element, const uint8_t *slab, size_t blocks, const uint8_t *ahead, size_t ahead_bytes,
-                     const uint8_t *records, size_t batch, float *sums)
+/* Runs tiles over a stretch for the whole batch, and meanwhile fetches the `ahead_bytes` that the next stretch comes
+ * from. */
+INLINE void add_stretch(moe_dtype element, const uint8_t *stretch, size_t blocks, const uint8_t *ahead,
+                        size_t ahead_bytes, const uint8_t *records, size_t batch, float *sums)
 {
     float_cursor cursor;
     cursor.ahead = ahead;
     for (size_t t = 0, tokens = 0; t < batch; t += tokens) {
         const size_t left = batch - t;
-        const uint8_t *inputs = records + t * CPU_FLOAT_RECORD_BYTES;
+        const uint8_t *inputs = records + t * LINE_BYTES;
         float *tile = sums + t * CPU_PANEL_ROWS;
-        cursor.codes = slab;
+        cursor.codes = stretch;
         if (cursor.ahead >= ahead + ahead_bytes)
             cursor.ahead = ahead;
         tokens = left >= TILE_TOKENS ? TILE_TOKENS : left >= 4 ? 4 : MOE_MIN(left, 2);
@@ -144,36 +145,36 @@ INLINE void add_slab(moe_dtype element, const uint8_t *slab, size_t blocks, cons
     }
 }
 
-static __attribute__((noinline)) void add_f32_slab(const uint8_t *slab, size_t blocks, const uint8_t *ahead,
-                                                   size_t ahead_bytes, const uint8_t *records, size_t batch,
-                                                   float *sums)
+static __attribute__((noinline)) void add_f32_stretch(const uint8_t *stretch, size_t blocks, const uint8_t *ahead,
+                                                      size_t ahead_bytes, const uint8_t *records, size_t batch,
+                                                      float *sums)
 {
-    add_slab(MOE_F32, slab, blocks, ahead, ahead_bytes, records, batch, sums);
+    add_stretch(MOE_F32, stretch, blocks, ahead, ahead_bytes, records, batch, sums);
 }
 
-INLINE void convert_slab(moe_dtype element, float_cursor *cursor, size_t blocks, vf *slab)
+INLINE void convert_stretch(moe_dtype element, float_cursor *cursor, size_t blocks, vf *stretch)
 {
     for (size_t b = 0; b < blocks; b++) {
         begin_block(element, cursor);
         ROLLED
-        for (size_t word = 0; word < RECORD_WORDS; word += 2) {
+        for (size_t word = 0; word < LINE_WORDS; word += 2) {
             prefetch_ahead(cursor->codes, 2 * column_bytes(element));
             UNROLL
             for (size_t i = 0; i < 2 * PANEL_VECTORS; i++)
-                *slab++ = load_weights(element, cursor, i / PANEL_VECTORS, i % PANEL_VECTORS);
+                *stretch++ = load_weights(element, cursor, i / PANEL_VECTORS, i % PANEL_VECTORS);
             cursor->codes += 2 * column_bytes(element);
         }
     }
 }
 
-INLINE void add_float_panel(moe_dtype element, const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel,
-                            const uint8_t *records, size_t tokens, float *sums)
+INLINE void add_float_panel(moe_dtype element, const cpu_layout *layout, const cpu_panel *panel, const uint8_t *records,
+                            size_t tokens, float *sums)
 {
-    const size_t num_blocks = layout->padded_cols / layout->input.block_cols;
-    float_cursor cursor = {.codes = matrix->codes + panel * layout->codes_bytes,
-                           .next_scales = matrix->scales ? matrix->scales + panel * layout->scales_bytes : NULL,
+    const size_t num_blocks = layout->padded_cols / cpu_line_cols(layout->input.type);
+    float_cursor cursor = {.codes = panel->codes,
+                           .next_scales = panel->scales,
                            .scale_type = layout->scale_type,
-                           .group_blocks = layout->group_cols / RECORD_WORDS};
+                           .group_blocks = layout->group_cols / LINE_WORDS};
     if (tokens == 1) {
         add_tile(element, true, 1, &cursor, num_blocks, records, 1, sums);
         return;
@@ -182,30 +183,29 @@ INLINE void add_float_panel(moe_dtype element, const cpu_layout *layout, const c
         add_tile(element, true, 2, &cursor, num_blocks, records, 2, sums);
         return;
     }
-    const size_t stored_bytes = SLAB_BLOCKS * RECORD_WORDS * column_bytes(element);
-    for (size_t first = 0; first < num_blocks; first += SLAB_BLOCKS) {
-        const size_t blocks = MOE_MIN(num_blocks - first, SLAB_BLOCKS);
-        const uint8_t *inputs = records + first * tokens * CPU_FLOAT_RECORD_BYTES;
-        const uint8_t *slab = cursor.codes;
-        vf converted[SLAB_BLOCKS * RECORD_WORDS * PANEL_VECTORS];
+    const size_t stored_bytes = STRETCH_BLOCKS * LINE_WORDS * column_bytes(element);
+    for (size_t first = 0; first < num_blocks; first += STRETCH_BLOCKS) {
+        const size_t blocks = MOE_MIN(num_blocks - first, STRETCH_BLOCKS);
+        const uint8_t *inputs = records + first * tokens * LINE_BYTES;
+        const uint8_t *stretch = cursor.codes;
+        vf converted[STRETCH_BLOCKS * LINE_WORDS * PANEL_VECTORS];
         if (element == MOE_F32 || element == BF16_PAIRS) {
             cursor.codes += blocks * F32_BLOCK_BYTES;
         } else {
-            convert_slab(element, &cursor, blocks, converted);
-            slab = (const uint8_t *)converted;
+            convert_stretch(element, &cursor, blocks, converted);
+            stretch = (const uint8_t *)converted;
         }
         if (element == BF16_PAIRS)
-            add_slab(element, slab, blocks, cursor.codes, stored_bytes, inputs, tokens, sums);
+            add_stretch(element, stretch, blocks, cursor.codes, stored_bytes, inputs, tokens, sums);
         else
-            add_f32_slab(slab, blocks, cursor.codes, stored_bytes, inputs, tokens, sums);
+            add_f32_stretch(stretch, blocks, cursor.codes, stored_bytes, inputs, tokens, sums);
     }
 }
 
 #define FLOAT_KERNEL(name, element)                                                                                    \
-    static void name(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,       \
-                     size_t tokens, float *sums)                                                                       \
+    static void name(const cpu_layout *layout, const cpu_panel *panel, const cpu_records *records, float *sums)        \
     {                                                                                                                  \
-        add_float_panel(element, layout, matrix, panel, records, tokens, sums);                                        \
+        add_float_panel(element, layout, panel, records->lines, records->tokens, sums);                                \
     }
 
 FLOAT_KERNEL(fp8_panel, MOE_FP8_E4M3)
@@ -216,7 +216,7 @@ FLOAT_KERNEL(bf16_pairs_panel, BF16_PAIRS)
 
 static panel_kernel *float_kernel(const cpu_layout *layout)
 {
-    if (BF16_DOT && layout->input.type == CPU_INPUT_BF16)
+    if (BF16_DOT && !TILES && layout->input.type == CPU_INPUT_BF16)
         return bf16_pairs_panel;
     if (layout->element == MOE_BF16)
         return bf16_panel;

@@ -3,45 +3,41 @@
 #include "floats.h"
 #include "integers.h"
 #include "values.h"
+#if TILES
+#include "tile_floats.h"
+#endif
 
 enum {
     READ_STREAMS = 4 /* a core reads several streams faster than one */
 };
 
-static __attribute__((noinline)) void finish_unusual_rows(const cpu_layout *layout, const cpu_matrix *matrix,
-                                                          uint32_t panel, const uint8_t *records, uint32_t tokens,
-                                                          float *sums)
+static panel_kernel *kernel_of(const cpu_layout *layout)
 {
-    const cpu_row_header *headers = (const cpu_row_header *)(records + cpu_header_offset(layout, tokens, 0));
-    for (uint32_t t = 0; t < tokens; t++, sums += CPU_PANEL_ROWS) {
-        if (headers[t].num_outliers)
-            add_outliers(layout, matrix, panel, (const cpu_outlier *)(records + cpu_outliers_offset(layout, tokens, t)),
-                         headers[t].num_outliers, sums);
-        for (size_t i = 0; headers[t].is_raised && i < CPU_PANEL_ROWS; i += LANES)
-            store(sums + i, load(sums + i) * (1 / CPU_TINY_GAIN));
-    }
+    if (!cpu_has_float_inputs(layout))
+        return add_integer_panel;
+#if TILES
+    if (layout->input.type != CPU_INPUT_F32)
+        return add_bf16_panel;
+#endif
+    return float_kernel(layout);
 }
 
-static void multiply(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,
-                     uint32_t tokens, float *sums)
+static void multiply(const cpu_layout *layout, const cpu_panel *panel, const cpu_records *records, float *sums)
 {
-    const cpu_row_header *headers = (const cpu_row_header *)(records + cpu_header_offset(layout, tokens, 0));
-    uint32_t has_unusual_rows = 0;
-    for (size_t t = 0; t < tokens; t++)
-        has_unusual_rows |= headers[t].is_raised | headers[t].num_outliers;
-    memset(sums, 0, sizeof(float) * tokens * CPU_PANEL_ROWS);
-    (cpu_has_float_inputs(layout) ? float_kernel(layout) : integer_kernel(layout))(layout, matrix, panel, records,
-                                                                                   tokens, sums);
+    const size_t count = records->tokens * CPU_PANEL_ROWS;
+    memset(sums, 0, sizeof(float) * count);
+    kernel_of(layout)(layout, panel, records, sums);
+    for (size_t t = 0; t < records->tokens; t++) {
+        for (size_t i = t * CPU_PANEL_ROWS; records->headers[t].is_raised && i < (t + 1) * CPU_PANEL_ROWS; i += LANES)
+            store(sums + i, load(sums + i) * (1 / CPU_TINY_GAIN));
+    }
 
-    if (has_unusual_rows)
-        finish_unusual_rows(layout, matrix, panel, records, tokens, sums);
-
-    const float factor = matrix->global_scale * (layout->element == MOE_FP4_E2M1 ? 0.5F : 1); /* FP4 was doubled */
-    if (factor == 1 && !matrix->bias)
+    const float factor = panel->global_scale * layout->codes.level_unit;
+    if (factor == 1 && !panel->bias)
         return;
     for (size_t row = 0; row < CPU_PANEL_ROWS; row += LANES) {
-        const vf bias = matrix->bias ? load(matrix->bias + (size_t)panel * CPU_PANEL_ROWS + row) : splat(0);
-        for (size_t i = row; i < (size_t)tokens * CPU_PANEL_ROWS; i += CPU_PANEL_ROWS)
+        const vf bias = panel->bias ? load(panel->bias + row) : splat(0);
+        for (size_t i = row; i < count; i += CPU_PANEL_ROWS)
             store(sums + i, fused(load(sums + i), splat(factor), bias));
     }
 }
@@ -88,6 +84,9 @@ const cpu_kernels TABLE_OF(CPU_ISA) = {
     .name = NAME_OF(CPU_ISA),
     .wide_dot = WIDE_DOT,
     .bf16_dot = BF16_DOT,
+#if TILES
+    .tiles = &tile_keeper,
+#endif
     .widen = widen,
     .narrow = narrow,
     .encode = encode,

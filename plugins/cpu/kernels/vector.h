@@ -9,7 +9,7 @@
  *     vf load_f16(p), load_fp8(p)        the same; FP8 comes out divided by FP8_FACTOR
  *     store_8(p, vi), store_16(p, vi)    the low bits of each lane
  *     store_f16(p, vf)
- *     vi look_up(table, vi)              each byte, from 0 to 15, through a table of 16
+ *     vi look_up(vi table, vi)           each byte's low half, through a table that repeat_table(p) made of 16 bytes
  *     vi dot_bytes(sums, weights, inputs, i)
  *                                        adds each lane's 4 unsigned bytes times inputs[4 i] to inputs[4 i + 3]
  *
@@ -20,7 +20,12 @@
  *
  * With SIGNED_DOT, dot_bytes reads the weights as signed. With BF16_DOT there is
  *
- *     vf dot_bf16(a, b, c)               c plus the two bf16 products of each lane */
+ *     vf dot_bf16(a, b, c)               c plus the two bf16 products of each lane
+ *
+ * With BYTE_PERMUTES there is
+ *
+ *     vi permute_bytes(values, indices)  any byte of the vector for each byte
+ *     vi look_up_far(p, bits, low, high) each byte through a table of 2^bits, where the index is low + 256 * high */
 #ifndef MOE_CPU_VECTOR_H
 #define MOE_CPU_VECTOR_H
 
@@ -41,6 +46,12 @@
 #define REGISTERS 32
 #endif
 
+#if defined(CPU_AMX)
+#define TILES 1
+#else
+#define TILES 0
+#endif
+
 /* Kernels are templates: their constant arguments fold away, and their arrays of vectors become registers. */
 #define ROLLED _Pragma("GCC unroll 1")
 #if defined(__SANITIZE_ADDRESS__) /* with a check on every access of every copy, they would take minutes to compile */
@@ -54,7 +65,8 @@
 enum {
     VECTOR_BYTES = LANES * 4,
     PANEL_VECTORS = CPU_PANEL_ROWS / LANES,
-    LINE_BYTES = 64,
+    LINE_BYTES = CPU_LINE_BYTES,
+    WORD_BYTES = CPU_PANEL_ROWS * 4, /* a word of each of a panel's rows */
     PREFETCH_BYTES = 2048, /* how far ahead weights are asked for: hardware prefetchers stop at each page's end */
     FP8_FACTOR = 256       /* moving E4M3's fields into an f16 changes the exponent's bias from 7 to 15 */
 };
@@ -63,13 +75,13 @@ typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 
 typedef float unaligned_vf __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef int32_t unaligned_i32 __attribute__((aligned(1), may_alias));
 
 /* Adds one panel times a batch's records to sums[tokens][32]. */
-typedef void panel_kernel(const cpu_layout *layout, const cpu_matrix *matrix, uint32_t panel, const uint8_t *records,
-                          size_t tokens, float *sums);
+typedef void panel_kernel(const cpu_layout *layout, const cpu_panel *panel, const cpu_records *records, float *sums);
 
 INLINE vf load(const void *from)
 {
@@ -114,6 +126,15 @@ INLINE vf choose(vi mask, vf if_set, vf if_clear)
 #include "vector_neon.h"
 #endif
 
+/* Exchanges the odd bytes of `pair[0]` with the even ones of `pair[1]`. That turns a plane of low bytes and one of high
+ * bytes into two vectors of 16-bit values, and back. */
+INLINE void cross_bytes(vi pair[2])
+{
+    const vu16 first = (vu16)pair[0], second = (vu16)pair[1];
+    pair[0] = (vi)((first & 0xff) | second << 8);
+    pair[1] = (vi)(first >> 8 | (second & 0xff00));
+}
+
 /* LANES values of any floating-point type, from element `index` of an array on. E8M0's 2^-127 reads as 0. */
 INLINE vf load_as_float(moe_dtype type, const uint8_t *array, size_t index)
 {
@@ -137,7 +158,9 @@ INLINE void prefetch_ahead(const uint8_t *position, uint32_t bytes)
 
 INLINE const uint8_t *load_typed_scales(moe_dtype type, uint32_t bytes, const uint8_t *from, vf *scales)
 {
-    __builtin_prefetch(from + PREFETCH_BYTES / 4);
+    UNROLL
+    for (uint32_t offset = 0; offset < CPU_PANEL_ROWS * bytes; offset += LINE_BYTES)
+        __builtin_prefetch(from + PREFETCH_BYTES / 2 + offset);
     UNROLL
     for (size_t v = 0; v < PANEL_VECTORS; v++)
         scales[v] = load_as_float(type, from, v * LANES);

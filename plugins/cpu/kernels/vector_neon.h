@@ -7,6 +7,7 @@
 #define WIDE_DOT 1
 #define SIGNED_DOT 1
 #define BF16_DOT 0
+#define BYTE_PERMUTES 0
 
 INLINE vf fused(vf a, vf b, vf c)
 {
@@ -75,9 +76,14 @@ INLINE void store_f16(void *to, vf values)
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(values)));
 }
 
-INLINE vi look_up(const uint8_t *table, vi indices)
+INLINE vi repeat_table(const uint8_t *table)
 {
-    return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+    return (vi)load(table);
+}
+
+INLINE vi look_up(vi table, vi indices)
+{
+    return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices & 0xf);
 }
 
 INLINE vi dot_bytes(vi sums, vi weights, const int8_t *inputs, size_t index)

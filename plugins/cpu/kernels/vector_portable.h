@@ -5,6 +5,7 @@
 #define WIDE_DOT 0
 #define SIGNED_DOT 0
 #define BF16_DOT 0
+#define BYTE_PERMUTES 0
 
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -89,12 +90,18 @@ INLINE void store_f16(void *to, vf values)
         moe_store_float(MOE_F16, to, lane, values[lane]);
 }
 
-static __attribute__((noinline)) vi look_up(const uint8_t *table, vi indices)
+INLINE vi repeat_table(const uint8_t *table)
 {
-    uint8_t bytes[VECTOR_BYTES];
-    store(bytes, (vf)indices);
+    return (vi)load(table);
+}
+
+static __attribute__((noinline)) vi look_up(vi table, vi indices)
+{
+    uint8_t levels[VECTOR_BYTES], bytes[VECTOR_BYTES];
+    store(levels, (vf)table);
+    store(bytes, (vf)(indices & 0x0f0f0f0f));
     for (size_t i = 0; i < VECTOR_BYTES; i++)
-        bytes[i] = table[bytes[i]];
+        bytes[i] = levels[bytes[i]];
     return (vi)load(bytes);
 }
 

@@ -59,9 +59,9 @@ INLINE int32_t sum_lanes(vi values)
     return _mm512_reduce_add_epi32((whole)values);
 }
 
-INLINE whole repeat_table(const uint8_t *table)
+INLINE vi repeat_table(const uint8_t *table)
 {
-    return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vi)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
 }
 
 #else
@@ -127,9 +127,9 @@ INLINE int32_t sum_lanes(vi values)
     return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32(two, 0xb1)));
 }
 
-INLINE whole repeat_table(const uint8_t *table)
+INLINE vi repeat_table(const uint8_t *table)
 {
-    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vi)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
 }
 
 #endif
@@ -164,10 +164,48 @@ INLINE vf load_f16(const void *from)
     return MM(cvtph_ps)(load_half(from));
 }
 
-INLINE vi look_up(const uint8_t *table, vi indices)
+#if defined(__AVX512VBMI__)
+#define BYTE_PERMUTES 1
+
+INLINE vi permute_bytes(vi values, vi indices)
 {
-    return (vi)MM(shuffle_epi8)(repeat_table(table), (whole)indices);
+    return (vi)_mm512_permutexvar_epi8((whole)indices, (whole)values);
 }
+
+INLINE vi look_up(vi table, vi indices)
+{
+    return permute_bytes(table, indices);
+}
+
+/* A permute searches 128 bytes, and each further bit of the index chooses between two searches. */
+INLINE vi look_up_far(const uint8_t *table, uint32_t bits, vi low, vi high)
+{
+    whole found[CPU_MOST_PLANE_ENTRIES / 128];
+    UNROLL
+    for (size_t i = 0; i < 1U << (bits - 7); i++)
+        found[i] =
+            _mm512_permutex2var_epi8((whole)load(table + 128 * i), (whole)low, (whole)load(table + 128 * i + 64));
+    UNROLL
+    for (uint32_t bit = 7; bit < bits; bit++) {
+        const __mmask64 is_set = bit == 7
+                                     ? _mm512_movepi8_mask((whole)low)
+                                     : _mm512_test_epi8_mask((whole)high, _mm512_set1_epi8((char)(1 << (bit - 8))));
+        UNROLL
+        for (size_t i = 0; i < 1U << (bits - 1 - bit); i++)
+            found[i] = _mm512_mask_blend_epi8(is_set, found[2 * i], found[2 * i + 1]);
+    }
+    return (vi)found[0];
+}
+
+#else
+#define BYTE_PERMUTES 0
+
+INLINE vi look_up(vi table, vi indices)
+{
+    return (vi)MM(shuffle_epi8)((whole)table, (whole)(indices & 0x0f0f0f0f));
+}
+
+#endif
 
 INLINE vi dot_bytes(vi sums, vi weights, const int8_t *inputs, size_t index)
 {

@@ -5,7 +5,7 @@ if(NOT TARGET moe_cpu)
   return()
 endif()
 
-add_library(cpu_checks STATIC checks.c)
+add_library(cpu_checks STATIC checks.c ranges.c sample.c)
 target_link_libraries(cpu_checks PUBLIC moe_harness)
 add_executable(isa_checks isa_checks.c)
 target_link_libraries(isa_checks PRIVATE cpu_checks)
@@ -15,7 +15,7 @@ set_target_properties(isa_checks test_cpu_sets PROPERTIES RUNTIME_OUTPUT_DIRECTO
 
 add_library(cpu_layer STATIC layer.c)
 target_link_libraries(cpu_layer PUBLIC cpu_checks moe_test_support)
-foreach(name IN ITEMS device slots subnormals threads)
+foreach(name IN ITEMS device panels slots subnormals threads)
   moe_test(cpu_${name} ${name}.c)
   target_link_libraries(test_cpu_${name} PRIVATE cpu_layer)
 endforeach()
@@ -34,7 +34,7 @@ endfunction()
 # All the cases would take minutes for each set under an emulator or a sanitizer. These reach every kernel.
 # "ctest -C whole" adds the tests cpu_whole_SET, which leave nothing out.
 set(cases own "format/odd-sizes/*" "format/f16/f16" "format/f32/nvfp4" "activation/*-f32/mxfp4" "range/subnormal*"
-  "int8-inputs/*")
+  "int8-inputs/*" "blocks/f32/*" "low-bit/f16-odd-sizes/*")
 if(CMAKE_C_FLAGS MATCHES "-fsanitize")
   set(sanitized ON)
   set(native_cases ${cases} "rows/1-to-9/*")
@@ -49,6 +49,29 @@ endforeach()
 if(NOT "avx2" IN_LIST sets)
   return()
 endif()
+
+# The same plugin, with the source of its AMX kernels built over a model of the tile instructions.
+add_library(cpu_tile_model MODULE tile_model.c ${PROJECT_SOURCE_DIR}/plugins/cpu/kernels/kernels.c)
+set_target_properties(cpu_tile_model PROPERTIES
+  PREFIX "" OUTPUT_NAME cpu LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/tile_model)
+get_target_property(amx_options moe_cpu_amx COMPILE_OPTIONS)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/plugins/cpu/kernels/kernels.c PROPERTIES COMPILE_OPTIONS "${amx_options}"
+  COMPILE_DEFINITIONS "CPU_ISA=amx;CPU_TILE_MODEL=\"${CMAKE_CURRENT_SOURCE_DIR}/tile_model.h\"")
+target_include_directories(cpu_tile_model PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+list(REMOVE_ITEM sets amx)
+list(TRANSFORM sets PREPEND moe_cpu_)
+target_link_libraries(cpu_tile_model PRIVATE "$<FILTER:$<TARGET_OBJECTS:moe_cpu>,EXCLUDE,/amx[.]c>" ${sets} moe_cpu_team
+  moe_base m)
+add_dependencies(cpu_tile_model moe_cpu)
+moe_test_cpu_set(cpu_amx_model amx model $<TARGET_FILE:isa_checks> ${native_cases})
+add_executable(test_cpu_tiles tiles.c)
+target_link_libraries(test_cpu_tiles PRIVATE cpu_layer ${CMAKE_DL_LIBS})
+target_include_directories(test_cpu_tiles PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+set_target_properties(test_cpu_tiles PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_test(NAME cpu_tiles COMMAND test_cpu_tiles $<TARGET_FILE:cpu_tile_model>)
+set_tests_properties(cpu_amx_model cpu_tiles PROPERTIES SKIP_RETURN_CODE 77
+  ENVIRONMENT MOE_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/tile_model)
+
 find_program(QEMU_X86_64 qemu-x86_64)
 find_program(QEMU_AARCH64 qemu-aarch64)
 find_program(AARCH64_GCC aarch64-linux-gnu-gcc)

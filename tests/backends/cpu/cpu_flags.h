@@ -24,6 +24,10 @@ static inline bool cpu_runs(const char *isa)
 {
     if (strncmp(isa, "neon", 4) == 0)
         return cpuinfo_has(isa[4] ? "asimddp" : "asimd");
+    if (strcmp(isa, "amx") == 0)
+        return cpuinfo_has("amx_int8") && cpuinfo_has("amx_bf16");
+    if (strcmp(isa, "avx512_bf16") == 0 && !cpuinfo_has("avx512vbmi"))
+        return false;
     return strcmp(isa, "portable") == 0 || cpuinfo_has(strcmp(isa, "avx512") == 0 ? "avx512bw" : isa);
 }
 

@@ -7,10 +7,10 @@ static moe_error error;
 
 static const char *best_set(void)
 {
-    static const char *const sets[] = {"avx512_bf16", "avx512_vnni", "avx512", "avx_vnni",
-                                       "avx2",        "neon_dot",    "neon",   "portable"};
-    size_t i = cpuinfo_has("GenuineIntel") ? 1 : 0;
-    while (!cpu_runs(sets[i]))
+    static const char *const sets[] = {"amx",  "avx512_bf16", "avx512_vnni", "avx512",  "avx_vnni",
+                                       "avx2", "neon_dot",    "neon",        "portable"};
+    size_t i = 0;
+    while (!cpu_runs(sets[i]) || (i == 1 && cpuinfo_has("GenuineIntel")))
         i++;
     return sets[i];
 }

@@ -4,6 +4,7 @@
  * cases and checks go by the name "own". It prints the device's name, each failure, and a count. A skipped case is a
  * failure, but for those that the backend is known to refuse. */
 #include "base/block_inputs.h"
+#include "base/blocks.h"
 #include "checks.h"
 #include "verify/conformance.h"
 
@@ -60,12 +61,12 @@ static test_case own_case(moe_format format)
 /* Every instance of the integer kernel, and groups that cut a block, which are kept decoded. */
 static void run_group_cases(tally *total, moe_device *device)
 {
-    static const moe_dtype elements[] = {MOE_INT4, MOE_INT8, MOE_FP4_E2M1, MOE_FP8_E4M3};
+    static const moe_dtype elements[] = {MOE_INT4, MOE_INT6, MOE_INT8, MOE_FP4_E2M1, MOE_FP8_E4M3};
     static const uint32_t groups[] = {8, 16, 24, 48, 64};
     for (size_t i = 0; i < MOE_COUNT_OF(elements) * MOE_COUNT_OF(groups) * 2; i++) {
         const moe_dtype element = elements[i / 2 / MOE_COUNT_OF(groups)];
         const uint32_t group = groups[i / 2 % MOE_COUNT_OF(groups)];
-        const uint32_t flags = moe_is_integer(element) ? MOE_FORMAT_ZERO_POINTS | MOE_FORMAT_GROUP_MAP : 0;
+        const uint32_t flags = moe_integer_bits(element) ? MOE_FORMAT_ZERO_POINTS | MOE_FORMAT_GROUP_MAP : 0;
         test_case entry = own_case((moe_format){
             .element = element, .scale_type = MOE_F32, .block_rows = 1, .block_cols = group, .flags = flags});
         entry.layer_flags |= i % 2 ? MOE_LAYER_ALLOW_INT8_INPUTS : 0;

@@ -23,5 +23,5 @@ file(GLOB harness CONFIGURE_DEPENDS ${root}/core/verify/*.c)
 # As an archive, it gives the program none of its parts that need the reader.
 add_library(moe_harness STATIC ${harness})
 target_link_libraries(moe_harness PUBLIC moe)
-add_executable(isa_checks ../checks.c ../isa_checks.c)
+add_executable(isa_checks ../checks.c ../isa_checks.c ../ranges.c ../sample.c)
 target_link_libraries(isa_checks PRIVATE moe_harness)
