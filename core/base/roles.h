@@ -4,6 +4,6 @@
 
 #include "moe/config.h"
 
-#define MOE_NUM_ROLES (MOE_ROLE_TOKEN_TABLE + 1)
+#define MOE_NUM_ROLES (MOE_ROLE_SUM_NORM + 1)
 
 #endif

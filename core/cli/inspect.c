@@ -59,11 +59,14 @@ static void report_formats(const moe_layer_config *config, json_object *object)
 
 static void say_activation(const moe_layer_config *config)
 {
-    static const char *const functions[] = {"SiLU", "GELU", "GELU (tanh)", "squared ReLU"};
+    static const char *const functions[] = {"SiLU", "GELU", "GELU (tanh)", "squared ReLU", "SiTU"};
     const moe_activation *activation = &config->activation;
-    char limit[48] = "";
+    char limit[64] = "";
+    if (activation->function == MOE_SITU)
+        snprintf(limit, sizeof limit, ", with caps of %g and %g", activation->gate_cap, activation->up_cap);
     if (activation->limit != 0)
-        snprintf(limit, sizeof limit, ", clamped at %g", activation->limit);
+        snprintf(limit, sizeof limit, ", clamped at %g%s", activation->limit,
+                 activation->flags & MOE_ACTIVATION_LIMIT_AFTER ? " after the function" : "");
     say("  activation      %s%s%s%s", activation->flags & MOE_ACTIVATION_UNGATED ? "" : "gated ",
         functions[activation->function], limit, config->flags & MOE_LAYER_BIAS ? ", with biases" : "");
 }
@@ -114,6 +117,8 @@ static void report_kind(const layer_kind *kind, const moe_plan_info *sizes, bool
     say("%s", layers_text(kind).text);
     say("  experts         %u of width %u, top-%u, hidden size %u", config->num_experts, config->intermediate_size,
         config->top_k, config->hidden_size);
+    if (config->num_identity_experts)
+        say("  identities      %u more experts, which return their input", config->num_identity_experts);
     report_formats(config, object);
     say_activation(config);
     if (config->flags & MOE_LAYER_NORMALIZE_INPUT)
@@ -122,6 +127,8 @@ static void report_kind(const layer_kind *kind, const moe_plan_info *sizes, bool
         say_router(config->router);
     if (config->latent)
         say("  latent width    %u", config->latent->size);
+    if (config->flags & MOE_LAYER_NORMALIZE_SUM)
+        say("  %-15s RMS norm, epsilon %g", config->latent ? "latent sum" : "output", config->sum_norm_epsilon);
     say_shared(config, sizes->shared_expert_fused);
     say("  weights         %s a layer%s", bytes_text(sizes->stored_bytes).text, split ? ", on a rank" : "");
 }

@@ -221,8 +221,12 @@ long_text routed_format_text(const moe_layer_config *config)
 
 void report_parts(const moe_plan *plan, json_object *object)
 {
-    static const char *const keys[] = {"experts", "shared_expert", "router", "latent_in", "latent_out"};
-    static const char *const names[] = {"routed experts", "shared expert", "router", "latent in", "latent out"};
+    static const char *const keys[] = {"experts",         "shared_expert", "router",
+                                       "latent_in",       "latent_out",    [MOE_PART_SUM_NORM] = "sum_norm",
+                                       "identity_experts"};
+    static const char *const names[] = {"routed experts", "shared expert", "router",
+                                        "latent in",      "latent out",    [MOE_PART_SUM_NORM] = "norm of the sum",
+                                        "identities"};
     bool fused = moe_plan_get_info(plan)->shared_expert_fused;
     put_flag(object, "shared_expert_fused", fused);
     json_object *list = put_list(object, "parts");

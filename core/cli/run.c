@@ -116,7 +116,11 @@ static moe_status add_ranks(session *self, moe_device *device, const model_layer
     size_t count = (size_t)tokens->tokens * tokens->hidden_size;
     float *share = ranks > 1 ? allocate(count, sizeof *share) : NULL;
     moe_status status = MOE_OK;
-    for (uint32_t rank = 0; rank < ranks && status == MOE_OK; rank++) {
+    batch summed = *tokens;
+    if (needs_sums(&layer->config, ranks))
+        summed.sums = allocate((size_t)tokens->tokens * tokens->sum_size, sizeof *summed.sums);
+    for (uint32_t turn = summed.sums ? 0 : ranks; turn < 2 * ranks && status == MOE_OK; turn++) {
+        const uint32_t rank = turn % ranks;
         char label[48] = "Loading";
         if (ranks > 1)
             snprintf(label, sizeof label, "Loading rank %u of %u", rank + 1, ranks);
@@ -126,12 +130,14 @@ static moe_status add_ranks(session *self, moe_device *device, const model_layer
         status = prepare_on(device, &config, forced_name(self), &layer->weights, &loading, &prepared, error);
         if (status == MOE_OK) {
             progress("Running", rank, ranks);
-            status = call_once(device, prepared, tokens, POISON_NAN, rank == 0 ? sum : share, error);
+            status = turn < ranks ? call_add_sums(device, prepared, &summed, error)
+                                  : call_once(device, prepared, &summed, POISON_NAN, rank == 0 ? sum : share, error);
         }
-        for (size_t i = 0; rank > 0 && i < count; i++)
+        for (size_t i = 0; turn > ranks && i < count; i++)
             sum[i] += share[i];
         moe_layer_free(prepared);
     }
+    free(summed.sums);
     free(share);
     return status;
 }

@@ -12,10 +12,11 @@
 #define LAYER_FLAGS                                                                                                    \
     (MOE_LAYER_BIAS | MOE_LAYER_WEIGHT_ON_INPUT | MOE_LAYER_QUANTIZE | MOE_LAYER_KEEP_SHARED_APART |                   \
      MOE_LAYER_BATCH_INVARIANT | MOE_LAYER_ALLOW_INT8_INPUTS | MOE_LAYER_QUANTIZE_INPUTS | MOE_LAYER_KEEP_INPUTS |     \
-     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES | MOE_LAYER_MUTABLE | MOE_LAYER_NORMALIZE_INPUT)
+     MOE_LAYER_NO_ROUTED_EXPERTS | MOE_LAYER_INPUT_CODES | MOE_LAYER_MUTABLE | MOE_LAYER_NORMALIZE_INPUT |             \
+     MOE_LAYER_NORMALIZE_SUM)
 #define ROUTER_FLAGS                                                                                                   \
     (MOE_ROUTER_NORMALIZE | MOE_ROUTER_LOGIT_BIAS | MOE_ROUTER_CHOICE_BIAS | MOE_ROUTER_INPUT_SCALES |                 \
-     MOE_ROUTER_EXPERT_SCALES)
+     MOE_ROUTER_EXPERT_SCALES | MOE_ROUTER_CHOOSE_BY_LOGIT)
 
 moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error)
 {
@@ -35,11 +36,38 @@ static moe_status settle_number(const char *owner, const char *field, float *val
                     may_be_negative ? "" : " and not negative");
 }
 
+/* Kernels multiply by its reciprocal, and a GPU may flush a subnormal to 0. */
+static moe_status settle_cap(const char *owner, const char *field, float *cap, moe_error *error)
+{
+    MOE_TRY(settle_number(owner, field, cap, 0, error));
+    if (*cap == 0 || isnormal(*cap))
+        return MOE_OK;
+    return moe_fail(error, MOE_ERROR_ARGUMENT, "%s.%s is %g; it must be 0, or a normal number", owner, field, *cap);
+}
+
+static moe_status settle_caps(moe_activation *activation, const char *name, moe_error *error)
+{
+    MOE_TRY(settle_cap(name, "gate_cap", &activation->gate_cap, error));
+    MOE_TRY(settle_cap(name, "up_cap", &activation->up_cap, error));
+    if (activation->function != MOE_SITU && (activation->gate_cap != 0 || activation->up_cap != 0))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "%s has a gate_cap of %g and an up_cap of %g, but only MOE_SITU has caps", name,
+                        activation->gate_cap, activation->up_cap);
+    if (activation->function == MOE_SITU &&
+        (!moe_is_gated(activation) || activation->limit != 0 || activation->up_offset != 0))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: MOE_SITU is gated, and has no limit or up_offset", name);
+    if (activation->flags & MOE_ACTIVATION_LIMIT_AFTER &&
+        (!moe_is_gated(activation) || activation->function != MOE_SILU || activation->limit == 0))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "%s: MOE_ACTIVATION_LIMIT_AFTER needs a gated MOE_SILU with a limit",
+                        name);
+    return MOE_OK;
+}
+
 static moe_status settle_activation(moe_activation *activation, const char *name, moe_error *error)
 {
-    const uint32_t reserved = activation->reserved[0] | activation->reserved[1] | activation->reserved[2];
-    MOE_TRY(moe_check_flags(name, activation->flags, MOE_ACTIVATION_UNGATED, reserved, error));
-    if ((uint32_t)activation->function > MOE_RELU2)
+    MOE_TRY(moe_check_flags(name, activation->flags, MOE_ACTIVATION_UNGATED | MOE_ACTIVATION_LIMIT_AFTER,
+                            activation->reserved[0], error));
+    if ((uint32_t)activation->function > MOE_SITU)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s.function %d is unknown", name, (int)activation->function);
     MOE_TRY(settle_number(name, "alpha", &activation->alpha, 0, error));
     MOE_TRY(settle_number(name, "limit", &activation->limit, 0, error));
@@ -52,7 +80,7 @@ static moe_status settle_activation(moe_activation *activation, const char *name
     if (activation->up_offset != 0 && !moe_is_gated(activation))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "%s.up_offset is %g, but only a gated activation has one", name,
                         activation->up_offset);
-    return MOE_OK;
+    return settle_caps(activation, name, error);
 }
 
 static moe_status settle_formats(moe_expert_format *formats, const moe_activation *activation, uint32_t hidden,
@@ -76,7 +104,7 @@ static moe_status settle_groups(moe_router *router, const moe_layer_config *laye
         router->top_groups = 1;
         router->group_top = 1;
     }
-    const uint32_t ids = moe_count_ids(layer);
+    const uint32_t ids = moe_count_ids(layer) + layer->num_identity_experts;
     if (ids % router->num_groups)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "router.num_groups is %u, which does not divide the %u experts",
                         router->num_groups, ids);
@@ -93,8 +121,8 @@ static moe_status check_image_tokens(const moe_router *router, moe_error *error)
 {
     const uint32_t count = router->num_image_tokens;
     MOE_TRY(moe_check_range("router.num_image_tokens", count, 0, MOE_MAX_VOCAB, error));
-    if (count && !(router->flags & MOE_ROUTER_CHOICE_BIAS))
-        return moe_fail(error, MOE_ERROR_ARGUMENT, "router: image tokens need MOE_ROUTER_CHOICE_BIAS");
+    if (count && !(router->flags & MOE_ROUTER_CHOICE_BIAS) && !router->vocab_size)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "router: image tokens need MOE_ROUTER_CHOICE_BIAS or a vocab_size");
     return moe_check_range("router.first_image_token", router->first_image_token, 0, count ? MOE_MAX_VOCAB - count : 0,
                            error);
 }
@@ -104,7 +132,7 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     moe_router *router = &settled->router;
     MOE_TRY(MOE_STRUCT_READ(moe_router, router, settled->layer.router, error));
     settled->layer.router = router;
-    MOE_TRY(moe_check_flags("router", router->flags, ROUTER_FLAGS, 0, error));
+    MOE_TRY(moe_check_flags("router", router->flags, ROUTER_FLAGS, router->reserved, error));
     if ((uint32_t)router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED, "router.scoring %d is unknown", (int)router->scoring);
     MOE_TRY(settle_number("router", "scaling", &router->scaling, 1, error));
@@ -112,6 +140,7 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     MOE_TRY(settle_number("router", "norm_min", &router->norm_min, 0, error));
     MOE_TRY(settle_number("router", "jitter", &router->jitter, 0, error));
     MOE_TRY(settle_number("router", "logit_scaling", &router->logit_scaling, 0, error));
+    MOE_TRY(settle_cap("router", "logit_cap", &router->logit_cap, error));
     MOE_TRY(moe_check_range("router.vocab_size", router->vocab_size, 0, MOE_MAX_VOCAB, error));
     MOE_TRY(check_image_tokens(router, error));
     if (router->scaling == 0)
@@ -127,6 +156,9 @@ static moe_status settle_router(moe_settled *settled, moe_error *error)
     if (router->scoring == MOE_SCORE_SPARSEMIXER && steers_choice)
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "router: MOE_SCORE_SPARSEMIXER chooses by logit alone, without groups or a choice bias");
+    if (router->flags & MOE_ROUTER_CHOOSE_BY_LOGIT && (router->num_groups > 1 || !steers_choice))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "router: MOE_ROUTER_CHOOSE_BY_LOGIT needs MOE_ROUTER_CHOICE_BIAS, and no groups");
     return moe_format_check(&router->format, settled->layer.hidden_size, "router.format", error);
 }
 
@@ -164,6 +196,11 @@ static moe_status settle_sizes(moe_layer_config *layer, moe_error *error)
     if (layer->num_ids && !(layer->flags & MOE_LAYER_MUTABLE))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "num_ids is %u, but only a layer with MOE_LAYER_MUTABLE has a map",
                         layer->num_ids);
+    MOE_TRY(moe_check_range("num_identity_experts", layer->num_identity_experts, 0,
+                            MOE_MAX_EXPERTS - layer->num_experts, error));
+    if (layer->num_identity_experts && (layer->num_ids || layer->latent))
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED, "num_identity_experts cannot go with %s",
+                        layer->latent ? "a latent width" : "num_ids");
     MOE_TRY(moe_check_range("top_k", layer->top_k, 1, MOE_MIN(moe_count_ids(layer), MOE_MAX_TOP_K), error));
     MOE_TRY(moe_check_range("tp_rank", layer->tp_rank, 0, layer->tp_size - 1, error));
     return moe_check_range("ep_rank", layer->ep_rank, 0, layer->ep_size - 1, error);
@@ -216,13 +253,21 @@ static moe_status check_input_codes(const moe_layer_config *layer, moe_error *er
     return MOE_OK;
 }
 
-static moe_status check_input_norm(const moe_layer_config *layer, moe_error *error)
+static moe_status check_epsilon(const char *field, float epsilon, const char *flag, int normalizes, moe_error *error)
 {
-    const float epsilon = layer->input_norm_epsilon;
+    if (normalizes ? isnormal(epsilon) && epsilon > 0 : epsilon == 0)
+        return MOE_OK;
+    return moe_fail(error, MOE_ERROR_ARGUMENT, "%s is %g; it must be %s %s", field, epsilon,
+                    normalizes ? "positive and finite with" : "0 without", flag);
+}
+
+static moe_status check_norms(const moe_layer_config *layer, moe_error *error)
+{
     const int normalizes = (layer->flags & MOE_LAYER_NORMALIZE_INPUT) != 0;
-    if (normalizes ? !(isnormal(epsilon) && epsilon > 0) : epsilon != 0)
-        return moe_fail(error, MOE_ERROR_ARGUMENT, "input_norm_epsilon is %g; it must be %s MOE_LAYER_NORMALIZE_INPUT",
-                        epsilon, normalizes ? "positive and finite with" : "0 without");
+    MOE_TRY(
+        check_epsilon("input_norm_epsilon", layer->input_norm_epsilon, "MOE_LAYER_NORMALIZE_INPUT", normalizes, error));
+    MOE_TRY(check_epsilon("sum_norm_epsilon", layer->sum_norm_epsilon, "MOE_LAYER_NORMALIZE_SUM",
+                          (layer->flags & MOE_LAYER_NORMALIZE_SUM) != 0, error));
     if (normalizes && layer->flags & MOE_LAYER_INPUT_CODES)
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "flags: with MOE_LAYER_NORMALIZE_INPUT the experts do not read the input, so "
@@ -259,7 +304,7 @@ moe_status moe_settle(moe_settled *settled, const moe_layer_config *config, moe_
         MOE_TRY(settle_router(settled, error));
     if (layer->shared)
         MOE_TRY(settle_shared(settled, error));
-    MOE_TRY(check_input_norm(layer, error));
+    MOE_TRY(check_norms(layer, error));
     return layer->latent ? settle_latent(settled, error) : MOE_OK;
 }
 

@@ -23,10 +23,16 @@ moe_status moe_settle_calls(moe_layer_config *layer, moe_error *error);
 
 moe_status moe_check_range(const char *field, uint32_t value, uint32_t least, uint32_t most, moe_error *error);
 
-/* What routing chooses among. */
+/* What routing chooses among, apart from identity experts. */
 static inline uint32_t moe_count_ids(const moe_layer_config *layer)
 {
     return layer->num_ids ? layer->num_ids : layer->num_experts;
+}
+
+/* Of what the routed experts read and write. */
+static inline uint32_t moe_routed_size(const moe_layer_config *layer)
+{
+    return layer->latent ? layer->latent->size : layer->hidden_size;
 }
 
 static inline int moe_is_gated(const moe_activation *activation)

@@ -26,7 +26,7 @@ static int same_formats(const moe_expert_format *a, const moe_expert_format *b)
 static int same_activation(const moe_activation *a, const moe_activation *b)
 {
     return a->function == b->function && a->flags == b->flags && a->alpha == b->alpha && a->limit == b->limit &&
-           a->up_offset == b->up_offset;
+           a->up_offset == b->up_offset && a->gate_cap == b->gate_cap && a->up_cap == b->up_cap;
 }
 
 static const moe_expert_format *format_of(const moe_layer_config *layer, uint32_t expert)
@@ -71,7 +71,7 @@ static moe_op *add_bank(const cutter *c, moe_part_kind part, const moe_expert_fo
 {
     const moe_layer_config *layer = c->layer;
     const int routed = part == MOE_PART_EXPERTS;
-    const uint32_t hidden = routed && layer->latent ? layer->latent->size : layer->hidden_size;
+    const uint32_t hidden = routed ? moe_routed_size(layer) : layer->hidden_size;
     const moe_activation *activation = routed ? &layer->activation : &layer->shared->activation;
     /* With a latent width, the shared expert comes after the output projection; so it always adds. */
     const int accumulates = c->ops->count > 0;
@@ -95,6 +95,8 @@ static moe_op *add_bank(const cutter *c, moe_part_kind part, const moe_expert_fo
         op->config.needs |= MOE_NEEDS_COLUMN_ORDER;
     if (activation->alpha != 1 || activation->limit != 0 || activation->up_offset != 0)
         op->config.needs |= MOE_NEEDS_CLAMPS;
+    if (activation->flags & MOE_ACTIVATION_LIMIT_AFTER)
+        op->config.needs |= MOE_NEEDS_LIMIT_AFTER;
     return op;
 }
 
@@ -203,7 +205,8 @@ static uint64_t needs_of(const moe_router *router)
     const int scales = router->flags & MOE_ROUTER_EXPERT_SCALES || router->logit_scaling != 1;
     return (router->scoring == MOE_SCORE_SQRT_SOFTPLUS ? MOE_NEEDS_SQRT_SOFTPLUS : 0) |
            (router->vocab_size ? MOE_NEEDS_TOKEN_TABLE : 0) | (scales ? MOE_NEEDS_ROUTER_SCALING : 0) |
-           (router->num_image_tokens ? MOE_NEEDS_IMAGE_BIAS : 0);
+           (router->num_image_tokens ? MOE_NEEDS_IMAGE_BIAS : 0) | (router->logit_cap != 0 ? MOE_NEEDS_LOGIT_CAP : 0) |
+           (router->flags & MOE_ROUTER_CHOOSE_BY_LOGIT ? MOE_NEEDS_CHOICE_BY_LOGIT : 0);
 }
 
 static void add_router(const cutter *c)
@@ -214,9 +217,9 @@ static void add_router(const cutter *c)
     if (!layer->router && !shared_gate && !normalizes)
         return;
     moe_op *op = add_op(c, MOE_PART_ROUTER, MOE_OP_ROUTE);
-    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size, .num_experts = moe_count_ids(layer),
-                         .top_k = layer->top_k, .shared_gate = (uint32_t)shared_gate,
-                         .input_norm_epsilon = layer->input_norm_epsilon);
+    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size,
+                         .num_experts = moe_count_ids(layer) + layer->num_identity_experts, .top_k = layer->top_k,
+                         .shared_gate = (uint32_t)shared_gate, .input_norm_epsilon = layer->input_norm_epsilon);
     if (normalizes)
         op->config.needs |= MOE_NEEDS_INPUT_NORM;
     if (!layer->router)
@@ -229,6 +232,32 @@ static void add_router(const cutter *c)
     op->config.needs |= needs_of(layer->router);
 }
 
+static int is_first_rank(const moe_layer_config *layer)
+{
+    return layer->tp_rank == 0 && layer->ep_rank == 0;
+}
+
+/* To a plugin it is a route op that only normalizes. Every rank is given the same total, so all but the first get a
+ * weight of zeros, and their outputs still add up. */
+static void add_sum_norm(const cutter *c)
+{
+    moe_op *op = add_op(c, MOE_PART_SUM_NORM, MOE_OP_ROUTE);
+    op->route = MOE_INIT(moe_route_config, .hidden_size = moe_routed_size(c->layer), .num_experts = 1, .top_k = 1,
+                         .input_norm_epsilon = c->layer->sum_norm_epsilon);
+    op->config.needs |= MOE_NEEDS_INPUT_NORM;
+    op->adds_bias = is_first_rank(c->layer);
+}
+
+static void add_identity_experts(const cutter *c)
+{
+    const moe_layer_config *layer = c->layer;
+    moe_op *op = add_op(c, MOE_PART_IDENTITY_EXPERTS, MOE_OP_ROUTE);
+    op->route = MOE_INIT(moe_route_config, .hidden_size = layer->hidden_size,
+                         .num_experts = layer->num_experts + layer->num_identity_experts, .top_k = layer->top_k,
+                         .num_identity_experts = layer->num_identity_experts);
+    op->config.needs |= MOE_NEEDS_IDENTITY_EXPERTS | MOE_NEEDS_ACCUMULATE;
+}
+
 static void add_projection(const cutter *c, moe_part_kind part)
 {
     const moe_layer_config *layer = c->layer;
@@ -237,13 +266,13 @@ static void add_projection(const cutter *c, moe_part_kind part)
     moe_op *op = add_op(c, part, MOE_OP_LINEAR);
     moe_op_set_matrix(op, in ? &latent->in : &latent->out, in ? latent->size : layer->hidden_size,
                       in ? layer->hidden_size : latent->size, (latent->flags & MOE_LATENT_BIAS) != 0);
-    op->adds_bias = in || (layer->tp_rank == 0 && layer->ep_rank == 0);
+    op->adds_bias = in || is_first_rank(layer);
 }
 
 moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe_device_info *device, moe_error *error)
 {
-    /* Beside the banks: the shared expert, the router and two projections. */
-    *ops = (moe_ops){.list = calloc(layer->num_formats + 4, sizeof(moe_op)), .fused = fuses(layer)};
+    /* Beside the banks: the shared expert, the router, the norm, and two projections or the identity experts. */
+    *ops = (moe_ops){.list = calloc(layer->num_formats + 5, sizeof(moe_op)), .fused = fuses(layer)};
     if (!ops->list)
         return moe_out_of_memory(error, "the parts of a layer");
     cutter c = {ops, layer, device, moe_split_evenly(layer->num_experts, layer->ep_rank, layer->ep_size), {0, 0}};
@@ -263,6 +292,10 @@ moe_status moe_ops_create(moe_ops *ops, const moe_layer_config *layer, const moe
         add_projection(&c, MOE_PART_LATENT_IN);
         add_projection(&c, MOE_PART_LATENT_OUT);
     }
+    if (layer->flags & MOE_LAYER_NORMALIZE_SUM)
+        add_sum_norm(&c);
+    if (layer->num_identity_experts && is_first_rank(layer))
+        add_identity_experts(&c);
     for (uint32_t i = 0; i < ops->count; i++)
         moe_op_finish(&ops->list[i], layer);
     return MOE_OK;

@@ -6,19 +6,21 @@
 
 #include <stdlib.h>
 
-static int turn_of(const moe_step *s)
+/* Without a latent width, the norm of the sum comes last. */
+static int turn_of(const moe_layer *layer, const moe_step *s)
 {
     static const int turns[] = {
-        [MOE_PART_ROUTER] = 0, [MOE_PART_LATENT_IN] = 1, [MOE_PART_EXPERTS] = 2,      [MOE_PART_LATENT_OUT] = 3,
-        [MOE_PART_SHARED] = 4, [MOE_PART_LINEAR] = 0,    [MOE_PART_SILU_QUANTIZE] = 0};
-    return turns[s->op->part.kind];
+        [MOE_PART_ROUTER] = 0,     [MOE_PART_LATENT_IN] = 1, [MOE_PART_EXPERTS] = 2,         [MOE_PART_SUM_NORM] = 3,
+        [MOE_PART_LATENT_OUT] = 4, [MOE_PART_SHARED] = 5,    [MOE_PART_IDENTITY_EXPERTS] = 6};
+    const moe_part_kind kind = s->op->part.kind;
+    return kind == MOE_PART_SUM_NORM && !layer->plan->config.layer.latent ? INT32_MAX : turns[kind];
 }
 
 /* Banks keep their order, since only the first overwrites the output. */
 static void add_step(moe_layer *layer, moe_step added)
 {
     uint32_t place = layer->num_steps++;
-    for (; place && turn_of(&layer->steps[place - 1]) > turn_of(&added); place--)
+    for (; place && turn_of(layer, &layer->steps[place - 1]) > turn_of(layer, &added); place--)
         layer->steps[place] = layer->steps[place - 1];
     layer->steps[place] = added;
 }
@@ -89,6 +91,7 @@ static int copies_input(const moe_plan *plan)
             readers++;
             careless |= config->latent || !(moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_IN_PLACE);
         }
+        readers += op->part.kind == MOE_PART_IDENTITY_EXPERTS;
     }
     return !(config->flags & MOE_LAYER_NORMALIZE_INPUT) && (readers > 1 || careless);
 }

@@ -78,7 +78,9 @@ const char *moe_op_name(const moe_op *op)
                                         [MOE_PART_LATENT_IN] = "the latent input projection",
                                         [MOE_PART_LATENT_OUT] = "the latent output projection",
                                         [MOE_PART_LINEAR] = "the linear op",
-                                        [MOE_PART_SILU_QUANTIZE] = "SiLU-mul-quantize"};
+                                        [MOE_PART_SILU_QUANTIZE] = "SiLU-mul-quantize",
+                                        [MOE_PART_SUM_NORM] = "the norm of the sum",
+                                        [MOE_PART_IDENTITY_EXPERTS] = "the identity experts"};
     return names[op->part.kind];
 }
 
@@ -152,9 +154,10 @@ static moe_need route_need(const moe_op *op, moe_role role)
 {
     const moe_route_config *route = &op->route;
     const uint32_t flags = op->router.flags;
+    const moe_role norm = op->part.kind == MOE_PART_SUM_NORM ? MOE_ROLE_SUM_NORM : MOE_ROLE_INPUT_NORM;
     if ((role == MOE_ROLE_SHARED_WEIGHT && route->shared_gate) ||
         (role == MOE_ROLE_ROUTER_SCALES && flags & MOE_ROUTER_INPUT_SCALES) ||
-        (role == MOE_ROLE_INPUT_NORM && op->config.needs & MOE_NEEDS_INPUT_NORM))
+        (role == norm && op->config.needs & MOE_NEEDS_INPUT_NORM))
         return whole(op, 1, route->hidden_size, NULL, 0);
     if (role == MOE_ROLE_ROUTER && route->router)
         return whole(op, route->num_experts, route->hidden_size, &op->stored.up, (flags & MOE_ROUTER_LOGIT_BIAS) != 0);

@@ -25,7 +25,7 @@ typedef struct moe_op {
      */
     int32_t *expert_map;
     moe_slice *pieces; /* [num_shared]: parts of the shared width */
-    int adds_bias;     /* whether this rank adds the biases that ranks must not repeat */
+    int adds_bias;     /* whether this rank adds what ranks must not repeat: biases, and the normalized sum */
     int may_quantize;
     int bound; /* only a forced backend may run it, if there is one */
 

@@ -15,9 +15,9 @@ typedef struct workspace_layout {
     uint64_t ids;
     uint64_t weights;
     uint64_t shared_weights;
-    uint64_t latent_input;
-    uint64_t latent_output;
-    uint64_t input_copy; /* or the normalized input */
+    uint64_t latent_input; /* and later the normalized latent sum */
+    uint64_t sums;         /* of the experts, where they do not go straight to the output */
+    uint64_t input_copy;   /* or the normalized input */
     uint64_t end;
 } workspace_layout;
 
@@ -26,12 +26,18 @@ static uint64_t after(uint64_t offset, uint64_t bytes)
     return offset + moe_round_up(bytes, MOE_MEMORY_ALIGNMENT);
 }
 
+static uint64_t sums_bytes(const moe_layer_config *config, uint32_t num_tokens)
+{
+    return num_tokens * moe_row_bytes(config->dtype, moe_routed_size(config));
+}
+
 static workspace_layout lay_out(const moe_layer *layer, uint32_t num_tokens)
 {
     const moe_layer_config *config = &layer->plan->config.layer;
     const uint64_t tokens = num_tokens;
     const uint64_t pairs = config->router ? tokens * config->top_k : 0;
-    const uint64_t latent = config->latent ? moe_row_bytes(config->dtype, tokens * config->latent->size) : 0;
+    const uint64_t latent = config->latent ? sums_bytes(config, num_tokens) : 0;
+    const uint64_t sums = config->flags & MOE_LAYER_NORMALIZE_SUM ? sums_bytes(config, num_tokens) : latent;
     uint64_t for_ops = 0;
     for (uint32_t i = 0; i < layer->num_steps; i++) {
         const moe_op *op = layer->steps[i].op;
@@ -42,8 +48,8 @@ static workspace_layout lay_out(const moe_layer *layer, uint32_t num_tokens)
     layout.weights = after(layout.ids, pairs * sizeof(int32_t));
     layout.shared_weights = after(layout.weights, pairs * sizeof(float));
     layout.latent_input = after(layout.shared_weights, layer->steps[0].op->route.shared_gate * tokens * sizeof(float));
-    layout.latent_output = after(layout.latent_input, latent);
-    layout.input_copy = after(layout.latent_output, latent);
+    layout.sums = after(layout.latent_input, latent);
+    layout.input_copy = after(layout.sums, sums);
     const int keeps_input = layer->copies_input || config->flags & MOE_LAYER_NORMALIZE_INPUT;
     layout.end = after(layout.input_copy, keeps_input ? moe_row_bytes(config->dtype, tokens * config->hidden_size) : 0);
     return layout;
@@ -73,7 +79,7 @@ static moe_status check_routing(const moe_layer_config *config, const moe_run_ar
 {
     if (!config->num_experts && (args->expert_ids || args->expert_weights || args->logits))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_run_args has routing, but this op has no experts");
-    if (!config->num_experts)
+    if (!config->num_experts || args->sums)
         return MOE_OK;
     if (args->expert_ids) {
         MOE_TRY(check_array("expert_ids", args->expert_ids, sizeof(int32_t), error));
@@ -153,7 +159,7 @@ static moe_status check_codes(const moe_plan *plan, const moe_run_args *args, ui
 static int reads_input(const moe_plan *plan, const moe_run_args *args)
 {
     const moe_shared_expert *shared = plan->config.layer.shared;
-    return !args->input_codes || (!args->expert_ids && !args->logits) ||
+    return !args->input_codes || (!args->expert_ids && !args->logits) || plan->config.layer.num_identity_experts ||
            (shared && (shared->flags & MOE_SHARED_GATED || !plan->ops.fused));
 }
 
@@ -184,12 +190,29 @@ static moe_status check_buffers(const moe_plan *plan, const moe_run_args *args, 
     return MOE_OK;
 }
 
+static moe_status check_sums(const moe_layer *layer, const moe_run_args *args, const void *sums, uint64_t needed,
+                             moe_error *error)
+{
+    const moe_layer_config *config = &layer->plan->config.layer;
+    if (!(config->flags & MOE_LAYER_NORMALIZE_SUM))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "only a layer with MOE_LAYER_NORMALIZE_SUM gives or takes sums");
+    MOE_TRY(check_array("sums", sums, ARRAY_ALIGNMENT, error));
+    const uint64_t bytes = sums_bytes(config, args->num_tokens),
+                   rows = args->num_tokens * output_row_bytes(layer->plan);
+    if ((args->input && overlap(sums, bytes, args->input, rows)) ||
+        (args->output && overlap(sums, bytes, args->output, rows)) || overlap(sums, bytes, args->workspace, needed))
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "the sums overlap the input, the output or the workspace");
+    return MOE_OK;
+}
+
 /* Wires a step to the host's arrays and the workspace. Returns 0 if it has nothing to do in this run. */
 static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *run, const workspace_layout *layout,
-                moe_op_args *args)
+                void *sums, moe_op_args *args)
 {
     char *workspace = run->workspace;
-    const int routes = !run->expert_ids;
+    const int routes = !run->expert_ids && !run->sums;
+    const int takes_pairs = op->experts.top_k || op->route.num_identity_experts;
+    const int normalizes_sum = (layer->plan->config.layer.flags & MOE_LAYER_NORMALIZE_SUM) != 0;
     const int gated = layer->steps[0].op->route.shared_gate != 0;
     const int latent = layer->plan->config.layer.latent != NULL;
     void *normalized =
@@ -199,10 +222,10 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
 
     if (gated && (op->part.kind == MOE_PART_ROUTER || op->experts.num_shared))
         args->shared_weights = (float *)(workspace + layout->shared_weights);
-    if (routes && (op->part.kind == MOE_PART_ROUTER || op->experts.top_k)) {
+    if (routes && (op->part.kind == MOE_PART_ROUTER || takes_pairs)) {
         args->expert_ids = (int32_t *)(workspace + layout->ids);
         args->expert_weights = (float *)(workspace + layout->weights);
-    } else if (op->experts.top_k) {
+    } else if (takes_pairs) {
         args->expert_ids = (int32_t *)run->expert_ids;
         args->expert_weights = (float *)run->expert_weights;
     }
@@ -215,13 +238,18 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     }
     if (normalized)
         args->input = normalized;
-    if (op->part.kind == MOE_PART_LATENT_IN) {
+    if (normalizes_sum && !latent)
+        args->output = sums;
+    if (op->part.kind == MOE_PART_SUM_NORM) {
+        args->input = run->sums ? run->sums : sums;
+        args->output = latent ? workspace + layout->latent_input : run->output;
+    } else if (op->part.kind == MOE_PART_LATENT_IN) {
         args->output = workspace + layout->latent_input;
     } else if (op->part.kind == MOE_PART_LATENT_OUT) {
-        args->input = workspace + layout->latent_output;
+        args->input = normalizes_sum ? workspace + layout->latent_input : sums;
     } else if (op->part.kind == MOE_PART_EXPERTS && latent) {
         args->input = workspace + layout->latent_input;
-        args->output = workspace + layout->latent_output;
+        args->output = sums;
     } else if (op->part.kind == MOE_PART_EXPERTS && run->input_codes) {
         args->input = NULL;
         args->input_codes = run->input_codes;
@@ -262,6 +290,40 @@ static moe_status copy_input(const moe_layer *layer, moe_run_args *run, const wo
     return moe_device_copy(layer->plan->device, copy, run->output, bytes, run->stream, error ? error : &spare);
 }
 
+static moe_status run_steps(const moe_layer *layer, uint32_t first, uint32_t end, const moe_run_args *run,
+                            const workspace_layout *layout, void *sums, moe_error *error)
+{
+    for (const moe_step *next = layer->steps + first; next < layer->steps + end; next++) {
+        moe_op_args op_args;
+        if (wire(layer, next->op, run, layout, sums, &op_args))
+            MOE_TRY(run_step(next, &op_args, error));
+    }
+    return MOE_OK;
+}
+
+static uint32_t sum_norm_step(const moe_layer *layer)
+{
+    uint32_t step = 0;
+    while (layer->steps[step].op->part.kind != MOE_PART_SUM_NORM)
+        step++;
+    return step;
+}
+
+/* A shared expert that follows the norm may need the router's step again, for its gate or its normalized input. */
+static moe_status run_from_sums(const moe_layer *layer, const moe_run_args *run, const workspace_layout *layout,
+                                moe_error *error)
+{
+    const moe_layer_config *config = &layer->plan->config.layer;
+    if (config->latent && config->shared && layer->steps[0].op->part.kind == MOE_PART_ROUTER)
+        MOE_TRY(run_steps(layer, 0, 1, run, layout, NULL, error));
+    return run_steps(layer, sum_norm_step(layer), layer->num_steps, run, layout, NULL, error);
+}
+
+static int is_split(const moe_layer_config *config)
+{
+    return config->tp_size > 1 || config->ep_size > 1 || config->flags & MOE_LAYER_NO_ROUTED_EXPERTS;
+}
+
 moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_error *error)
 {
     moe_run_args run;
@@ -273,16 +335,34 @@ moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_e
     workspace_layout layout = {0};
     MOE_TRY(check_run(layer, &run, &layout, error));
     MOE_TRY(check_array("output", run.output, ARRAY_ALIGNMENT, error));
+    if (run.sums)
+        MOE_TRY(check_sums(layer, &run, run.sums, layout.end, error));
+    else if (layer->plan->config.layer.flags & MOE_LAYER_NORMALIZE_SUM && is_split(&layer->plan->config.layer))
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "moe_run_args.sums is NULL, but this layer is split over ranks and normalizes their sum: add "
+                        "up what moe_layer_sum gives on each");
     if (run.input == run.output && layer->copies_input)
         MOE_TRY(copy_input(layer, &run, &layout, error));
+    if (run.sums)
+        return run_from_sums(layer, &run, &layout, error);
+    void *sums = layout.input_copy > layout.sums ? (char *)run.workspace + layout.sums : NULL;
+    return run_steps(layer, 0, layer->num_steps, &run, &layout, sums, error);
+}
 
-    for (uint32_t i = 0; i < layer->num_steps; i++) {
-        const moe_step *next = &layer->steps[i];
-        moe_op_args op_args;
-        if (wire(layer, next->op, &run, &layout, &op_args))
-            MOE_TRY(run_step(next, &op_args, error));
-    }
-    return MOE_OK;
+moe_status moe_layer_sum(const moe_layer *layer, const moe_run_args *args, void *sums, moe_error *error)
+{
+    moe_run_args run;
+    if (!layer)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_layer_sum: the layer is NULL");
+    MOE_TRY(MOE_STRUCT_READ(moe_run_args, &run, args, error));
+    if (!run.num_tokens)
+        return MOE_OK;
+    if (run.output || run.sums)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_layer_sum: moe_run_args.output and sums must be NULL");
+    workspace_layout layout = {0};
+    MOE_TRY(check_run(layer, &run, &layout, error));
+    MOE_TRY(check_sums(layer, &run, sums, layout.end, error));
+    return run_steps(layer, 0, sum_norm_step(layer), &run, &layout, sums, error);
 }
 
 moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int32_t *expert_ids, float *expert_weights,
@@ -295,8 +375,9 @@ moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int
     MOE_TRY(MOE_STRUCT_READ(moe_run_args, &run, args, error));
     if (!run.num_tokens)
         return MOE_OK;
-    if (run.output || run.expert_ids)
-        return moe_fail(error, MOE_ERROR_ARGUMENT, "moe_layer_route: moe_run_args.output and expert_ids must be NULL");
+    if (run.output || run.expert_ids || run.sums)
+        return moe_fail(error, MOE_ERROR_ARGUMENT,
+                        "moe_layer_route: moe_run_args.output and expert_ids must be NULL, as must sums");
     if (!expert_ids || !expert_weights || ((uintptr_t)expert_ids | (uintptr_t)expert_weights) % sizeof(float))
         return moe_fail(error, MOE_ERROR_ARGUMENT,
                         "moe_layer_route: the ids and weights must be set and aligned to 4 bytes");
@@ -305,7 +386,7 @@ moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int
 
     const moe_step *router = &layer->steps[0];
     moe_op_args op_args;
-    wire(layer, router->op, &run, &layout, &op_args);
+    wire(layer, router->op, &run, &layout, NULL, &op_args);
     op_args.output = NULL;
     op_args.expert_ids = expert_ids;
     op_args.expert_weights = expert_weights;

@@ -46,7 +46,8 @@ static const char *name_matrix(const moe_fetched *matrix, char *text, size_t siz
                                                      "the router's expert scales",
                                                      "the input norm's weight",
                                                      "the router's bias for image tokens",
-                                                     "the router's token table"};
+                                                     "the router's token table",
+                                                     "the weight of the sum's norm"};
     if (matrix->role > MOE_ROLE_DOWN)
         return names[matrix->role];
     (void)snprintf(text, size, "the %s projection of expert %u", names[matrix->role], matrix->expert);
@@ -274,6 +275,8 @@ static const moe_fetched *single_matrix(const moe_source *source, moe_role role)
     const moe_op *op = source->op;
     if (op->config.kind == MOE_OP_LINEAR && role == MOE_ROLE_UP)
         return matrix_at(source, moe_op_linear_role(op), 0);
+    if (op->part.kind == MOE_PART_SUM_NORM)
+        return role == MOE_ROLE_INPUT_NORM ? matrix_at(source, MOE_ROLE_SUM_NORM, 0) : NULL;
     if (op->config.kind != MOE_OP_ROUTE || (uint32_t)role >= MOE_NUM_ROLES || !moe_op_need(op, role).expected.rows)
         return NULL;
     return matrix_at(source, role, 0);
@@ -301,6 +304,8 @@ moe_status moe_source_window(const moe_source *source, moe_role role, uint32_t e
                         (int)role, expert, moe_op_name(op));
     *window = moe_window_whole(&matrix->stored);
     window->adds_bias = op->adds_bias;
+    if (op->part.kind == MOE_PART_SUM_NORM && !op->adds_bias) /* nothing but padding, which is zeros */
+        *window = (moe_window){.format = window->format, .rows = window->rows, .cols = window->cols};
     return MOE_OK;
 }
 

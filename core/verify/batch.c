@@ -3,10 +3,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* With image tokens, it ends one past them. */
+/* With image tokens and no table, it ends one past them. */
 static uint32_t vocabulary_of(const moe_router *router)
 {
-    return router->num_image_tokens ? router->first_image_token + router->num_image_tokens + 1 : router->vocab_size;
+    const uint32_t past_images = router->first_image_token + router->num_image_tokens + 1;
+    return router->num_image_tokens && !router->vocab_size ? past_images : router->vocab_size;
 }
 
 batch batch_for(const moe_layer_config *config, uint32_t tokens)
@@ -14,8 +15,10 @@ batch batch_for(const moe_layer_config *config, uint32_t tokens)
     batch result = {.tokens = tokens,
                     .hidden_size = config->hidden_size,
                     .top_k = config->top_k,
-                    .num_experts = config->num_ids ? config->num_ids : config->num_experts,
+                    .num_experts =
+                        config->num_ids ? config->num_ids : config->num_experts + config->num_identity_experts,
                     .vocab_size = config->router ? vocabulary_of(config->router) : 0,
+                    .sum_size = config->latent ? config->latent->size : config->hidden_size,
                     .dtype = config->dtype};
     if (config->flags & MOE_LAYER_INPUT_CODES) {
         const moe_format *format = &config->formats->up;
@@ -149,6 +152,8 @@ batch batch_window(const batch *whole, uint32_t first, uint32_t count)
         window.logits += (size_t)first * whole->num_experts;
     if (window.token_ids)
         window.token_ids += first;
+    if (window.sums)
+        window.sums += (size_t)first * whole->sum_size;
     return window;
 }
 

@@ -29,7 +29,7 @@ typedef struct batch {
     uint32_t tokens;
     uint32_t hidden_size;
     uint32_t top_k;
-    uint32_t num_experts; /* or ids, where the config has num_ids */
+    uint32_t num_experts; /* or ids, where the config has num_ids or identity experts */
     uint32_t vocab_size;  /* within which token ids are drawn; 0 if the layer reads none */
     moe_dtype dtype;
     float *input; /* values that `dtype` holds exactly */
@@ -37,6 +37,8 @@ typedef struct batch {
     float *weights;
     float *logits;
     int32_t *token_ids; /* drawn with the routing */
+    uint32_t sum_size;  /* of the rows that moe_layer_sum writes */
+    float *sums;        /* the ranks' total of those, from which a call starts; see call_add_sums */
     bool in_place;      /* a call puts the input where the output goes */
     /* If either is set, a call quantizes the input as a host would, and is loaded whole. */
     moe_block_kind codes;

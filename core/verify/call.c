@@ -25,6 +25,11 @@ static size_t output_row_bytes(const call *self)
     return self->fused ? self->fused->width : (size_t)self->output_size * moe_dtype_bits(self->dtype) / 8;
 }
 
+static size_t sum_bytes(const batch *tokens)
+{
+    return (size_t)tokens->tokens * tokens->sum_size * moe_dtype_bits(tokens->dtype) / 8;
+}
+
 moe_status fill_memory(moe_device *device, char *memory, uint8_t byte, uint64_t bytes, moe_error *error)
 {
     size_t chunk_bytes = MOE_MIN(bytes, CHUNK_BYTES);
@@ -176,11 +181,14 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
         MOE_TRY(array_new(device, count * tokens->num_experts * sizeof(float), false, &self->logits, error));
     if (tokens->token_ids)
         MOE_TRY(array_new(device, count * sizeof(int32_t), false, &self->token_ids, error));
-    self->args = MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
-                          .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
-                          .logits = (const float *)self->logits, .stream = moe_device_stream(device),
-                          .workspace = self->workspace, .workspace_bytes = workspace_bytes,
-                          .output_scales = self->scales, .token_ids = (const int32_t *)self->token_ids);
+    if (tokens->sums)
+        MOE_TRY(array_new(device, sum_bytes(tokens), true, &self->sums, error));
+    self->args =
+        MOE_INIT(moe_run_args, .num_tokens = tokens->tokens, .input = self->input, .output = self->output,
+                 .expert_ids = (const int32_t *)self->ids, .expert_weights = (const float *)self->weights,
+                 .logits = (const float *)self->logits, .stream = moe_device_stream(device),
+                 .workspace = self->workspace, .workspace_bytes = workspace_bytes, .output_scales = self->scales,
+                 .token_ids = (const int32_t *)self->token_ids, .sums = self->sums);
     if (tokens->in_place)
         self->args.input = self->output;
     if (has_codes(tokens))
@@ -190,8 +198,9 @@ moe_status call_open(call *self, moe_device *device, const moe_layer *layer, con
 
 void call_close(call *self)
 {
-    char *arrays[] = {self->input,     self->output, self->ids,         self->weights,      self->logits,
-                      self->workspace, self->scales, self->input_codes, self->input_scales, self->token_ids};
+    char *arrays[] = {self->input,        self->output,    self->ids,    self->weights,
+                      self->logits,       self->workspace, self->scales, self->input_codes,
+                      self->input_scales, self->token_ids, self->sums};
     for (size_t i = 0; i < MOE_COUNT_OF(arrays); i++) {
         if (arrays[i])
             moe_device_free(self->device, arrays[i] - GUARD_BYTES);
@@ -207,6 +216,17 @@ static moe_status load_rows(call *self, char *array, const void *rows, size_t fi
     return moe_device_upload(self->device, array + first * bytes_each, rows, count * bytes_each, error);
 }
 
+static moe_status load_sums(call *self, uint32_t first, const batch *tokens, moe_error *error)
+{
+    void *rows = allocate(sum_bytes(tokens), 1);
+    moe_status status =
+        moe_convert(self->dtype, rows, MOE_F32, tokens->sums, (uint64_t)tokens->tokens * tokens->sum_size, error);
+    if (status == MOE_OK)
+        status = load_rows(self, self->sums, rows, first, tokens->tokens, sum_bytes(tokens) / tokens->tokens, error);
+    free(rows);
+    return status;
+}
+
 moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error *error)
 {
     size_t count = tokens->tokens;
@@ -214,6 +234,8 @@ moe_status call_load(call *self, uint32_t first, const batch *tokens, moe_error 
     MOE_TRY(load_rows(self, self->weights, tokens->weights, first, count, tokens->top_k * sizeof(float), error));
     MOE_TRY(load_rows(self, self->logits, tokens->logits, first, count, tokens->num_experts * sizeof(float), error));
     MOE_TRY(load_rows(self, self->token_ids, tokens->token_ids, first, count, sizeof(int32_t), error));
+    if (tokens->sums && count)
+        MOE_TRY(load_sums(self, first, tokens, error));
     if (!tokens->input)
         return MOE_OK;
     if (has_codes(tokens))
@@ -309,6 +331,37 @@ moe_status call_once(moe_device *device, const moe_layer *layer, const batch *to
     if (status == MOE_OK)
         status = call_read(&self, 0, tokens->tokens, output, error);
     call_close(&self);
+    return status;
+}
+
+bool needs_sums(const moe_layer_config *config, uint32_t ranks)
+{
+    return config->flags & MOE_LAYER_NORMALIZE_SUM && ranks > 1;
+}
+
+static moe_status sum_once(call *self, const batch *tokens, void *rows, moe_error *error)
+{
+    self->args.output = NULL;
+    self->args.sums = NULL;
+    MOE_TRY(call_poison(self, POISON_NAN, error));
+    MOE_TRY(fill_memory(self->device, self->sums, POISON_NAN, sum_bytes(tokens), error));
+    MOE_TRY(moe_layer_sum(self->layer, &self->args, self->sums, error));
+    MOE_TRY(call_read(self, 0, 0, NULL, error));
+    MOE_TRY(check_guards(self->device, "sums", self->sums, sum_bytes(tokens), error));
+    return moe_device_download(self->device, rows, self->sums, sum_bytes(tokens), error);
+}
+
+moe_status call_add_sums(moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error)
+{
+    call self;
+    void *rows = allocate(sum_bytes(tokens), 1);
+    moe_status status = call_open(&self, device, layer, tokens, error);
+    if (status == MOE_OK)
+        status = sum_once(&self, tokens, rows, error);
+    for (size_t i = 0; status == MOE_OK && i < (size_t)tokens->tokens * tokens->sum_size; i++)
+        tokens->sums[i] += moe_load_float(tokens->dtype, rows, i);
+    call_close(&self);
+    free(rows);
     return status;
 }
 

@@ -18,7 +18,7 @@ typedef struct call {
     uint32_t output_size;
     const moe_silu_quantize_config *fused;
     /* The addresses in `args`, but writable. */
-    char *input, *output, *ids, *weights, *logits, *workspace, *scales, *input_codes, *input_scales, *token_ids;
+    char *input, *output, *ids, *weights, *logits, *workspace, *scales, *input_codes, *input_scales, *token_ids, *sums;
 } call;
 
 /* Sets every byte of some device memory. */
@@ -43,6 +43,11 @@ moe_status call_read(call *self, uint32_t first, uint32_t count, float *output, 
 /* All of the above, once. */
 moe_status call_once(moe_device *device, const moe_layer *layer, const batch *tokens, uint8_t poison, float *output,
                      moe_error *error);
+
+/* Whether the ranks of a layer must first add their sums. Then the caller gives a batch `sums` of zeros, passes it to
+ * call_add_sums with each rank, and only then to the other calls. It frees them too. */
+bool needs_sums(const moe_layer_config *config, uint32_t ranks);
+moe_status call_add_sums(moe_device *device, const moe_layer *layer, const batch *tokens, moe_error *error);
 
 /* Plans a layer, and fails with MOE_ERROR_UNSUPPORTED and the plan's reason if it cannot run. */
 moe_status plan_or_fail(moe_device *device, const moe_layer_config *config, const char *backend, moe_plan **plan,

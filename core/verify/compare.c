@@ -121,17 +121,21 @@ static moe_status add_ranks(moe_device *cpu, const moe_layer_config *config, uin
     size_t count = (size_t)tokens->tokens * tokens->hidden_size;
     float *share = allocate(count, sizeof *share);
     moe_status status = MOE_OK;
+    batch summed = *tokens;
+    summed.sums = needs_sums(config, tp) ? allocate((size_t)tokens->tokens * tokens->sum_size, sizeof(float)) : NULL;
     memset(output, 0, count * sizeof *output);
-    for (uint32_t rank = 0; rank < tp && status == MOE_OK; rank++) {
-        moe_layer_config shard = rank_config(config, tp, 1, rank);
+    for (uint32_t turn = summed.sums ? 0 : tp; turn < 2 * tp && status == MOE_OK; turn++) {
+        moe_layer_config shard = rank_config(config, tp, 1, turn % tp);
         moe_layer *layer = NULL;
         status = prepare_on(cpu, &shard, "reference", weights, options, &layer, error);
         if (status == MOE_OK)
-            status = call_once(cpu, layer, tokens, POISON_NAN, share, error);
+            status = turn < tp ? call_add_sums(cpu, layer, &summed, error)
+                               : call_once(cpu, layer, &summed, POISON_NAN, share, error);
         moe_layer_free(layer);
         for (size_t i = 0; i < count; i++)
             output[i] += share[i];
     }
+    free(summed.sums);
     free(share);
     return status;
 }
@@ -143,7 +147,7 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
     moe_layer_config exact = *config;
     batch exact_tokens = *tokens;
     /* How a latent or normalized vector is rounded decides which codes it becomes. */
-    if (!quantizing || !(config->latent || config->flags & MOE_LAYER_NORMALIZE_INPUT))
+    if (!quantizing || !(config->latent || config->flags & (MOE_LAYER_NORMALIZE_INPUT | MOE_LAYER_NORMALIZE_SUM)))
         exact.dtype = exact_tokens.dtype = MOE_F32;
     exact.max_tokens = exact.num_ids = 0;
     exact.flags &= ~(uint32_t)MOE_LAYER_MUTABLE;
@@ -152,7 +156,7 @@ moe_status reference_output(moe_device *cpu, const moe_layer_config *config, uin
     excerpt part = {.whole = weights};
     declarations declared = {.quantizing = quantizing};
     moe_weights source = *weights;
-    if (tokens->ids) {
+    if (tokens->ids && !config->num_identity_experts) {
         take_excerpt(&part, &exact, &exact_tokens);
         source = MOE_INIT(moe_weights, .context = &part, .get = get_from_excerpt);
     }

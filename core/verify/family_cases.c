@@ -12,14 +12,37 @@
 #define NORM(more_flags) .layer_flags = MOE_LAYER_NORMALIZE_INPUT | (more_flags), .input_gain = 7
 #define GEMMA_4(more_flags) NORM(more_flags), .router = ROUTER(.flags = GEMMA_FLAGS, .logit_scaling = 0.7F)
 
+#define LONGCAT .identity_experts = 3, .router = ROUTER(.flags = MOE_ROUTER_CHOICE_BIAS, .scaling = 6)
+#define SUM_NORM(more_flags) .layer_flags = MOE_LAYER_NORMALIZE_SUM | (more_flags)
+#define LATENT .latent = MOE_INIT(moe_latent, .size = 128, .in.element = MOE_BF16, .out.element = MOE_BF16)
+
 #define FROM_HIDDEN .routing = ROUTING_HIDDEN_STATES
 #define NARROW .hidden = 64, .intermediate = 32
 
 /* On CUDA, the first two counts take one launch, the third small blocks, and the last large ones. */
 #define EACH_LAUNCH .tokens = {1, 19, 43, 270}
 
+/* What else the route op computes. */
+static void add_lesser_routers(case_list *list, const char *format)
+{
+    const moe_router capped = ROUTER(.scoring = MOE_SCORE_SIGMOID,
+                                     .flags = MOE_ROUTER_CHOICE_BIAS | MOE_ROUTER_LOGIT_BIAS, .logit_cap = 1.5F);
+    ADD("router/laguna-cap", .experts = 24, .top_k = 3, NARROW, .router = capped, FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/laguna-cap-spares-logits", .experts = 24, NARROW, .router = capped, .routing = ROUTING_LOGITS);
+    ADD("router/kolibri-by-logit", .experts = 40, .top_k = 6, NARROW, FROM_HIDDEN, EACH_LAUNCH,
+        .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = MOE_ROUTER_CHOICE_BIAS | MOE_ROUTER_CHOOSE_BY_LOGIT));
+    ADD("router/longcat", .experts = 5, .top_k = 3, NARROW, LONGCAT, FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/longcat-skipped-ids-odd-size", .hidden = 1027, .intermediate = 32, .dtype = MOE_F16, LONGCAT,
+        .routing = ROUTING_SOME_SKIPPED);
+    ADD("router/longcat-top-40-logits", .experts = 40, .top_k = 40, .identity_experts = 30, NARROW, .router = ROUTER(),
+        .routing = ROUTING_LOGITS, .tokens = {9});
+    ADD("router/longcat-f32", .dtype = MOE_F32, NARROW, LONGCAT);
+    ADD("router/sum-norm", .hidden = 203, .intermediate = 32, SUM_NORM(0), .routing = ROUTING_SOME_SKIPPED);
+}
+
 void add_family_routers(case_list *list, const char *format)
 {
+    add_lesser_routers(list, format);
     const moe_router biased = DEEPSEEK_V4(MOE_ROUTER_CHOICE_BIAS, );
     ADD("router/deepseek-v4-hidden", .experts = 256, .top_k = 6, NARROW, .router = biased, FROM_HIDDEN);
     ADD("router/deepseek-v4-ties", .experts = 24, .top_k = 6, NARROW, .router = DEEPSEEK_V4(0, ),
@@ -38,6 +61,8 @@ void add_family_routers(case_list *list, const char *format)
         .router = ROUTER(.scoring = MOE_SCORE_SIGMOID, .flags = MOE_ROUTER_CHOICE_BIAS, .num_groups = 6,
                          .top_groups = 2, .group_top = 2, .num_image_tokens = 1));
     ADD("router/deepseek-v4-by-token", .experts = 40, .top_k = 6, NARROW, BY_TOKEN, FROM_HIDDEN, EACH_LAUNCH);
+    ADD("router/deepseek-v4-by-token-with-images", .experts = 40, .top_k = 6, NARROW, FROM_HIDDEN, EACH_LAUNCH,
+        .router = DEEPSEEK_V4(0, .vocab_size = 12, .first_image_token = 3, .num_image_tokens = 5));
     ADD("router/deepseek-v4-by-token-logits", .experts = 9, NARROW, BY_TOKEN, .routing = ROUTING_LOGITS);
     ADD("router/deepseek-v4-by-token-overridden", NARROW, BY_TOKEN);
     ADD("router/deepseek-v4-by-token-softmax-top-40", .experts = 48, .top_k = 40, NARROW, FROM_HIDDEN,
@@ -91,9 +116,37 @@ static void add_layers(case_list *list, const char *format)
         .updates = updates | UPDATE_MAP, .storage = &on_device);
 }
 
+/* The gains take a good share of the sums past the caps and limits. */
+static void add_activations(case_list *list, const char *format)
+{
+    const moe_activation situ = {.function = MOE_SITU, .gate_cap = 2, .up_cap = 3};
+    const moe_activation step = {.flags = MOE_ACTIVATION_LIMIT_AFTER, .limit = 0.5F};
+    ADD("family/situ", .activation = situ, .weights.inner_gain = 4, .tokens = {1, 5, 43, 150});
+    ADD("family/situ-gate-alone-f16", .activation = {.function = MOE_SITU, .gate_cap = 0.25F}, .dtype = MOE_F16);
+    ADD("family/step", .activation = step, .tokens = {1, 5, 43, 150});
+}
+
+static void add_blocks(case_list *list, const char *format)
+{
+    const moe_activation situ = {.function = MOE_SITU, .gate_cap = 4, .up_cap = 25};
+    ADD("family/kimi-k3-graph", SUM_NORM(0), LATENT, .hidden = 192, .activation = situ, .router = ROUTER(), FROM_HIDDEN,
+        .shared = SHARED(96, "bf16", .activation = situ), .tokens = {1, 40}, .flags = CASE_IN_PLACE | CASE_REPLAY);
+    ADD("family/kimi-k3-tp2-ep2-gated", SUM_NORM(0), LATENT, .hidden = 192, .activation = situ, .router = ROUTER(),
+        FROM_HIDDEN, .shared = SHARED(96, "bf16", .flags = MOE_SHARED_GATED), .tp = 2, .ep = 2, .intermediate = 256,
+        .flags = CASE_IN_PLACE);
+    ADD("family/output-norm-ep3", SUM_NORM(0), .shared = SHARED(96, "f16", ), .ep = 3);
+    ADD("family/output-norm-mutable", SUM_NORM(0), .tokens = {2, 40}, .updates = UPDATE_WEIGHTS | UPDATE_AFTER_SLEEP);
+    ADD("family/longcat-in-place-graph", LONGCAT, FROM_HIDDEN, .tokens = {1, 40}, .flags = CASE_IN_PLACE | CASE_REPLAY);
+    ADD("family/longcat-tp2-ep2", LONGCAT, FROM_HIDDEN, .tp = 2, .ep = 2, .intermediate = 256);
+}
+
 void add_family_layers(case_list *list)
 {
     static const char *const formats[] = {"int4-g32", "mxfp4", "w8a8-block", "w4a8-mx"};
-    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++)
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
         add_layers(list, formats[i]);
+        add_activations(list, formats[i]);
+    }
+    add_blocks(list, "mxfp4");
+    add_activations(list, "int4-g32-ordered");
 }

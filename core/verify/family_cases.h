@@ -1,4 +1,4 @@
-/* Cases for the arithmetic that only some families have: DeepSeek V4's routers, and Gemma 4's block. */
+/* Cases for the arithmetic that only some families have. */
 #ifndef MOE_VERIFY_FAMILY_CASES_H
 #define MOE_VERIFY_FAMILY_CASES_H
 

@@ -23,7 +23,9 @@ moe_layer_config config_of(const test_case *entry, moe_expert_format *formats)
                     .router = entry->router.struct_size ? &entry->router : NULL,
                     .shared = entry->shared.struct_size ? &entry->shared : NULL,
                     .latent = entry->latent.struct_size ? &entry->latent : NULL,
-                    .input_norm_epsilon = entry->layer_flags & MOE_LAYER_NORMALIZE_INPUT ? norm_epsilon : 0);
+                    .input_norm_epsilon = entry->layer_flags & MOE_LAYER_NORMALIZE_INPUT ? norm_epsilon : 0,
+                    .sum_norm_epsilon = entry->layer_flags & MOE_LAYER_NORMALIZE_SUM ? norm_epsilon : 0,
+                    .num_identity_experts = entry->identity_experts);
 }
 
 const char *refusal_of(const moe_plan *plan, uint32_t part, const char *backend)
@@ -47,7 +49,9 @@ static moe_status check_plan(const planned_case *self, const moe_plan *plan, con
 {
     const moe_part *part = NULL;
     for (uint32_t i = 0; (part = moe_plan_part(plan, i)); i++) {
-        bool any_will_do = (part->kind == MOE_PART_ROUTER) != ((self->entry->flags & CASE_OWN_ROUTER) != 0);
+        bool is_route_op =
+            part->kind == MOE_PART_ROUTER || part->kind == MOE_PART_SUM_NORM || part->kind == MOE_PART_IDENTITY_EXPERTS;
+        bool any_will_do = is_route_op != ((self->entry->flags & CASE_OWN_ROUTER) != 0);
         if (part->backend && (any_will_do || strcmp(part->backend, backend) == 0))
             continue;
         const char *refusal = refusal_of(plan, i, backend);

@@ -55,9 +55,11 @@ static moe_status compare(trial *self, uint32_t first, uint32_t count, moe_error
 
 /* Adds up the ranks, each from a workspace full of NaN. Then the last runs again from other rubbish,
  * and never in place. */
-static moe_status run_directly(trial *self, uint32_t count, moe_error *error)
+static moe_status run_ranks(trial *self, batch window, moe_error *error)
 {
-    batch window = batch_window(&self->tokens, 0, count);
+    const uint32_t count = window.tokens;
+    for (uint32_t rank = 0; window.sums && rank < self->planned->num_ranks; rank++)
+        MOE_TRY(call_add_sums(self->planned->device, self->layers[rank], &window, error));
     memset(self->actual, 0, values_in(self, count) * sizeof *self->actual);
     for (uint32_t rank = 0; rank < self->planned->num_ranks; rank++) {
         MOE_TRY(call_once(self->planned->device, self->layers[rank], &window, POISON_NAN, self->first_try, error));
@@ -70,6 +72,16 @@ static moe_status run_directly(trial *self, uint32_t count, moe_error *error)
                       self->second_try, error));
     return judge_bits(self->first_try, self->second_try, &window,
                       self->tokens.in_place ? "in place than apart" : "when the call is repeated", error);
+}
+
+static moe_status run_directly(trial *self, uint32_t count, moe_error *error)
+{
+    batch window = batch_window(&self->tokens, 0, count);
+    if (needs_sums(&self->planned->config, self->planned->num_ranks))
+        window.sums = allocate((size_t)count * window.sum_size, sizeof *window.sums);
+    const moe_status status = run_ranks(self, window, error);
+    free(window.sums);
+    return status;
 }
 
 /* The workspace is left as the last replay left it, and a larger batch runs in between. */

@@ -53,7 +53,7 @@ static const moe_format bf16 = {.element = MOE_BF16};
 
 static bool holds_factors(moe_role role)
 {
-    return role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM;
+    return (role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM) || role == MOE_ROLE_SUM_NORM;
 }
 
 static outline outline_projection(const synthetic *layer, moe_role projection, const moe_expert_format *format,
@@ -84,7 +84,7 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
     const moe_layer_config *config = layer->config;
     const moe_latent *latent = config->latent;
     uint32_t hidden = config->hidden_size;
-    uint32_t ids = config->num_ids ? config->num_ids : config->num_experts;
+    uint32_t ids = config->num_ids ? config->num_ids : config->num_experts + config->num_identity_experts;
     outline result;
     if (role <= MOE_ROLE_DOWN) {
         result = outline_projection(layer, role, &config->formats[expert % config->num_formats],
@@ -104,6 +104,8 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
     } else if (role == MOE_ROLE_CHOICE_BIAS || role == MOE_ROLE_IMAGE_BIAS) {
         result = outline_plain(1, ids, (moe_format){.element = MOE_F32}, false);
         result.deviation = 0.1F;
+    } else if (role == MOE_ROLE_SUM_NORM) {
+        result = outline_plain(1, latent ? latent->size : hidden, bf16, false);
     } else if (holds_factors(role)) {
         result = outline_plain(1, role == MOE_ROLE_EXPERT_SCALES ? ids : hidden, bf16, false);
     } else if (role == MOE_ROLE_TOKEN_TABLE) {

@@ -60,6 +60,7 @@ typedef struct test_case {
     float input_gain; /* multiplies the input; 0 means 1 */
     uint32_t updates; /* UPDATE_* */
     uint32_t num_ids;
+    uint32_t identity_experts;
     const storage *storage; /* if it is set, the weights come from device memory, laid out so */
 } test_case;
 

@@ -4,10 +4,12 @@
 #include "base/numeric.h"
 #include "base/sized.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 enum {
-    PASS_STEP = 8 /* rows of 16-bit values, so that every pass starts aligned to 16 bytes */
+    SUMS_ALIGNMENT = 256, /* keeps the rest of a workspace as well aligned as it came */
+    PASS_STEP = 8         /* rows of 16-bit values, so that every pass starts aligned to 16 bytes */
 };
 
 /* ncclBfloat16, a name that older releases of nccl.h, such as 2.21, give to C++ alone. */
@@ -63,6 +65,10 @@ static moe_status check_exchange(const request *r, moe_error *error)
     if (r->config.flags & MOE_LAYER_INPUT_CODES)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED,
                         "MOE_LAYER_INPUT_CODES: an all-to-all sends tokens in the layer's dtype, not as codes");
+    if (r->config.flags & MOE_LAYER_NORMALIZE_SUM)
+        return moe_fail(error, MOE_ERROR_UNSUPPORTED,
+                        "MOE_LAYER_NORMALIZE_SUM: an all-to-all returns outputs, not the sums that the norm needs; "
+                        "use MOE_NCCL_ALL_REDUCE");
     if (ranks > ROWS_MAX_RANKS)
         return moe_fail(error, MOE_ERROR_UNSUPPORTED, "the communicator has %u ranks; an all-to-all takes %d at most",
                         ranks, ROWS_MAX_RANKS);
@@ -129,6 +135,7 @@ static moe_status prepare_all_to_all(request *r, moe_nccl_layer *layer, moe_erro
     request routed = *r;
     routed.config.router = NULL;
     routed.config.shared = NULL;
+    routed.config.num_identity_experts = 0;
     routed.config.max_tokens = layer->pass_rows;
     routed.weights.context = &r->weights;
     routed.weights.get = get_without_latent_bias;
@@ -148,6 +155,8 @@ moe_status moe_nccl_layer_prepare(moe_device *device, const moe_layer_config *co
     if (!made)
         return moe_out_of_memory(error, "a layer");
     made->communicator = r.options.communicator;
+    if (r.config.flags & MOE_LAYER_NORMALIZE_SUM)
+        made->sum_size = r.config.latent ? r.config.latent->size : r.config.hidden_size;
     made->shape = (rows_shape){.device = moe_device_get_info(device)->index,
                                .dtype = r.config.dtype,
                                .hidden_size = r.config.hidden_size,
@@ -174,24 +183,54 @@ void moe_nccl_layer_free(moe_nccl_layer *layer)
     free(layer);
 }
 
+/* They lie at the start of an all-reduce's workspace. */
+static uint64_t sums_bytes(const moe_nccl_layer *layer, uint32_t num_tokens)
+{
+    return moe_round_up((uint64_t)num_tokens * layer->sum_size * moe_dtype_bits(layer->shape.dtype) / 8,
+                        SUMS_ALIGNMENT);
+}
+
 uint64_t moe_nccl_layer_workspace_bytes(const moe_nccl_layer *layer, uint32_t num_tokens)
 {
     if (!layer)
         return 0;
     return layer->home ? all_to_all_workspace_bytes(layer, num_tokens)
-                       : moe_layer_workspace_bytes(layer->shard, num_tokens);
+                       : sums_bytes(layer, num_tokens) + moe_layer_workspace_bytes(layer->shard, num_tokens);
 }
 
-static moe_status all_reduce_run(const moe_nccl_layer *layer, const moe_run_args *run, moe_error *error)
+static moe_status add_ranks(const moe_nccl_layer *layer, void *rows, size_t count, void *stream, moe_error *error)
+{
+    const moe_dtype dtype = layer->shape.dtype;
+    const ncclDataType_t type = dtype == MOE_BF16 ? nccl_bf16 : dtype == MOE_F16 ? ncclFloat16 : ncclFloat32;
+    return nccl_check(ncclAllReduce(rows, rows, count, type, ncclSum, layer->communicator, stream),
+                      "adding the ranks' outputs", error);
+}
+
+/* Runs the layer as far as its norm, and leaves in `run` what the rest needs. */
+static moe_status add_sums(const moe_nccl_layer *layer, moe_run_args *run, moe_error *error)
+{
+    const uint64_t needed = moe_nccl_layer_workspace_bytes(layer, run->num_tokens);
+    if (!run->workspace || run->workspace_bytes < needed)
+        return moe_fail(error, MOE_ERROR_ARGUMENT, "the workspace has %" PRIu64 " bytes, but %u tokens need %" PRIu64,
+                        run->workspace ? run->workspace_bytes : 0, run->num_tokens, needed);
+    void *sums = run->workspace;
+    run->workspace = (char *)sums + sums_bytes(layer, run->num_tokens);
+    run->workspace_bytes -= sums_bytes(layer, run->num_tokens);
+    moe_run_args first_half = *run;
+    first_half.output = NULL;
+    MOE_TRY(moe_layer_sum(layer->shard, &first_half, sums, error));
+    run->sums = sums;
+    return add_ranks(layer, sums, (size_t)run->num_tokens * layer->sum_size, run->stream, error);
+}
+
+static moe_status all_reduce_run(const moe_nccl_layer *layer, moe_run_args *run, moe_error *error)
 {
     if (!run->num_tokens)
         return MOE_OK;
+    if (layer->sum_size)
+        MOE_TRY(add_sums(layer, run, error));
     MOE_TRY(moe_layer_run(layer->shard, run, error));
-    const moe_dtype dtype = layer->shape.dtype;
-    const ncclDataType_t type = dtype == MOE_BF16 ? nccl_bf16 : dtype == MOE_F16 ? ncclFloat16 : ncclFloat32;
-    const size_t count = (size_t)run->num_tokens * layer->shape.hidden_size;
-    return nccl_check(ncclAllReduce(run->output, run->output, count, type, ncclSum, layer->communicator, run->stream),
-                      "adding the ranks' outputs", error);
+    return add_ranks(layer, run->output, (size_t)run->num_tokens * layer->shape.hidden_size, run->stream, error);
 }
 
 moe_status moe_nccl_layer_run(const moe_nccl_layer *layer, const moe_run_args *args, moe_error *error)

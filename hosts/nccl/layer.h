@@ -11,7 +11,8 @@
 struct moe_nccl_layer {
     ncclComm_t communicator;
     rows_shape shape;
-    moe_layer *shard; /* with an all-to-all, the routed experts alone */
+    moe_layer *shard;  /* with an all-to-all, the routed experts alone */
+    uint32_t sum_size; /* of the rows that the ranks add before a norm; 0 if there is none */
     /* The rest is for an all-to-all. */
     moe_layer *home;     /* what runs on a token's own rank; NULL with an all-reduce */
     uint32_t max_tokens; /* of one rank */

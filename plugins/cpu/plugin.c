@@ -40,7 +40,7 @@ static const char *probe_format(const moe_op_config *config, const moe_format *f
 static const char *probe_experts(const moe_op_config *config, moe_error *reason)
 {
     const moe_experts_config *bank = config->experts;
-    if ((uint32_t)bank->activation.function > MOE_RELU2)
+    if ((uint32_t)bank->activation.function > MOE_SITU)
         return cpu_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
     if (config->needs & MOE_NEEDS_QUANTIZED_INPUTS &&
         (moe_rounds_sums(&bank->format.gate) || moe_rounds_sums(&bank->format.up)))
@@ -105,9 +105,10 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .platform = MOE_PLATFORM_CPU,
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
-                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_BATCH_INVARIANCE |
-                      MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_FP8_INPUT_CODES |
-                      MOE_NEEDS_BLOCK_TYPES | MOE_NEEDS_LOW_BIT_INTEGERS | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE |
+                      MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_BLOCK_TYPES | MOE_NEEDS_LOW_BIT_INTEGERS |
+                      ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -1,5 +1,6 @@
 /* The route op: logits from the linear op's kernels, in f32, and then a choice for each token. */
 #include "base/try.h"
+#include "common/soft_cap.h"
 #include "inputs.h"
 #include "linear.h"
 #include "memory.h"
@@ -96,8 +97,10 @@ static void rank_experts(const cpu_op *op, const scorer *token, double *keys)
     const bool has_groups = router->num_groups > 1;
     double ranks[MOE_MAX_EXPERTS];
     if (token->choice_bias || has_groups) {
+        const bool by_logit = router->flags & MOE_ROUTER_CHOOSE_BY_LOGIT;
         for (uint32_t e = 0; e < experts; e++)
-            keys[e] = as_key(score_of(token, e) + (token->choice_bias ? token->choice_bias[e] : 0));
+            keys[e] = as_key((by_logit ? token->logits[e] : score_of(token, e)) +
+                             (token->choice_bias ? token->choice_bias[e] : 0));
     }
     if (has_groups)
         choose_groups(router, keys, group_size, ranks);
@@ -158,7 +161,7 @@ static void route_token(const cpu_op *op, const moe_op_args *args, uint64_t inde
     int32_t *ids = args->expert_ids + index * route->top_k;
     float *weights = args->expert_weights + index * route->top_k;
     double scores[MOE_MAX_TOP_K];
-    if (router->vocab_size)
+    if (router->vocab_size && !is_image)
         look_up_experts(op, &token, token_id, ids, scores);
     else
         choose_experts(op, &token, ids, scores);
@@ -215,6 +218,26 @@ static float weigh_shared_expert(const cpu_op *op, const void *input, uint64_t t
     return (float)sigmoid(logit);
 }
 
+static void pass_input_on(const cpu_op *op, const moe_op_args *args, uint64_t token)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_dtype dtype = op->config->dtype;
+    float weight = 0;
+    for (uint64_t pair = token * route->top_k; pair < (token + 1) * route->top_k; pair++) {
+        if (route->num_experts - 1 - (uint32_t)args->expert_ids[pair] < route->num_identity_experts)
+            weight += args->expert_weights[pair];
+    }
+    for (uint32_t col = 0; weight != 0 && col < route->hidden_size; col += CPU_PANEL_ROWS) {
+        const uint32_t count = MOE_MIN(route->hidden_size - col, (uint32_t)CPU_PANEL_ROWS);
+        float values[CPU_PANEL_ROWS], sums[CPU_PANEL_ROWS];
+        cpu_load_values(op, dtype, args->input, token * route->hidden_size + col, count, values);
+        cpu_load_values(op, dtype, args->output, token * route->hidden_size + col, count, sums);
+        for (size_t i = 0; i < CPU_PANEL_ROWS; i++)
+            sums[i] += weight * values[i];
+        cpu_store_values(op, dtype, args->output, token * route->hidden_size + col, count, sums);
+    }
+}
+
 typedef struct route_workspace {
     float *logits;
     void *linear;
@@ -235,6 +258,8 @@ static const float *finish_logits(const cpu_op *op, float *products, float norm_
     const float factor = norm_factor * route->router->logit_scaling;
     for (uint32_t e = 0; route_scales_logits(op->config) && e < route->num_experts; e++)
         products[e] = products[e] * factor + (op->logit_bias ? op->logit_bias[e] : 0);
+    for (uint32_t e = 0; route->router->logit_cap != 0 && e < route->num_experts; e++)
+        products[e] = soft_cap(products[e], route->router->logit_cap);
     return products;
 }
 
@@ -251,6 +276,8 @@ static void route_tokens(const void *context, uint64_t first, uint64_t end)
     const moe_op_args *args = run->args;
     const moe_route_config *route = run->op->config->route;
     for (uint64_t i = first, token = run->first_token + first; i < end; i++, token++) {
+        if (route->num_identity_experts)
+            pass_input_on(run->op, args, token);
         if (route->shared_gate)
             args->shared_weights[token] = weigh_shared_expert(run->op, args->input, token);
         const float norm_factor = run->op->extras.norm_weight ? normalize(run->op, args, token) : 1;
@@ -268,7 +295,7 @@ static void run_route(const cpu_op *op, const moe_op_args *args)
     const moe_route_config *route = op->config->route;
     const uint64_t row_bytes = (uint64_t)route->hidden_size * cpu_host->dtype_bits(op->config->dtype) / 8;
     const bool chooses = route->router && args->expert_ids;
-    const uint32_t column_passes = route->shared_gate + (op->extras.norm_weight ? 2 : 0);
+    const uint32_t column_passes = route->shared_gate + (op->extras.norm_weight || route->num_identity_experts ? 2 : 0);
     const double token_ns = RANK_NS * chooses * route->num_experts + COLUMN_NS * column_passes * route->hidden_size;
     cpu_arena arena = cpu_workspace_arena(args->workspace);
     const route_workspace workspace =

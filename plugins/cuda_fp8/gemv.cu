@@ -202,7 +202,7 @@ __global__ __launch_bounds__(32 *
     if (Second)
         return task.store_output<T>(args.output, args.cols, col, sum);
     const float v = args.epilogue == FP8_RELU2 ? square_relu(args.glu, sum) : glu_gate(args.glu, sum);
-    static_cast<float *>(args.output)[task.row * args.cols + col] = gated ? v * glu_up(args.glu, up) : v;
+    static_cast<float *>(args.output)[task.row * args.cols + col] = gated ? gated_activation(args.glu, sum, up) : v;
 #endif
 }
 

@@ -58,7 +58,7 @@ const char *bank_probe(const moe_op_config *config, moe_error *reason)
         return probe_format("the matrix", &config->linear->format, config->linear->input_size, reason);
 
     const moe_experts_config *e = config->experts;
-    if (e->activation.function > MOE_RELU2)
+    if (e->activation.function > MOE_SITU)
         return cuda_host->refuse(reason, "activation function %d is unknown to it", (int)e->activation.function);
     const char *refusal = routing_probe(e, reason);
     if (!refusal)

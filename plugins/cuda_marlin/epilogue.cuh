@@ -19,7 +19,9 @@ MOE_DEVICE void finish_places(const epilogue &e, uint32_t row, uint32_t place, f
 {
     const uint64_t first = static_cast<uint64_t>(row) * e.stride;
     if (e.kind == EPILOGUE_GLU) {
-        const float2 out = {glu_gate(e.glu, v.x) * glu_up(e.glu, v.y), glu_gate(e.glu, v.z) * glu_up(e.glu, v.w)};
+        const float2 out = e.glu.is_situ ? float2{situ(e.glu, v.x, v.y), situ(e.glu, v.z, v.w)}
+                                         : float2{glu_gate(e.glu, v.x) * glu_up(e.glu, v.y),
+                                                  glu_gate(e.glu, v.z) * glu_up(e.glu, v.w)};
         if (e.f32)
             static_cast<float2 *>(e.output)[(first + place / 2) / 2] = out;
         else

@@ -28,6 +28,8 @@ MOE_DEVICE float apply_function(const activate_args &args, float v)
 
 MOE_DEVICE float activate(const activate_args &args, float gate, float up)
 {
+    if (args.glu.is_situ)
+        return situ(args.glu, gate, up);
     return args.gate ? apply_function(args, gate) * glu_up(args.glu, up) : apply_function(args, up);
 }
 

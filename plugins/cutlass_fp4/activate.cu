@@ -65,13 +65,14 @@ __launch_bounds__(FP4_ACTIVATE_THREADS) void activate_and_quantize(const __grid_
     const float *biases = args.biases ? args.biases + args.expert[row] * stride + col : nullptr;
     float v[FP4_PIECE_COLS];
     finish_sums(v, first, about.gate, biases);
-    apply_function(v, args);
+    if (!args.glu.is_situ)
+        apply_function(v, args);
     if (args.gated) {
         float up[FP4_PIECE_COLS];
         finish_sums(up, second, about.up, biases ? biases + args.cols : nullptr);
 #pragma unroll
         for (int i = 0; i < FP4_PIECE_COLS; i++)
-            v[i] *= glu_up(args.glu, up[i]);
+            v[i] = args.glu.is_situ ? situ(args.glu, v[i], up[i]) : v[i] * glu_up(args.glu, up[i]);
     }
     const piece<Kind> made = quantize_piece<Kind>(v, largest_in_block<Kind>(v), about.activation_scale);
     if (own >= pieces)

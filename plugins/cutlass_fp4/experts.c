@@ -57,7 +57,7 @@ const char *fp4_experts_probe(const moe_op_config *config, moe_error *reason)
         return refusal;
     if (moe_block_inputs(gate) != moe_block_inputs(up) || (gate->flags ^ up->flags) & MOE_FORMAT_STATIC_INPUT)
         return "gate and up declare different inputs; it quantizes their input once";
-    if ((uint32_t)e->activation.function > MOE_RELU2)
+    if ((uint32_t)e->activation.function > MOE_SITU)
         return cuda_host->refuse(reason, "activation function %d is unknown to it", (int)e->activation.function);
     return routing_probe(e, reason);
 }

@@ -28,7 +28,7 @@ endif()
 # Each architecture gets a code object version that the first ROCm to know it can load. Clang's default is newer.
 set(archs gfx90a gfx942 gfx950)
 set(versions 4 5 5)
-file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/* ../common/route/softplus.h)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/* ../common/route/softplus.h ../common/soft_cap.h)
 set(code_objects "")
 foreach(arch version IN ZIP_LISTS archs versions)
   set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${arch}.hsaco)

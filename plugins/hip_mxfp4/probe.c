@@ -34,7 +34,7 @@ static const char *probe_experts(const moe_op_config *config, moe_error *reason)
         refusal = probe_format(config, "down", &format->down, reason);
     if (refusal)
         return refusal;
-    if ((uint32_t)bank->activation.function > MOE_RELU2)
+    if ((uint32_t)bank->activation.function > MOE_SITU)
         return rocm_host->refuse(reason, "activation function %d is unknown", bank->activation.function);
     if (bank->num_experts + bank->num_shared > MAX_BANK_EXPERTS)
         return rocm_host->refuse(reason, "a bank may have %d experts, but this has %u routed and %u shared",

@@ -33,7 +33,7 @@ static void describe(rocm_op *op)
     logits.rows = MOE_MAX(rows, 1);
     op->routing = (rocm_routing){.per_token = 1};
     op->gemms[0] = rocm_gemm_describe(logits, op->config);
-    op->num_gemms = rows != 0; /* an op that only normalizes has none */
+    op->num_gemms = rows != 0; /* an op that only normalizes, or adds identity experts, has none */
 }
 
 /* The workspace holds the logits, and then the staging. */
@@ -68,7 +68,8 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
 
     const float *computed = args->workspace;
     const uint32_t stride = rocm_gemm_output_cols(op->gemms);
-    rocm_select_params select = {.num_experts = route->num_experts, .top_k = route->top_k};
+    rocm_select_params select = {
+        .num_experts = route->num_experts, .top_k = route->top_k, .num_identity_experts = route->num_identity_experts};
     rocm_grid grid = {tokens, 1, 0};
     if (chooses) {
         select.experts = (rocm_logits){computed, stride, op->gemms->router_terms};
@@ -82,20 +83,22 @@ static moe_status run(const rocm_op *op, const moe_op_args *args, uint32_t first
         select.logit_bias = args->logits ? NULL : op->logit_bias;
         select.has_host_logits = args->logits != NULL;
         select.token_ids = args->token_ids ? args->token_ids + first : NULL;
+        grid.lds_bytes = (2 * route->num_experts + route->router->num_groups) * sizeof(uint32_t);
+    }
+    if (args->expert_ids) {
         select.ids = args->expert_ids + (uint64_t)first * route->top_k;
         select.weights = args->expert_weights + (uint64_t)first * route->top_k;
-        grid.lds_bytes = (2 * route->num_experts + route->router->num_groups) * sizeof(uint32_t);
     }
     if (route->shared_gate) {
         select.shared = (rocm_logits){computed + op->gemms->router_rows, stride, ROCM_F32_TERMS};
         select.shared_weights = args->shared_weights + first;
     }
-    if (op->extras.norm_weight) {
+    if (op->extras.norm_weight || route->num_identity_experts) {
         select.norm_weight = op->extras.norm_weight;
         select.norm_epsilon = route->input_norm_epsilon;
         select.input = rocm_rows_from(args->input, op->config->dtype, route->hidden_size, first);
         if (args->output)
-            select.normalized = rocm_rows_from(args->output, op->config->dtype, route->hidden_size, first);
+            select.output = rocm_rows_from(args->output, op->config->dtype, route->hidden_size, first);
     }
     return rocm_launch(&queue, rocm_select_experts, grid, &select, error);
 }

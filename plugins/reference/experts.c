@@ -62,12 +62,21 @@ static double at_most(double value, double limit)
     return limit != 0 && value > limit ? limit : value;
 }
 
+static double soft_cap(double value, double cap)
+{
+    return cap != 0 ? cap * tanh(value / cap) : value;
+}
+
 static double activate(const moe_activation *activation, double gate, double up)
 {
     const double limit = activation->limit;
     if (activation->flags & MOE_ACTIVATION_UNGATED)
         return apply_function(activation, at_most(up, limit));
+    if (activation->function == MOE_SITU)
+        return soft_cap(gate, activation->gate_cap) / (1 + exp(-gate)) * soft_cap(up, activation->up_cap);
     const double clamped_up = -at_most(-at_most(up, limit), limit);
+    if (activation->flags & MOE_ACTIVATION_LIMIT_AFTER)
+        return at_most(apply_function(activation, gate), limit) * (clamped_up + activation->up_offset);
     return apply_function(activation, at_most(gate, limit)) * (clamped_up + activation->up_offset);
 }
 

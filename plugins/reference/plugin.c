@@ -26,7 +26,7 @@ static const char *probe(const moe_op_config *config, moe_error *reason)
         return reference_host->refuse(reason, "op kind %d is unknown", (int)config->kind);
     if (!moe_is_float(config->dtype))
         return reference_host->refuse(reason, "activation type %d is unknown", (int)config->dtype);
-    if (bank && bank->activation.function > MOE_RELU2)
+    if (bank && bank->activation.function > MOE_SITU)
         return reference_host->refuse(reason, "activation function %d is unknown", (int)bank->activation.function);
     if (router && router->scoring > MOE_SCORE_SQRT_SOFTPLUS)
         return reference_host->refuse(reason, "scoring %d is unknown", (int)router->scoring);
@@ -87,7 +87,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
                       MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_INPUT_CODES | MOE_NEEDS_MUTABLE |
                       MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE |
                       MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM | MOE_NEEDS_IMAGE_BIAS | MOE_NEEDS_BLOCK_TYPES |
-                      MOE_NEEDS_LOW_BIT_INTEGERS,
+                      MOE_NEEDS_LOW_BIT_INTEGERS | MOE_NEEDS_LOGIT_CAP | MOE_NEEDS_CHOICE_BY_LOGIT |
+                      MOE_NEEDS_IDENTITY_EXPERTS | MOE_NEEDS_LIMIT_AFTER,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

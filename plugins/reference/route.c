@@ -1,4 +1,5 @@
-/* The input norm, the router and the shared expert's gate, a token at a time, as moe/config.h defines them. */
+/* The input norm, the router, the shared expert's gate and identity experts, a token at a time, as moe/config.h
+ * defines them. */
 #include "reference.h"
 
 /* One token's figures, each [experts]. */
@@ -137,8 +138,9 @@ static void choose(const reference_op *op, const ranking *r, int32_t *ids, doubl
     const moe_route_config *route = op->config->route;
     const moe_router *router = route->router;
     drop_groups(op, r);
+    const double *unbiased = router->flags & MOE_ROUTER_CHOOSE_BY_LOGIT ? r->logits : r->scores;
     for (uint32_t e = 0; e < route->num_experts; e++)
-        r->keys[e] = r->choice_bias ? r->scores[e] + r->choice_bias[e] : r->logits[e];
+        r->keys[e] = r->choice_bias ? unbiased[e] + r->choice_bias[e] : r->logits[e];
     for (uint32_t k = 0; k < route->top_k; k++) {
         const uint32_t e = best_of(r->keys, r->dropped, route->num_experts);
         chosen[k] = router->scoring == MOE_SCORE_SPARSEMIXER
@@ -209,20 +211,42 @@ static void route_token(const reference_op *op, const moe_op_args *args, uint64_
         r.logits[e] = args->logits
                           ? args->logits[token * experts + e]
                           : dot_with_token(op, rows + e * route->hidden_size, args, token) * factor + router.bias[e];
+    const double cap = route->router->logit_cap;
+    for (uint64_t e = 0; !args->logits && cap != 0 && e < experts; e++)
+        r.logits[e] = cap * tanh(r.logits[e] / cap);
     score(route->router->scoring, &r, route->num_experts);
 
     int32_t *ids = args->expert_ids + token * route->top_k;
     double chosen[MOE_MAX_TOP_K] = {0};
-    if (route->router->vocab_size)
+    if (route->router->vocab_size && !is_image)
         look_up(op, &r, token_id, ids, chosen);
     else
         choose(op, &r, ids, chosen);
     weigh(op, ids, chosen, args->expert_weights + token * route->top_k);
 }
 
+static void pass_input_on(const reference_op *op, const moe_op_args *args, uint64_t token)
+{
+    const moe_route_config *route = op->config->route;
+    const moe_dtype dtype = op->config->dtype;
+    const int64_t first = route->num_experts - route->num_identity_experts;
+    for (uint64_t at = token * route->hidden_size; at < (token + 1) * route->hidden_size; at++) {
+        double sum = op->config->needs & MOE_NEEDS_ACCUMULATE ? moe_load_float(dtype, args->output, at) : 0;
+        for (uint64_t pair = token * route->top_k; pair < (token + 1) * route->top_k; pair++) {
+            if (args->expert_ids[pair] >= first && args->expert_ids[pair] < (int64_t)route->num_experts)
+                sum += (double)args->expert_weights[pair] * moe_load_float(dtype, args->input, at);
+        }
+        moe_store_float(dtype, args->output, at, (float)sum);
+    }
+}
+
 static void run_route(const reference_op *op, const moe_op_args *args)
 {
     for (uint64_t token = 0; token < args->num_tokens; token++) {
+        if (op->config->route->num_identity_experts) {
+            pass_input_on(op, args, token);
+            continue;
+        }
         if (op->config->route->shared_gate)
             args->shared_weights[token] = (float)sigmoid(dot_with_token(op, values_of(op, SHARED_GATE), args, token));
         const double norm_factor = normalize(op, args, token);

@@ -61,6 +61,9 @@ static void plan_experts(xpu_bank *bank, const moe_experts_config *experts)
     up->alpha = activation->alpha;
     up->limit = activation->limit != 0 ? activation->limit : INFINITY;
     up->up_offset = activation->up_offset;
+    up->limits_after = (activation->flags & MOE_ACTIVATION_LIMIT_AFTER) != 0;
+    up->gate_cap = activation->gate_cap;
+    up->up_cap = activation->up_cap;
     add_projection(bank, MOE_ROLE_DOWN, &format->down, hidden, width, false)->input =
         (xpu_input){.type = MOE_F32, .cols = width, .stride = up->stride};
 }

@@ -12,7 +12,8 @@ function(xpu_kernel name stem)
   cmake_parse_arguments(PARSE_ARGV 2 kernel LARGE_REGISTERS "" DEFINE)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${stem}.cl)
   set(module ${CMAKE_CURRENT_BINARY_DIR}/${name}.spv)
-  file(GLOB headers ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.h ${PROJECT_SOURCE_DIR}/plugins/common/route/softplus.h)
+  file(GLOB headers ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.h ${PROJECT_SOURCE_DIR}/plugins/common/route/softplus.h
+    ${PROJECT_SOURCE_DIR}/plugins/common/soft_cap.h)
   list(TRANSFORM kernel_DEFINE PREPEND -D)
   add_custom_command(OUTPUT ${module} BYPRODUCTS ${name}.bc DEPENDS ${source} ${headers}
     COMMAND ${MOE_XPU_CLANG} ${xpu_flags} -DNAME=${name} ${kernel_DEFINE} -emit-llvm -c ${source} -o ${name}.bc

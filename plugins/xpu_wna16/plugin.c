@@ -4,7 +4,8 @@
 
 #define SAME(name) ((int)XPU_##name == (int)MOE_##name)
 _Static_assert(SAME(F32) && SAME(F16) && SAME(BF16) && SAME(SILU) && SAME(GELU) && SAME(GELU_TANH) && SAME(RELU2) &&
-                   SAME(SCORE_SOFTMAX) && SAME(SCORE_SIGMOID) && SAME(SCORE_SPARSEMIXER) && SAME(SCORE_SQRT_SOFTPLUS),
+                   SAME(SITU) && SAME(SCORE_SOFTMAX) && SAME(SCORE_SIGMOID) && SAME(SCORE_SPARSEMIXER) &&
+                   SAME(SCORE_SQRT_SOFTPLUS),
                "the kernels' copies of the core's values differ");
 
 const moe_host *xpu_host;
@@ -32,7 +33,7 @@ static const char *probe_format(const moe_format *format, const char *matrix, mo
 
 static const char *probe_experts(const moe_experts_config *experts, moe_error *reason)
 {
-    if ((uint32_t)experts->activation.function > MOE_RELU2)
+    if ((uint32_t)experts->activation.function > MOE_SITU)
         return xpu_host->refuse(reason, "activation function %d is unknown", (int)experts->activation.function);
     if (experts->num_experts + experts->num_shared > XPU_MAX_BANK_EXPERTS)
         return xpu_host->refuse(reason,
@@ -151,19 +152,19 @@ static moe_status run(const void *prepared, const moe_op_args *args, moe_error *
 
 const moe_plugin *moe_plugin_v1(const moe_host *host)
 {
-    static const moe_plugin plugin = {.struct_size = sizeof(moe_plugin),
-                                      .platform = MOE_PLATFORM_XPU,
-                                      .name = "xpu_wna16",
-                                      .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER |
-                                                    MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
-                                                    MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS |
-                                                    MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
-                                      .probe = probe,
-                                      .measure = measure,
-                                      .prepare = prepare,
-                                      .run = run,
-                                      .release = release,
-                                      .devices = &xpu_device_table};
+    static const moe_plugin plugin = {
+        .struct_size = sizeof(moe_plugin),
+        .platform = MOE_PLATFORM_XPU,
+        .name = "xpu_wna16",
+        .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
+                      MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
+        .probe = probe,
+        .measure = measure,
+        .prepare = prepare,
+        .run = run,
+        .release = release,
+        .devices = &xpu_device_table};
     if (host->struct_size < offsetof(moe_host, expert_map) + sizeof host->expert_map)
         return NULL;
     if (!xpu_host)

@@ -46,7 +46,13 @@ moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_
                                     .logit_scaling = router->logit_scaling,
                                     .vocab_size = router->vocab_size,
                                     .first_image_token = router->first_image_token,
-                                    .num_image_tokens = router->num_image_tokens};
+                                    .num_image_tokens = router->num_image_tokens,
+                                    .logit_cap = router->logit_cap,
+                                    .chooses_by_logit = (router->flags & MOE_ROUTER_CHOOSE_BY_LOGIT) != 0};
+    } else if (wanted->num_identity_experts) {
+        route->rules = (xpu_router){.num_experts = wanted->num_experts,
+                                    .top_k = wanted->top_k,
+                                    .num_identity_experts = wanted->num_identity_experts};
     }
     route->rules.input_norm_epsilon = wanted->input_norm_epsilon;
     MOE_TRY(route_extras_load(xpu_host, config, source, &route->extras, error));
@@ -59,9 +65,9 @@ moe_status xpu_route_prepare(xpu_route *route, const moe_op_config *config, xpu_
 void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_args *args, xpu_stream *stream)
 {
     const moe_route_config *config = route->config->route;
-    int32_t *ids = config->router ? args->expert_ids : NULL;
+    int32_t *ids = config->router || config->num_identity_experts ? args->expert_ids : NULL;
     xpu_results logits = {.values = args->logits, .stride = config->num_experts};
-    if (ids && !args->logits)
+    if (config->router && ids && !args->logits)
         logits = xpu_bank_multiply(bank, args, stream);
 
     const xpu_input input = {.type = route->config->dtype, .cols = config->hidden_size, .stride = config->hidden_size};
@@ -69,6 +75,7 @@ void xpu_route_run(const xpu_route *route, const xpu_bank *bank, const moe_op_ar
     const route_extras *extras = &route->extras;
     xpu_router rules = route->rules;
     rules.logit_scaling = args->logits ? 0 : rules.logit_scaling;
+    rules.logit_cap = args->logits ? 0 : rules.logit_cap;
     const xpu_argument arguments[] = {XPU_POINTER(logits.values),
                                       XPU_POINTER(route->vectors[CHOICE_BIAS]),
                                       XPU_POINTER(route->vectors[SHARED_GATE]),

@@ -13,11 +13,16 @@ typedef enum moe_function {
     MOE_SILU = 0,      /* v * sigmoid(alpha * v) */
     MOE_GELU = 1,      /* with erf */
     MOE_GELU_TANH = 2, /* the tanh approximation */
-    MOE_RELU2 = 3      /* max(v, 0) squared */
+    MOE_RELU2 = 3,     /* max(v, 0) squared */
+    /* Since 1.1. Kimi K3's activation is cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap), where cap(v, c) is the
+     * soft cap c * tanh(v / c), or v if c is 0. It is gated, and has no limit or up_offset. */
+    MOE_SITU = 4
 } moe_function;
 
 enum {
-    MOE_ACTIVATION_UNGATED = 1 << 0 /* there is no gate matrix, and the result is function(min(up, limit)) */
+    MOE_ACTIVATION_UNGATED = 1 << 0, /* there is no gate matrix, and the result is function(min(up, limit)) */
+    /* Since 1.1, for a gated MOE_SILU with a limit. The first factor is min(function(gate), limit), as in Step. */
+    MOE_ACTIVATION_LIMIT_AFTER = 1 << 1
 };
 
 /* function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). All zero is SwiGLU; gpt-oss has alpha 1.702,
@@ -28,7 +33,9 @@ typedef struct moe_activation {
     float alpha;    /* MOE_SILU only; 0 means 1 */
     float limit;    /* 0 means no clamps */
     float up_offset;
-    uint32_t reserved[3]; /* 0 */
+    float gate_cap; /* these two are since 1.1, for MOE_SITU only */
+    float up_cap;
+    uint32_t reserved[1]; /* 0 */
 } moe_activation;
 
 /* The formats of one expert's matrices. A value of fixed size with no padding. */
@@ -51,9 +58,11 @@ enum {
     MOE_ROUTER_NORMALIZE = 1 << 0,   /* divide the chosen scores by max(their sum + norm_epsilon, norm_min) */
     MOE_ROUTER_LOGIT_BIAS = 1 << 1,  /* the router matrix has a bias */
     MOE_ROUTER_CHOICE_BIAS = 1 << 2, /* choose by score + MOE_ROLE_CHOICE_BIAS; the weights stay unbiased */
-    /* These two are since 1.1. */
-    MOE_ROUTER_INPUT_SCALES = 1 << 3, /* MOE_ROLE_ROUTER_SCALES multiplies the router's input, element by element */
-    MOE_ROUTER_EXPERT_SCALES = 1 << 4 /* MOE_ROLE_EXPERT_SCALES multiplies each weight, after any normalization */
+    /* The rest are since 1.1. */
+    MOE_ROUTER_INPUT_SCALES = 1 << 3,  /* MOE_ROLE_ROUTER_SCALES multiplies the router's input, element by element */
+    MOE_ROUTER_EXPERT_SCALES = 1 << 4, /* MOE_ROLE_EXPERT_SCALES multiplies each weight, after any normalization */
+    /* With MOE_ROUTER_CHOICE_BIAS and no groups: choose by logit + bias, rather than by score + bias. */
+    MOE_ROUTER_CHOOSE_BY_LOGIT = 1 << 5
 };
 
 /* Logits and scores are computed in f32 or better. Experts are ranked by score + bias, or by logit if there is no
@@ -77,10 +86,13 @@ typedef struct moe_router {
      * moe_run_args.token_ids names, and their scores give the weights as usual. There may be no groups, choice bias or
      * MOE_SCORE_SPARSEMIXER. A token id outside the vocabulary gives ids of -1 and weights of 0. */
     uint32_t vocab_size;
-    /* With MOE_ROUTER_CHOICE_BIAS. Tokens whose entry in moe_run_args.token_ids lies in this range stand for images,
-     * and choose by MOE_ROLE_IMAGE_BIAS in its place. Both are 0 if there are none. */
+    /* With MOE_ROUTER_CHOICE_BIAS or a vocab_size. Tokens whose entry in moe_run_args.token_ids lies in this range
+     * stand for images, and choose by MOE_ROLE_IMAGE_BIAS in place of that bias or the table. Both are 0 if there are
+     * none. */
     uint32_t first_image_token;
     uint32_t num_image_tokens;
+    float logit_cap;   /* c, for a logit of c * tanh(z / c) in place of z, which has its bias; 0 means none */
+    uint32_t reserved; /* 0 */
 } moe_router;
 
 enum {
@@ -151,7 +163,11 @@ enum {
      * router reads n as it is. All else reads n times MOE_ROLE_INPUT_NORM, element by element and rounded to the
      * layer's dtype, even in a run that brings its own routing. It excludes MOE_LAYER_INPUT_CODES and
      * MOE_SHARED_GATED. */
-    MOE_LAYER_NORMALIZE_INPUT = 1 << 11
+    MOE_LAYER_NORMALIZE_INPUT = 1 << 11,
+    /* Since 1.1. A sum passes through a like norm, with sum_norm_epsilon and MOE_ROLE_SUM_NORM. With a latent width it
+     * is the routed experts' sum, before the output projection; without, it is the layer's whole output. Ranks must add
+     * their sums before it: see moe_layer_sum. */
+    MOE_LAYER_NORMALIZE_SUM = 1 << 12
 };
 
 /* These never change, so arrays may be sized by them. A library that comes to take more will do so only for a host that
@@ -189,7 +205,12 @@ typedef struct moe_layer_config {
     const moe_shared_expert *shared; /* NULL if there is none */
     const moe_latent *latent;        /* NULL if there is none */
     float input_norm_epsilon;        /* since 1.1; positive with MOE_LAYER_NORMALIZE_INPUT, and else 0 */
-    uint32_t reserved;               /* 0 */
+    float sum_norm_epsilon;          /* since 1.1; positive with MOE_LAYER_NORMALIZE_SUM, and else 0 */
+    /* Since 1.1. So many more ids follow those of the experts, and have rows in the router. Each picks an expert that
+     * has no weights and returns its input, as in LongCat. The first rank computes them, even with
+     * MOE_LAYER_NO_ROUTED_EXPERTS. There may be no latent width or num_ids, and MOE_MAX_EXPERTS bounds all the ids. */
+    uint32_t num_identity_experts;
+    uint32_t reserved; /* 0 */
 } moe_layer_config;
 
 /* The matrices of a layer, as rows x columns. H is the hidden size, W the latent size or else H, I the expert's width.
@@ -214,7 +235,8 @@ typedef enum moe_role {
     MOE_ROLE_IMAGE_BIAS = 15,    /* 1 x experts */
     /* vocab_size x top_k. Its codes are ids, in MOE_INT32 or MOE_INT64, and its format stays zero. An id that the
      * router does not have is an error; one that a row repeats counts twice. */
-    MOE_ROLE_TOKEN_TABLE = 16
+    MOE_ROLE_TOKEN_TABLE = 16,
+    MOE_ROLE_SUM_NORM = 17 /* 1 x W */
 } moe_role;
 
 MOE_END_DECLS

@@ -75,7 +75,9 @@ typedef enum moe_part_kind {
     MOE_PART_LATENT_IN = 3,
     MOE_PART_LATENT_OUT = 4,
     MOE_PART_LINEAR = 5, /* these two are the only part of a plan from moe/ops.h */
-    MOE_PART_SILU_QUANTIZE = 6
+    MOE_PART_SILU_QUANTIZE = 6,
+    MOE_PART_SUM_NORM = 7, /* these two are since 1.1 */
+    MOE_PART_IDENTITY_EXPERTS = 8
 } moe_part_kind;
 
 typedef struct moe_part {
@@ -163,8 +165,8 @@ MOE_API uint64_t moe_layer_workspace_bytes(const moe_layer *layer, uint32_t num_
 
 /* All arrays are dense and in device memory. The input, the output and the workspace are aligned to 16 bytes and do
  * not overlap, except that since 1.1 an MoE layer's output may be its input itself. Routing comes from `expert_ids` if
- * it is set, else from `logits`, else from the input. Where the config has num_ids, that stands for num_experts here.
- */
+ * it is set, else from `logits`, else from the input. Where the config has num_ids, that stands for num_experts here,
+ * and so does the sum of num_experts and num_identity_experts. */
 typedef struct moe_run_args {
     uint32_t struct_size;
     uint32_t num_tokens; /* 0 succeeds and queues nothing, whatever the pointers */
@@ -173,7 +175,7 @@ typedef struct moe_run_args {
     /* [tokens][top_k]. An id outside 0 to num_experts - 1 is skipped and its weight ignored; a repeat counts twice. */
     const int32_t *expert_ids;
     const float *expert_weights; /* [tokens][top_k], used as they are: the router's scaling is not applied again */
-    const float *logits;         /* [tokens][num_experts], with any logit scaling and bias already applied */
+    const float *logits;         /* [tokens][num_experts], with any logit scaling, bias and cap already applied */
     void *stream;                /* a cudaStream_t, a hipStream_t or an immediate Level Zero command list */
     void *workspace;             /* any contents; the layer's until the queued work is complete */
     uint64_t workspace_bytes;
@@ -190,6 +192,9 @@ typedef struct moe_run_args {
      * has `expert_ids`. One with image tokens takes NULL to mean that all are text. No other reads them, so a host may
      * pass them to every layer of a model. */
     const int32_t *token_ids;
+    /* Since 1.1. The total of what moe_layer_sum gave on every rank, aligned and apart like the input. The run then
+     * starts at the norm, and reads no routing. A layer with MOE_LAYER_NORMALIZE_SUM needs it if it is split. */
+    const void *sums;
 } moe_run_args;
 
 /* On a GPU this only queues work: it does not allocate, wait or read back, so it can be captured in a graph. The same
@@ -201,6 +206,11 @@ MOE_API moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *arg
  * NULL. */
 MOE_API moe_status moe_layer_route(const moe_layer *layer, const moe_run_args *args, int32_t *expert_ids,
                                    float *expert_weights, moe_error *error);
+
+/* Since 1.1. Runs a layer with MOE_LAYER_NORMALIZE_SUM as far as that norm, which is not linear, so that the host can
+ * add the ranks' sums and pass the total to moe_layer_run. `sums` is [tokens][the latent size, or else the hidden size]
+ * in the config's dtype, aligned and apart like an output. The output and the sums of `args` must be NULL. */
+MOE_API moe_status moe_layer_sum(const moe_layer *layer, const moe_run_args *args, void *sums, moe_error *error);
 
 /* ---- Changing a layer, since 1.1 ----
  *

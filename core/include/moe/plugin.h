@@ -48,7 +48,12 @@ enum {
     MOE_NEEDS_IMAGE_BIAS = 1 << 16,     /* the router has image tokens */
     /* Since 1.1. Some format of the op has such elements. */
     MOE_NEEDS_BLOCK_TYPES = 1 << 17,
-    MOE_NEEDS_LOW_BIT_INTEGERS = 1 << 18 /* of 2, 3, 5 or 6 bits */
+    MOE_NEEDS_LOW_BIT_INTEGERS = 1 << 18, /* of 2, 3, 5 or 6 bits */
+    /* Since 1.1. The first three are for the route op. */
+    MOE_NEEDS_LOGIT_CAP = 1 << 19,
+    MOE_NEEDS_CHOICE_BY_LOGIT = 1 << 20,  /* the router has MOE_ROUTER_CHOOSE_BY_LOGIT */
+    MOE_NEEDS_IDENTITY_EXPERTS = 1 << 21, /* num_identity_experts is not 0; it comes with MOE_NEEDS_ACCUMULATE */
+    MOE_NEEDS_LIMIT_AFTER = 1 << 22       /* experts: the activation has MOE_ACTIVATION_LIMIT_AFTER */
 };
 
 enum {
@@ -86,6 +91,10 @@ typedef struct moe_route_config {
     uint32_t shared_gate;     /* 1 if shared_weights is to be written */
     float input_norm_epsilon; /* since 1.1; positive with MOE_NEEDS_INPUT_NORM, and else 0 */
     const moe_router *router; /* NULL if it chooses no experts; scaling, logit_scaling and num_groups are never 0 */
+    /* Since 1.1. If it is not 0, the op has no matrix and does nothing but this: it reads ids and weights, and adds to
+     * each token's output its input times the weights of its ids that are among the last so many of num_experts. */
+    uint32_t num_identity_experts;
+    uint32_t reserved;
 } moe_route_config;
 
 /* output = matrix * input + bias. The matrix is MOE_ROLE_UP of expert 0. */
@@ -118,10 +127,10 @@ typedef struct moe_op_args {
     uint32_t struct_size;
     uint32_t num_tokens; /* 1 to max_tokens */
     const void *input;
-    /* The route op has one only with MOE_NEEDS_INPUT_NORM, and not in every run. It writes there, apart from the input,
-     * the normalized input times the norm's weight. */
+    /* A route op has one with identity experts, and in some runs with MOE_NEEDS_INPUT_NORM: it then writes there the
+     * normalized input times the norm's weight. Either lies apart from the input. */
     void *output;
-    /* [tokens][top_k]. The experts op reads them. The route op writes them, unless they are NULL. */
+    /* [tokens][top_k]. Experts read them. A route op that has a router writes them, unless they are NULL. */
     int32_t *expert_ids;
     float *expert_weights;
     /* [tokens]. The experts op reads it, and NULL means 1. The route op writes it if it has a shared gate. */

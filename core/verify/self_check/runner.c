@@ -22,7 +22,7 @@ uint32_t moe_result_cols(const moe_op *op, moe_result result)
         return op->route.router ? op->route.num_experts : 0;
     if (result == MOE_RESULT_GATE)
         return op->route.shared_gate;
-    if (op->config.needs & MOE_NEEDS_INPUT_NORM)
+    if (op->config.needs & (MOE_NEEDS_INPUT_NORM | MOE_NEEDS_IDENTITY_EXPERTS))
         return op->route.hidden_size;
     return op->experts.hidden_size + op->linear.output_size + op->silu_quantize.width;
 }
@@ -31,7 +31,8 @@ static void lay_out(moe_runner *r)
 {
     const moe_op *op = &r->op;
     const uint64_t tokens = op->config.max_tokens;
-    const uint64_t pairs = tokens * (op->route.router ? op->route.top_k : op->experts.top_k);
+    const uint64_t pairs =
+        tokens * (op->route.router || op->route.num_identity_experts ? op->route.top_k : op->experts.top_k);
     const moe_silu_quantize_config *fused = op->config.silu_quantize;
     const uint64_t bytes[MOE_NUM_RUN_ARRAYS] = {
         [MOE_RUN_INPUT] = tokens * moe_row_bytes(op->config.dtype, moe_input_cols(op)),

@@ -118,7 +118,8 @@ static moe_status draw_matrix(moe_sampler *sampler, moe_role role, moe_matrix *m
 
     /* Weights reach about 2 / sqrt(cols), and factors 2; codes reach about 8, or half an integer's range. */
     const moe_dtype element = matrix->format.element;
-    const int holds_factors = role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM;
+    const int holds_factors =
+        (role >= MOE_ROLE_ROUTER_SCALES && role <= MOE_ROLE_INPUT_NORM) || role == MOE_ROLE_SUM_NORM;
     const int exponent = holds_factors ? 1 : 1 - ilogbf((float)matrix->cols) / 2;
     MOE_TRY(sample_array(sampler, &matrix->codes, element, matrix->rows, matrix->cols, ldexpf(1, exponent), error));
     if (expected.bias)

@@ -51,7 +51,7 @@ static moe_status new_floats(trial *t, size_t count, float **floats, moe_error *
 /* The size of inputs, such that the usual limits of an activation are reached. */
 static float input_size(const moe_op *op)
 {
-    return op->experts.activation.limit > 2 ? 16 : 2;
+    return op->experts.activation.limit > 2 || op->experts.activation.gate_cap > 2 ? 16 : 2;
 }
 
 static moe_status set_up(trial *t, moe_error *error)
@@ -78,6 +78,18 @@ static moe_status set_up(trial *t, moe_error *error)
     return MOE_OK;
 }
 
+/* For identity experts. The ids lie at either end of theirs, inside and outside, and some tokens pick none. */
+static void store_pairs(const trial *t, const moe_runner *r, size_t token, size_t input)
+{
+    const moe_route_config *route = &t->op->route;
+    const size_t first = route->num_experts - route->num_identity_experts;
+    const size_t ids[] = {first - 1, first, route->num_experts, route->num_experts - 1, first - 2};
+    for (size_t pair = 0, at = token * route->top_k; pair < route->top_k; pair++, at++) {
+        ((int32_t *)moe_runner_array(r, MOE_RUN_IDS))[at] = (int32_t)ids[input * (pair + 1) % MOE_COUNT_OF(ids)];
+        ((float *)moe_runner_array(r, MOE_RUN_WEIGHTS))[at] = t->weights[pair % EXPERTS][input];
+    }
+}
+
 static void store_input(const trial *t, const moe_runner *r, size_t token, size_t input)
 {
     const size_t cols = moe_input_cols(t->op);
@@ -86,6 +98,8 @@ static void store_input(const trial *t, const moe_runner *r, size_t token, size_
         moe_store_float(r->op.config.dtype, rows, token * cols + col, t->inputs[input * cols + col]);
     if (moe_op_reads_token_ids(t->op))
         ((int32_t *)moe_runner_array(r, MOE_RUN_TOKEN_IDS))[token] = (int32_t)input;
+    if (t->op->route.num_identity_experts)
+        store_pairs(t, r, token, input);
 }
 
 /* ---- The reference ---- */

@@ -18,16 +18,16 @@ from ._stored import Stored
 from ._tensor import Tensor
 
 # In the order of moe_function and moe_scoring.
-Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2", "situ"]
 Scoring = Literal["softmax", "sigmoid", "sparsemixer", "sqrt_softplus"]
 
 Experts = Weights | Sequence[Weights]
 """A stack, or a matrix for each expert."""
 
 # The flags of moe/config.h.
-LAYER_BIAS, _WEIGHT_ON_INPUT, _NORMALIZE_INPUT = 1, 2, 1 << 11
-_UNGATED = 1
-_NORMALIZE, _LOGIT_BIAS, _CHOICE_BIAS, _INPUT_SCALES, _EXPERT_SCALES = 1, 2, 4, 8, 16
+LAYER_BIAS, _WEIGHT_ON_INPUT, _NORMALIZE_INPUT, _NORMALIZE_SUM = 1, 2, 1 << 11, 1 << 12
+_UNGATED, _LIMIT_AFTER = 1, 2
+_NORMALIZE, _LOGIT_BIAS, _CHOICE_BIAS, _INPUT_SCALES, _EXPERT_SCALES, _CHOOSE_BY_LOGIT = 1, 2, 4, 8, 16, 32
 _SHARED_GATED, _SHARED_BIAS = 1, 2
 _LATENT_BIAS = 1
 
@@ -50,13 +50,19 @@ def count(name: str, value: int) -> int:
 class Activation:
     """function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or function(min(up, limit)) with no gate.
 
-    `alpha` makes silu v * sigmoid(alpha * v). gpt-oss has Activation("silu", 1.702, 7, 1).
+    `alpha` makes silu v * sigmoid(alpha * v). gpt-oss has Activation("silu", 1.702, 7, 1). With `limit_after`, the
+    limit is on silu's result rather than on the gate. situ is cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap),
+    where cap(v, c) is c * tanh(v / c), or v if c is None.
     """
 
     function: Function = "silu"
     alpha: float = 1.0
     limit: float | None = None
     up_offset: float = 0.0
+    _: KW_ONLY
+    limit_after: bool = False
+    gate_cap: float | None = None
+    up_cap: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +81,8 @@ class Routing:
     logit_scaling: float = 1.0
     first_image_token: int = 0
     num_image_tokens: int = 0
+    logit_cap: float = 0.0
+    choose_by_logit: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +133,7 @@ class Role(enum.IntEnum):
     INPUT_NORM = 14
     IMAGE_BIAS = 15
     TOKEN_TABLE = 16
+    SUM_NORM = 17
 
     @property
     def label(self) -> str:
@@ -150,7 +159,11 @@ def _single(name: str, weights: Weights, vector: bool = False) -> Stored:
 
 
 def singles(given: dict[Role, Weights | None]) -> Matrices:
-    return {role: [_single(role.label, one, role in _VECTORS)] for role, one in given.items() if one is not None}
+    return {
+        role: [_single(role.label, one, role in (*_VECTORS, Role.SUM_NORM))]
+        for role, one in given.items()
+        if one is not None
+    }
 
 
 def _token_table(tensor: Tensor) -> Stored:
@@ -200,6 +213,7 @@ def layer_matrices(
     shared: SharedExpert | None,
     latent: tuple[Weights, Weights] | None,
     input_norm: Tensor | None,
+    sum_norm: Tensor | None,
 ) -> Matrices:
     matrices = {Role.UP: _experts("up", up), Role.DOWN: _experts("down", down)}
     if gate is not None:
@@ -222,7 +236,7 @@ def layer_matrices(
         narrowing, widening = latent
         matrices[Role.LATENT_IN] = [_single("latent_in", narrowing)]
         matrices[Role.LATENT_OUT] = [_single("latent_out", widening)]
-    return matrices | singles({Role.INPUT_NORM: input_norm})
+    return matrices | singles({Role.INPUT_NORM: input_norm, Role.SUM_NORM: sum_norm})
 
 
 # ---- Configs, as plan.c reads them. There, 0 means a field's default, so a caller's own 0 is refused. ----
@@ -239,7 +253,11 @@ def _activation(given: Activation | Function, gated: bool) -> tuple[Any, ...]:
     if activation.alpha == 0 or activation.limit == 0:
         raise ArgumentError("an activation's alpha and limit must be positive; a limit of None means no clamps")
     function = _index_in("activation", activation.function, Function)
-    return function, 0 if gated else _UNGATED, activation.alpha, activation.limit or 0, activation.up_offset
+    caps = activation.gate_cap, activation.up_cap
+    if 0 in caps:
+        raise ArgumentError("an activation's gate_cap and up_cap must be positive; None means no cap")
+    flags = (0 if gated else _UNGATED) | (_LIMIT_AFTER if activation.limit_after else 0)
+    return function, flags, activation.alpha, activation.limit or 0, activation.up_offset, *(cap or 0 for cap in caps)
 
 
 def _has_bias(matrices: Matrices, *roles: Role) -> bool:
@@ -269,7 +287,8 @@ def _router(matrices: Matrices, routing: Routing | None) -> tuple[Any, ...] | No
         | (_LOGIT_BIAS if _has_bias(matrices, Role.ROUTER) else 0)
         | (_CHOICE_BIAS if Role.CHOICE_BIAS in matrices else 0)
         | (_INPUT_SCALES if Role.INPUT_SCALES in matrices else 0)
-        | (_EXPERT_SCALES if Role.EXPERT_SCALES in matrices else 0),
+        | (_EXPERT_SCALES if Role.EXPERT_SCALES in matrices else 0)
+        | (_CHOOSE_BY_LOGIT if routing.choose_by_logit else 0),
         count("num_groups", routing.num_groups),
         count("top_groups", routing.top_groups),
         count("group_top", routing.group_top),
@@ -282,6 +301,7 @@ def _router(matrices: Matrices, routing: Routing | None) -> tuple[Any, ...] | No
         matrices[Role.TOKEN_TABLE][0].rows if Role.TOKEN_TABLE in matrices else 0,
         count("first_image_token", routing.first_image_token),
         count("num_image_tokens", routing.num_image_tokens),
+        routing.logit_cap,
     )
 
 
@@ -312,16 +332,20 @@ def layer_config(
     shared_activation: Activation | Function | None,
     weight_on_input: bool,
     input_norm_epsilon: float | None,
+    sum_norm_epsilon: float | None,
+    num_identity_experts: int,
 ) -> tuple[Any, ...]:
     up = matrices[Role.UP][0]
     if shared_activation is not None and Role.SHARED_UP not in matrices:
         raise ArgumentError("shared_activation is given, but there is no shared expert")
-    if (Role.INPUT_NORM in matrices) != (input_norm_epsilon is not None):
-        raise ArgumentError("input_norm and input_norm_epsilon must be given together")
+    for role, epsilon in (Role.INPUT_NORM, input_norm_epsilon), (Role.SUM_NORM, sum_norm_epsilon):
+        if (role in matrices) != (epsilon is not None):
+            raise ArgumentError(f"{role.label} and {role.label}_epsilon must be given together")
     return (
         (LAYER_BIAS if _has_bias(matrices, *EXPERT_ROLES) else 0)
         | (_WEIGHT_ON_INPUT if weight_on_input else 0)
-        | (_NORMALIZE_INPUT if Role.INPUT_NORM in matrices else 0),
+        | (_NORMALIZE_INPUT if Role.INPUT_NORM in matrices else 0)
+        | (_NORMALIZE_SUM if Role.SUM_NORM in matrices else 0),
         default_dtype(up.format),
         matrices[Role.LATENT_IN][0].cols if Role.LATENT_IN in matrices else up.cols,
         up.rows,
@@ -333,4 +357,6 @@ def layer_config(
         _shared(matrices, shared_activation or activation),
         _latent(matrices),
         input_norm_epsilon or 0,
+        sum_norm_epsilon or 0,
+        count("num_identity_experts", num_identity_experts),
     )

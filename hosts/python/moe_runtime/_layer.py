@@ -69,6 +69,8 @@ class Layer(Prepared):
         self.num_ids: Final = planned[6]
         """The length of the map from id to expert; 0 if there is none."""
         self.top_k: Final = planned[7]
+        self.sum_size: Final = planned[9]
+        """The width of what `sum` gives; 0 if the layer has no `sum_norm`."""
         self._reload: Callable[[Options], Layer] | None = None
         """Loads it from its checkpoint again, with these options changed."""
 
@@ -90,6 +92,9 @@ class Layer(Prepared):
         weight_on_input: bool = False,
         input_norm: Tensor | None = None,
         input_norm_epsilon: float | None = None,
+        sum_norm: Tensor | None = None,
+        sum_norm_epsilon: float | None = None,
+        num_identity_experts: int = 0,
         **options: Unpack[Options],
     ) -> Layer:
         """Packs the host's weights, and keeps no reference to them. Each is a Matrix or a plain tensor. Those of the
@@ -98,11 +103,21 @@ class Layer(Prepared):
         An expert is down @ (activation(gate @ x) * (up @ x)), or without a gate down @ activation(up @ x). `latent` is
         the projections into and out of a narrower width for the routed experts. With `weight_on_input`, a routing
         weight multiplies its expert's input rather than its output. `input_norm` is the weight of an RMS norm that the
-        layer starts with; the router reads the norm's result without that weight.
+        layer starts with; the router reads the norm's result without that weight. `sum_norm` is that of one on the
+        routed experts' sum at the latent width, or else on the whole output. The ids after the experts' own pick the
+        `num_identity_experts`, which return their input.
         """
-        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm, sum_norm)
         config = layer_config(
-            matrices, top_k, activation, routing, shared_activation, weight_on_input, input_norm_epsilon
+            matrices,
+            top_k,
+            activation,
+            routing,
+            shared_activation,
+            weight_on_input,
+            input_norm_epsilon,
+            sum_norm_epsilon,
+            num_identity_experts,
         )
         return Layer(_native.plan_layer(config, translate(options, tp, ep)), matrices, options)
 
@@ -124,13 +139,24 @@ class Layer(Prepared):
         weight_on_input: bool = False,
         input_norm: Tensor | None = None,
         input_norm_epsilon: float | None = None,
+        sum_norm: Tensor | None = None,
+        sum_norm_epsilon: float | None = None,
+        num_identity_experts: int = 0,
         **options: Unpack[Options],
     ) -> Plan:
         """What `from_weights` would do. It reads no weight, so `Matrix.empty` and PyTorch's meta tensors serve, and
         `device` may also be an architecture, such as "sm_90"."""
-        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm, sum_norm)
         config = layer_config(
-            matrices, top_k, activation, routing, shared_activation, weight_on_input, input_norm_epsilon
+            matrices,
+            top_k,
+            activation,
+            routing,
+            shared_activation,
+            weight_on_input,
+            input_norm_epsilon,
+            sum_norm_epsilon,
+            num_identity_experts,
         )
         return describe(_native.plan_layer(config, translate(options, tp, ep, probing=True)))
 
@@ -149,6 +175,7 @@ class Layer(Prepared):
         input_scale_layout: ScaleLayout | None = None,
         input_global_scale: float | None = None,
         token_ids: Tensor | None = None,
+        sums: Tensor | None = None,
     ) -> _Output:
         """Fills and returns `output`, which may be `input`. Both are contiguous, [..., hidden_size], and never copied.
 
@@ -161,16 +188,36 @@ class Layer(Prepared):
 
         With the option `input_codes`, the routed experts may read `input_codes` and `input_scales` instead, quantized
         as their matrices declare. `input` may then be None if nothing else reads it.
+
+        A layer that is split over ranks and has a `sum_norm` needs `sums`, the total of what `sum` gave on every rank.
         """
         if output is None:
             raise TypeError("output must be a DLPack tensor, not None")
         tensors = input, output, expert_ids, expert_weights, logits, workspace, token_ids
         if input_codes is None and input_scales is None and input_scale_layout is None and input_global_scale is None:
-            _native.run(self._native, stream, *tensors)
+            _native.run(self._native, stream, *tensors, *(() if sums is None else (sums,)))
+        elif sums is not None:
+            raise ArgumentError("with sums the experts do not run, so nothing would read input_codes")
         else:
             quantized = _quantized_input(input_codes, input_scales, input_scale_layout, input_global_scale)
             _native.run(self._native, stream, *tensors, *quantized)
         return output
+
+    def sum(
+        self,
+        input: Tensor,
+        sums: _Output,
+        *,
+        expert_ids: Tensor | None = None,
+        expert_weights: Tensor | None = None,
+        logits: Tensor | None = None,
+        stream: int | None = None,
+        workspace: Tensor | None = None,
+        token_ids: Tensor | None = None,
+    ) -> _Output:
+        """Runs the layer as far as its `sum_norm`, and fills and returns `sums`, [..., sum_size]."""
+        _native.run(self._native, stream, input, None, expert_ids, expert_weights, logits, workspace, token_ids, sums)
+        return sums
 
     def route(
         self,
@@ -227,11 +274,12 @@ class Layer(Prepared):
         shared: SharedExpert | None = None,
         latent: tuple[Weights, Weights] | None = None,
         input_norm: Tensor | None = None,
+        sum_norm: Tensor | None = None,
         stream: int | None = None,
     ) -> None:
         """Replaces every matrix. Give all that the layer has."""
         self._require_mutable()
-        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm)
+        matrices = layer_matrices(gate, up, down, router, shared, latent, input_norm, sum_norm)
         if (given := num_experts(matrices[Role.UP])) != self.num_experts:
             raise ArgumentError(f"up has {given} experts, but the layer has {self.num_experts}")
         self._set(ALL, Role, matrices, stream)

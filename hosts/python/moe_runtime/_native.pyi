@@ -14,8 +14,8 @@ _Options = tuple[Device, int, str | None, str | None, tuple[int, int], tuple[int
 _Part = tuple[int, str | None, int, int, int, list[tuple[str, str | None]]]
 # refusal, stored_bytes, resident_bytes, peak_bytes, shared_expert_fused, parts
 _Info = tuple[str | None, int, int, int, int, list[_Part]]
-# plan, info, dtype, input_size, output_size, num_experts, num_ids, top_k, a bit for each role that it has
-_Planned = tuple[Plan, _Info, str, int, int, int, int, int, int]
+# plan, info, dtype, input_size, output_size, num_experts, num_ids, top_k, a bit for each role that it has, sum_size
+_Planned = tuple[Plan, _Info, str, int, int, int, int, int, int, int]
 # The fields of a C struct, in the order in which the extension reads them.
 _Fields = tuple[Any, ...]
 _Stacks = dict[int, list[_Fields]]
@@ -69,5 +69,6 @@ def run(
     workspace: object,
     token_ids: object,
     /,
-    *quantized: object,  # nothing, or the codes, the scales, their layout and the global scale
+    *more: object,  # nothing; or the sums, which are written if there is no output; or the codes, the scales,
+    # their layout and the global scale
 ) -> None: ...

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from . import _native
 
 # In the order of moe_part_kind.
-_KINDS = ("experts", "shared", "router", "latent_in", "latent_out", "linear")
+_KINDS = ("experts", "shared", "router", "latent_in", "latent_out", "linear", "", "sum_norm", "identity_experts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ def backends() -> list[Backend]:
 @dataclass(frozen=True, kw_only=True)
 class Part:
     kind: str
-    """One of experts, shared, router, latent_in, latent_out and linear."""
+    """One of experts, shared, router, latent_in, latent_out, sum_norm, identity_experts and linear."""
     backend: str | None
     """None if all refused."""
     num_experts: int

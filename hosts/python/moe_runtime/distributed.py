@@ -41,11 +41,20 @@ def _tied(output: Tensor, input: Tensor) -> Tensor:
     return output
 
 
+def _sums_of(module: MoE, tokens: Tensor, **routing: Any) -> Tensor:
+    return module.layer.sum(tokens, tokens.new_empty(*tokens.shape[:-1], module.layer.sum_size), **routing)
+
+
+def _run_from(module: MoE, tokens: Tensor, sums: Tensor) -> Tensor:
+    return module.layer.run(tokens, torch.empty_like(tokens), sums=sums)
+
+
 class AllReduceMoE(torch.nn.Module):
     """Every rank passes the same tokens, computes its share, and gets the whole output from one all-reduce.
 
     Each run of `tp_size` neighbouring ranks splits the width of the same experts. So 1 is expert parallelism, the
-    group's size is tensor parallelism, and a divisor in between is both.
+    group's size is tensor parallelism, and a divisor in between is both. A layer that normalizes the experts' sum takes
+    another all-reduce before that norm.
     """
 
     def __init__(
@@ -65,8 +74,17 @@ class AllReduceMoE(torch.nn.Module):
         self._group = group
         self.shard = MoE(checkpoint.load(layer, tp=tp, ep=ep, **options))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def _run_around_norm(self, tokens: Tensor, token_ids: Tensor | None) -> Tensor:
+        sums = _sums_of(self.shard, tokens, token_ids=None if token_ids is None else token_ids.int().contiguous())
+        dist.all_reduce(sums, group=self._group)
+        return _run_from(self.shard, tokens, sums)
+
     def forward(self, input: Tensor, token_ids: Tensor | None = None) -> Tensor:
-        output: Tensor = self.shard(input.detach(), token_ids=token_ids)
+        if self.shard.layer.sum_size:
+            output: Tensor = self._run_around_norm(input.detach().contiguous(), token_ids)
+        else:
+            output = self.shard(input.detach(), token_ids=token_ids)
         dist.all_reduce(output, group=self._group)
         return _tied(output, input)
 
@@ -94,8 +112,16 @@ class AllToAllMoE(torch.nn.Module):
         each, extra = divmod(self.shard.layer.num_experts, self._size)
         ids = ids.long()
         owners = torch.maximum(ids // (each + 1), (ids - extra) // each) if each else ids
-        # A token outside a token table has only ids of -1, which the first rank skips.
-        return ids.new_zeros(self._size, len(ids), dtype=torch.bool).scatter_(0, owners.clamp(min=0).T, True)
+        # The spare row takes the ids that go nowhere: those of identity experts, and -1 from outside a token table.
+        owners = owners.masked_fill((ids < 0) | (ids >= self.shard.layer.num_experts), self._size)
+        return ids.new_zeros(self._size + 1, len(ids), dtype=torch.bool).scatter_(0, owners.T, True)[:-1]
+
+    @staticmethod
+    def _compute(module: MoE, tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        """As far as the ranks' results add up."""
+        if not module.layer.sum_size:
+            return module(tokens, ids, weights)
+        return _sums_of(module, tokens, expert_ids=ids.contiguous(), expert_weights=weights.contiguous())
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty(sum(received), rows.shape[1])
@@ -111,7 +137,7 @@ class AllToAllMoE(torch.nn.Module):
         self._home.layer.route(
             tokens, ids, weights, token_ids=None if token_ids is None else token_ids.int().contiguous()
         )
-        local: Tensor = self._home(tokens, ids, weights)
+        local: Tensor = self._compute(self._home, tokens, ids, weights)
 
         goes = self._destinations(ids)
         counts = goes.sum(1).repeat(2, 1)
@@ -121,10 +147,11 @@ class AllToAllMoE(torch.nn.Module):
 
         routing = self._exchange(torch.cat([ids, weights.view(torch.int32)], 1)[rows], sent, received)
         guests = self._exchange(tokens[rows], sent, received)
-        computed = self.shard(guests, routing[:, :top_k], routing[:, top_k:].view(torch.float32))
+        computed = self._compute(self.shard, guests, routing[:, :top_k], routing[:, top_k:].view(torch.float32))
 
         # Each answer has a place of its own, since adding them up with atomics would vary from run to run.
-        parts = tokens.new_zeros(1 + min(top_k, self._size), *tokens.shape)
+        parts = tokens.new_zeros(1 + min(top_k, self._size), *local.shape)
         parts[0] = local
         parts[goes.cumsum(0)[ranks, rows], rows] = self._exchange(computed, received, sent)
-        return _tied(parts.sum(0).view(input.shape), input)
+        output = _run_from(self._home, tokens, parts.sum(0)) if self._home.layer.sum_size else parts.sum(0)
+        return _tied(output.view(input.shape), input)

@@ -20,7 +20,7 @@
 #define PLAN_CAPSULE "moe_runtime.plan"
 #define LAYER_CAPSULE "moe_runtime.layer"
 
-#define NUM_ROLES (MOE_ROLE_TOKEN_TABLE + 1)
+#define NUM_ROLES (MOE_ROLE_SUM_NORM + 1)
 #define MEMORY_ALIGNMENT 256
 
 /* What a layer's tensors are checked against. */
@@ -29,6 +29,7 @@ typedef struct signature {
     moe_dtype dtype;
     uint32_t input_size;
     uint32_t output_size;
+    uint32_t sum_size; /* 0 without MOE_LAYER_NORMALIZE_SUM */
     uint32_t num_logits;
     uint32_t top_k;
     uint32_t flags;    /* MOE_LAYER_* */

@@ -109,7 +109,8 @@ static bool apply_options(draft *self, const options *o)
     config->ep_rank = o->ep_rank;
     config->ep_size = o->ep_size;
     config->flags |= o->flags;
-    config->num_ids = o->num_ids < 0 ? config->num_experts : (uint32_t)o->num_ids;
+    const uint32_t usual_ids = config->num_identity_experts ? 0 : config->num_experts;
+    config->num_ids = o->num_ids < 0 ? usual_ids : (uint32_t)o->num_ids;
     config->max_tokens = o->max_tokens;
     return !o->quantize || quantize(self, o->quantize);
 }
@@ -119,7 +120,8 @@ static bool apply_options(draft *self, const options *o)
 static int to_activation(PyObject *tuple, void *result)
 {
     moe_activation *a = result;
-    return PyArg_ParseTuple(tuple, "IIfff", &a->function, &a->flags, &a->alpha, &a->limit, &a->up_offset);
+    return PyArg_ParseTuple(tuple, "IIfffff", &a->function, &a->flags, &a->alpha, &a->limit, &a->up_offset,
+                            &a->gate_cap, &a->up_cap);
 }
 
 static int to_expert_format(PyObject *tuple, void *result)
@@ -146,9 +148,10 @@ static int to_router(PyObject *tuple, void *result)
     moe_router *r = &self->router;
     r->struct_size = sizeof *r;
     self->config.router = r;
-    return PyArg_ParseTuple(tuple, "IIIIIffffO&fIII", &r->scoring, &r->flags, &r->num_groups, &r->top_groups,
+    return PyArg_ParseTuple(tuple, "IIIIIffffO&fIIIf", &r->scoring, &r->flags, &r->num_groups, &r->top_groups,
                             &r->group_top, &r->scaling, &r->norm_epsilon, &r->norm_min, &r->jitter, to_format,
-                            &r->format, &r->logit_scaling, &r->vocab_size, &r->first_image_token, &r->num_image_tokens);
+                            &r->format, &r->logit_scaling, &r->vocab_size, &r->first_image_token, &r->num_image_tokens,
+                            &r->logit_cap);
 }
 
 static int to_shared(PyObject *tuple, void *result)
@@ -243,15 +246,16 @@ static PyObject *wrap_plan(const plan_handle *made, const moe_layer_config *conf
                                       [MOE_ROLE_EXPERT_SCALES] = router_flags & MOE_ROUTER_EXPERT_SCALES,
                                       [MOE_ROLE_INPUT_NORM] = config->flags & MOE_LAYER_NORMALIZE_INPUT,
                                       [MOE_ROLE_IMAGE_BIAS] = config->router && config->router->num_image_tokens,
-                                      [MOE_ROLE_TOKEN_TABLE] = config->router && config->router->vocab_size};
+                                      [MOE_ROLE_TOKEN_TABLE] = config->router && config->router->vocab_size,
+                                      [MOE_ROLE_SUM_NORM] = config->flags & MOE_LAYER_NORMALIZE_SUM};
     unsigned roles = 0;
     for (int role = 0; role < NUM_ROLES; role++)
         roles |= (unsigned)has_role[role] << role;
-    return Py_BuildValue("N(O&KKKIN)sIIIIII", capsule, to_text, info->refusal, (unsigned long long)info->stored_bytes,
+    return Py_BuildValue("N(O&KKKIN)sIIIIIII", capsule, to_text, info->refusal, (unsigned long long)info->stored_bytes,
                          (unsigned long long)info->resident_bytes, (unsigned long long)info->peak_bytes,
                          info->shared_expert_fused, list_parts(made->plan), moe_dtype_name(made->takes.dtype),
                          made->takes.input_size, made->takes.output_size, config->num_experts, config->num_ids,
-                         config->top_k, roles);
+                         config->top_k, roles, made->takes.sum_size);
 }
 
 static PyObject *plan_draft(draft *self, const options *o, plan_handle *handle)
@@ -265,11 +269,14 @@ static PyObject *plan_draft(draft *self, const options *o, plan_handle *handle)
     PyEval_RestoreThread(thread);
     if (!succeeded(status, &error))
         return NULL;
+    const uint32_t routed_size = config->latent ? config->latent->size : config->hidden_size;
     handle->takes = (signature){.device = dlpack_device(o->device),
                                 .dtype = config->dtype,
                                 .input_size = config->hidden_size,
                                 .output_size = config->hidden_size,
-                                .num_logits = config->num_ids ? config->num_ids : config->num_experts,
+                                .sum_size = config->flags & MOE_LAYER_NORMALIZE_SUM ? routed_size : 0,
+                                .num_logits = config->num_ids ? config->num_ids
+                                                              : config->num_experts + config->num_identity_experts,
                                 .top_k = config->top_k,
                                 .flags = config->flags,
                                 .format = config->formats->up};
@@ -304,6 +311,7 @@ PyObject *native_plan_checkpoint(PyObject *module, PyObject *args)
     if (half == ROUTED) {
         self.config.router = NULL;
         self.config.shared = NULL;
+        self.config.num_identity_experts = 0;
         handle.zero_latent_bias = true;
     }
     PyObject *result = plan_draft(&self, &o, &handle);
@@ -319,9 +327,10 @@ PyObject *native_plan_layer(PyObject *module, PyObject *args)
     plan_handle handle = {0};
     options o;
     PyObject *result = NULL;
-    if (PyArg_ParseTuple(args, "(IIIIIIO&O&O&O&O&f)O&", &c->flags, &c->dtype, &c->hidden_size, &c->intermediate_size,
+    if (PyArg_ParseTuple(args, "(IIIIIIO&O&O&O&O&ffI)O&", &c->flags, &c->dtype, &c->hidden_size, &c->intermediate_size,
                          &c->num_experts, &c->top_k, to_activation, &c->activation, to_formats, &self, to_router, &self,
-                         to_shared, &self, to_latent, &self, &c->input_norm_epsilon, to_options, &o))
+                         to_shared, &self, to_latent, &self, &c->input_norm_epsilon, &c->sum_norm_epsilon,
+                         &c->num_identity_experts, to_options, &o))
         result = plan_draft(&self, &o, &handle);
     free(self.formats);
     return result;

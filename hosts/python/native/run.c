@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 /* The arguments that follow the layer and the stream. A run with input codes has the last two, and then the layout of
- * the scales and the global scale. */
+ * the scales and the global scale. One that gives or takes sums has those in their place. */
 enum {
     INPUT,
     OUTPUT,
@@ -23,6 +23,7 @@ typedef struct call {
     int num_tensors;
     int scale_layout;
     tensor tensors[NUM_TENSORS]; /* one that was not given has no name */
+    tensor sums;
     moe_run_args args;
     const DLPackExchangeAPI *exchange; /* the input's, on a GPU */
     DLManagedTensorVersioned *device_workspace;
@@ -90,7 +91,7 @@ static bool check_tensors(call *self)
 {
     const signature *takes = &self->handle->takes;
     const tensor *t = self->tensors;
-    const bool routes_only = !t[OUTPUT].name;
+    const bool routes_only = !t[OUTPUT].name && !self->sums.name;
     const tensor *first = &t[leader(self)];
     const int64_t tokens = tensor_count(first, first->view.ndim - 1);
     if (tokens > MOE_MAX_TOKENS)
@@ -102,6 +103,8 @@ static bool check_tensors(call *self)
         return refuse(MOE_ERROR_ARGUMENT, "there is no tensor for the result");
     if (!routes_only && t[IDS].name && t[LOGITS].name)
         return refuse(MOE_ERROR_ARGUMENT, "expert_ids and logits exclude each other");
+    if (self->sums.name && !takes->sum_size)
+        return refuse(MOE_ERROR_ARGUMENT, "sums is given, but the layer has no sum_norm");
     self->args.num_tokens = (uint32_t)tokens;
     if (t[CODES].name && !set_input_codes(&self->args, takes, &t[CODES], &t[SCALES], self->scale_layout))
         return false;
@@ -109,6 +112,8 @@ static bool check_tensors(call *self)
     const DLDataType activations = dlpack_type(takes->dtype), f32 = dlpack_type(MOE_F32);
     return check_tensor(&t[INPUT], activations, tokens, takes->input_size) &&
            check_tensor(&t[OUTPUT], activations, tokens, takes->output_size) &&
+           check_tensor(&self->sums, activations, tokens, takes->sum_size) &&
+           (t[OUTPUT].name || check_writable(&self->sums)) &&
            check_tensor(&t[IDS], (DLDataType){kDLInt, 32, 1}, tokens, takes->top_k) &&
            check_token_ids(&t[TOKEN_IDS], tokens) && check_tensor(&t[WEIGHTS], f32, tokens, takes->top_k) &&
            check_tensor(&t[LOGITS], f32, tokens, takes->num_logits) && check_writable(&t[OUTPUT]) &&
@@ -175,11 +180,13 @@ static bool launch(call *self)
     PyThreadState *thread = PyEval_SaveThread();
     if (may_change)
         pthread_rwlock_rdlock(&self->handle->lock);
-    if (t[OUTPUT].name) {
+    if (t[OUTPUT].name || self->sums.name) {
         args->output = t[OUTPUT].data;
         args->expert_ids = t[IDS].data;
         args->expert_weights = t[WEIGHTS].data;
-        status = moe_layer_run(self->handle->layer, args, &error);
+        args->sums = t[OUTPUT].name ? self->sums.data : NULL;
+        status = t[OUTPUT].name ? moe_layer_run(self->handle->layer, args, &error)
+                                : moe_layer_sum(self->handle->layer, args, self->sums.data, &error);
     } else {
         status = moe_layer_route(self->handle->layer, args, t[IDS].data, t[WEIGHTS].data, &error);
     }
@@ -201,19 +208,24 @@ static bool read_scale_arguments(call *self, PyObject *const *objects)
 PyObject *native_run(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
     (void)module;
-    if (count != 2 + CODES && count != 2 + NUM_TENSORS + 2)
-        return PyErr_Format(PyExc_TypeError, "run takes %d or %d arguments", 2 + CODES, 2 + NUM_TENSORS + 2);
+    const bool has_sums = count == 2 + CODES + 1, has_codes = count == 2 + NUM_TENSORS + 2;
+    if (count != 2 + CODES && !has_sums && !has_codes)
+        return PyErr_Format(PyExc_TypeError, "run takes %d, %d or %d arguments", 2 + CODES, 2 + CODES + 1,
+                            2 + NUM_TENSORS + 2);
     PyObject *stream = args[1], *const *objects = args + 2;
     call self = {.handle = PyCapsule_GetPointer(args[0], LAYER_CAPSULE),
-                 .num_tensors = count == 2 + CODES ? CODES : NUM_TENSORS,
+                 .num_tensors = has_codes ? NUM_TENSORS : CODES,
                  .args.struct_size = sizeof self.args};
-    const bool done = self.handle && read_scale_arguments(&self, objects) &&
-                      choose_stream(&self, objects[leader(&self)], stream) && open_tensors(&self, objects) &&
-                      check_tensors(&self) && find_workspace(&self, stream == Py_None) && launch(&self);
+    const bool done =
+        self.handle && read_scale_arguments(&self, objects) && choose_stream(&self, objects[leader(&self)], stream) &&
+        open_tensors(&self, objects) &&
+        (!has_sums || tensor_open(&self.sums, "sums", objects[CODES], self.handle->takes.device, self.args.stream)) &&
+        check_tensors(&self) && find_workspace(&self, stream == Py_None) && launch(&self);
 
     const exception aside = put_aside();
     for (int i = 0; i < self.num_tensors; i++)
         tensor_close(&self.tensors[i]);
+    tensor_close(&self.sums);
     if (self.device_workspace && self.device_workspace->deleter)
         self.device_workspace->deleter(self.device_workspace);
     free(self.host_workspace);

@@ -5,6 +5,7 @@
 
 #include "common/cuda/ptx.cuh"
 #include "common/cuda/route_kernels.h"
+#include "common/soft_cap.h"
 
 #define ROUTE_FUNCTION MOE_DEVICE
 #include "common/route/softplus.h"
@@ -97,7 +98,8 @@ struct chooser {
 #pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x) {
             logits[e] = args.logits ? args.logits[token * args.experts + e]
-                                    : (Extended ? sums[e] * traits.factor : sums[e]) + biases[e];
+                        : Extended  ? soft_cap(sums[e] * traits.factor + biases[e], router.logit_cap)
+                                    : sums[e] + biases[e];
             largest = fmaxf(largest, logits[e]);
         }
         if (router.scoring == MOE_SCORE_SIGMOID || scores_by_softplus())
@@ -125,7 +127,8 @@ struct chooser {
 
     MOE_DEVICE uint32_t biased_key(uint32_t e) const
     {
-        return key_of(score(e) + (Extended && traits.is_image ? __ldg(args.image_bias + e) : biases[args.experts + e]));
+        const float unbiased = Extended && router.flags & MOE_ROUTER_CHOOSE_BY_LOGIT ? logits[e] : score(e);
+        return key_of(unbiased + (Extended && traits.is_image ? __ldg(args.image_bias + e) : biases[args.experts + e]));
     }
 
     // Of equal keys, the first is the greatest.
@@ -176,9 +179,9 @@ struct chooser {
             keep_groups(size);
 #pragma unroll 1
         for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x)
-            keys[e] = size && !list[e / size]                 ? excluded
-                      : router.flags & MOE_ROUTER_CHOICE_BIAS ? biased_key(e)
-                                                              : key_of(logits[e]);
+            keys[e] = size && !list[e / size]                                                  ? excluded
+                      : router.flags & MOE_ROUTER_CHOICE_BIAS || (Extended && traits.is_image) ? biased_key(e)
+                                                                                               : key_of(logits[e]);
         __syncthreads();
     }
 
@@ -319,7 +322,7 @@ MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const 
                            arrays + args.experts,
                            reinterpret_cast<uint16_t *>(arrays + 2 * args.experts)};
     c.read_logits(sums);
-    if (!Extended || !args.token_table) {
+    if (!Extended || !args.token_table || traits.is_image) {
         c.find_keys();
         c.list_candidates();
         c.rank_candidates();

@@ -100,6 +100,7 @@ void cuda_route_measure(const moe_op_config *config, uint32_t num_tokens, moe_op
 static moe_status load_kernels(cuda_route *route, moe_error *error)
 {
     cuda_queue queue = cuda_begin(route->config->device->index, NULL, false);
+    cuda_load(&queue, identity_kernel(route->config->dtype), 0);
     cuda_load(&queue, logits_kernel(route->config->dtype, 0), 0);
     cuda_load(&queue, logits_kernel(route->config->dtype, 1), 0);
     cuda_load(&queue, fused_route_kernel(route->config->dtype, is_extended(route->config)), 0);
@@ -180,9 +181,29 @@ static norm_args describe_norm(const cuda_route *route, const moe_op_args *args,
                        .epsilon = r->input_norm_epsilon};
 }
 
+static moe_status run_identity_experts(const cuda_route *route, const moe_op_args *args, moe_error *error)
+{
+    const moe_route_config *r = route->config->route;
+    const identity_args identity = {.input = args->input,
+                                    .output = args->output,
+                                    .ids = args->expert_ids,
+                                    .weights = args->expert_weights,
+                                    .cols = r->hidden_size,
+                                    .top_k = r->top_k,
+                                    .first_id = r->num_experts - r->num_identity_experts,
+                                    .num_ids = r->num_identity_experts};
+    const uint32_t blocks = (uint32_t)moe_ceil_div(r->hidden_size, (uint64_t)IDENTITY_THREADS * IDENTITY_COLS);
+    cuda_queue queue = cuda_begin(route->config->device->index, args->stream, route->pdl);
+    cuda_launch(&queue, identity_kernel(route->config->dtype),
+                (cuda_shape){{args->num_tokens, blocks}, IDENTITY_THREADS, 0}, &identity);
+    return cuda_end(&queue, "launching the identity experts", error);
+}
+
 moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_error *error)
 {
     const moe_route_config *r = route->config->route;
+    if (r->num_identity_experts)
+        return run_identity_experts(route, args, error);
     cuda_queue queue = cuda_begin(route->config->device->index, args->stream, route->pdl);
     for (uint64_t first = 0; first < args->num_tokens; first += BATCH_TOKENS) {
         const uint32_t tokens = (uint32_t)MOE_MIN(args->num_tokens - first, BATCH_TOKENS);

@@ -17,6 +17,8 @@ enum {
     CHOOSE_FIXED_BYTES = 1024, /* of shared memory */
     CHOOSE_BYTES_PER_EXPERT = 10,
     CHOOSE_MAX_THREADS = 128,
+    IDENTITY_THREADS = 128,
+    IDENTITY_COLS = 8,
     FUSED_WARPS = 16,
     FUSED_MAX_SPLITS = 4,
     FUSED_BYTES_PER_ROW = CHOOSE_BYTES_PER_EXPERT + 12, /* a sum and two biases */
@@ -79,6 +81,20 @@ typedef struct fused_route_args {
     uint32_t row_blocks;
     uint32_t splits; /* of the columns */
 } fused_route_args;
+
+/* Launch with a block of IDENTITY_THREADS for each token and IDENTITY_THREADS * IDENTITY_COLS columns. */
+typedef struct identity_args {
+    const uint16_t *input;
+    uint16_t *output;
+    const int32_t *ids;
+    const float *weights;
+    uint32_t cols;
+    uint32_t top_k;
+    uint32_t first_id;
+    uint32_t num_ids;
+} identity_args;
+
+const void *identity_kernel(moe_dtype type);
 
 /* The extended kernels also implement ROUTE_EXTRA_NEEDS. They are apart so that no other family pays for that. */
 const void *fused_route_kernel(moe_dtype type, int extended);

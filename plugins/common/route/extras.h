@@ -9,7 +9,7 @@
 /* For moe_plugin.implements. */
 #define ROUTE_EXTRA_NEEDS                                                                                              \
     (MOE_NEEDS_SQRT_SOFTPLUS | MOE_NEEDS_TOKEN_TABLE | MOE_NEEDS_ROUTER_SCALING | MOE_NEEDS_INPUT_NORM |               \
-     MOE_NEEDS_IMAGE_BIAS)
+     MOE_NEEDS_IMAGE_BIAS | MOE_NEEDS_LOGIT_CAP | MOE_NEEDS_CHOICE_BY_LOGIT | MOE_NEEDS_IDENTITY_EXPERTS)
 
 /* Each is NULL if the op has none. */
 typedef struct route_extras {

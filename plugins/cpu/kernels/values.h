@@ -2,6 +2,7 @@
 #ifndef MOE_CPU_VALUES_H
 #define MOE_CPU_VALUES_H
 
+#include "common/soft_cap.h"
 #include "vector.h"
 
 INLINE void widen_type(moe_dtype type, const void *from, float *to, uint32_t count)
@@ -94,12 +95,37 @@ INLINE vf apply_function(moe_function function, float alpha, vf x)
     return x / (1.0F + exponential(-argument));
 }
 
+INLINE vf cap_softly(vf values, float cap)
+{
+    if (cap == 0)
+        return values;
+    values = at_least(at_most(values, TANH_REACH * cap), -TANH_REACH * cap);
+    const vf x = values * (1 / cap), q = x * x;
+    return values * TANH_NUMERATOR(q) / TANH_DENOMINATOR(q);
+}
+
+static void activate_situ(float gate_cap, float up_cap, const float *gate, float *up, uint32_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        const vf g = load(gate + i);
+        store(up + i, cap_softly(g, gate_cap) / (1.0F + exponential(-g)) * cap_softly(load(up + i), up_cap));
+    }
+}
+
 static void activate(const moe_activation *activation, const float *gate, float *up, uint32_t count)
 {
     const moe_activation kind = *activation;
+    if (kind.function == MOE_SITU) {
+        activate_situ(kind.gate_cap, kind.up_cap, gate, up, count);
+        return;
+    }
     const float limit = kind.limit != 0 ? kind.limit : INFINITY;
+    const int limits_after = (kind.flags & MOE_ACTIVATION_LIMIT_AFTER) != 0;
+    const float first_limit = limits_after ? INFINITY : limit;
     for (size_t i = 0; i < count; i += LANES) {
-        vf result = apply_function(kind.function, kind.alpha, at_most(load((gate ? gate : up) + i), limit));
+        vf result = apply_function(kind.function, kind.alpha, at_most(load((gate ? gate : up) + i), first_limit));
+        if (limits_after)
+            result = at_most(result, limit);
         if (gate)
             result *= at_least(at_most(load(up + i), limit), -limit) + kind.up_offset;
         store(up + i, result);

@@ -166,13 +166,15 @@ typedef struct rocm_select_params {
     const float *image_bias;
     const float *logit_bias;
     const int32_t *token_ids;
-    rocm_rows input;      /* these two serve the norm */
-    rocm_rows normalized; /* its data is NULL if only the logits need the norm */
+    rocm_rows input;  /* these two serve the norm and identity experts */
+    rocm_rows output; /* its data is NULL if only the logits need the norm */
     float norm_epsilon;
     uint32_t has_host_logits; /* which no factor multiplies */
     moe_router router;
     uint32_t num_experts;
     uint32_t top_k;
+    uint32_t num_identity_experts; /* if there are any, the ids and weights are read */
+    uint32_t reserved;
 } rocm_select_params;
 
 typedef struct rocm_rate_params {

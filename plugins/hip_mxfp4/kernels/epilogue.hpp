@@ -2,6 +2,7 @@
 // gate and up meet in its own registers and the activation needs no exchange.
 #pragma once
 
+#include "common/soft_cap.h"
 #include "kernels/wave.hpp"
 
 // Abramowitz and Stegun 7.1.26, which is good to 1.5e-7. Written for the tail, so that it does not cancel there.
@@ -24,6 +25,8 @@ DEVICE f32x4 each(f32x4 values, Function function)
 // The host passes an infinite limit where there is none. A NaN stays a NaN throughout.
 DEVICE f32x4 apply_function(const moe_activation &activation, f32x4 values)
 {
+    if (activation.flags & MOE_ACTIVATION_LIMIT_AFTER)
+        return each(values, [&](float v) { return lesser(v * sigmoid(activation.alpha * v), activation.limit); });
     values = each(values, [&](float v) { return lesser(v, activation.limit); });
     switch (activation.function) {
     case MOE_SILU:
@@ -85,6 +88,9 @@ class Epilogue
     DEVICE f32x4 activate(f32x4 gate, f32x4 up) const
     {
         const moe_activation &activation = params_.activation;
+        if (activation.function == MOE_SITU)
+            return each(gate, [&](float v) { return soft_cap(v, activation.gate_cap) * sigmoid(v); }) *
+                   each(up, [&](float v) { return soft_cap(v, activation.up_cap); });
         gate = apply_function(activation, gate);
         if (activation.flags & MOE_ACTIVATION_UNGATED)
             return gate;

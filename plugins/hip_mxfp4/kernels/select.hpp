@@ -2,6 +2,7 @@
 // ends up holding choice l. LDS: two words for each expert, and one for each group.
 #pragma once
 
+#include "common/soft_cap.h"
 #include "kernels/rows.hpp"
 
 #define ROUTE_FUNCTION DEVICE
@@ -53,10 +54,8 @@ DEVICE float read_logit(const rocm_logits &logits, u32 index)
     return sum;
 }
 
-DEVICE void store_normalized(const rocm_select_params &params, u32 col, f32x4 values)
+DEVICE void store_columns(const rocm_rows &rows, u32 col, f32x4 values)
 {
-    const rocm_rows &rows = params.normalized;
-    values *= load(reinterpret_cast<const f32x4 *>(params.norm_weight + col));
     if (rows.cols % ROCM_COPY_COLS == 0)
         return store4(rows, group_x(), col, values);
     UNROLL
@@ -80,12 +79,30 @@ DEVICE float normalize(const rocm_select_params &params)
     }
     const float mean = wave_sum(squares[0] + squares[1] + (squares[2] + squares[3])) / static_cast<float>(cols);
     const float factor = 1.0F / __builtin_sqrtf(mean + params.norm_epsilon);
-    for (u32 col = lane_index() * ROCM_COPY_COLS; params.normalized.data && col < cols; col += step) {
+    for (u32 col = lane_index() * ROCM_COPY_COLS; params.output.data && col < cols; col += step) {
         const Eight x = load8(params.input, col);
-        store_normalized(params, col, x.low * factor);
-        store_normalized(params, col + 4, x.high * factor);
+        const auto *weights = reinterpret_cast<const f32x4 *>(params.norm_weight + col);
+        store_columns(params.output, col, x.low * factor * load(weights));
+        store_columns(params.output, col + 4, x.high * factor * load(weights + 1));
     }
     return factor;
+}
+
+DEVICE void add_identity_experts(const rocm_select_params &params)
+{
+    float own = 0;
+    for (u32 pair = group_x() * params.top_k + lane_index(); pair < (group_x() + 1) * params.top_k;
+         pair += ROCM_LANES) {
+        if (params.num_experts - 1 - static_cast<u32>(load(params.ids + pair)) < params.num_identity_experts)
+            own += load(params.weights + pair);
+    }
+    const float weight = wave_sum(own);
+    for (u32 col = lane_index() * ROCM_COPY_COLS; weight != 0 && col < params.input.cols;
+         col += ROCM_LANES * ROCM_COPY_COLS) {
+        const Eight x = load8(params.input, col), y = load8(params.output, col);
+        store_columns(params.output, col, y.low + x.low * weight);
+        store_columns(params.output, col + 4, y.high + x.high * weight);
+    }
 }
 
 class Selector
@@ -103,7 +120,7 @@ class Selector
         const u32 token_id = params_.token_ids ? load(params_.token_ids + group_x()) : ~0U;
         const bool is_image = token_id - router_.first_image_token < router_.num_image_tokens;
         choice_bias_ = is_image ? params_.image_bias : params_.choice_bias;
-        Pair pair = params_.token_table ? look_up(token_id) : choose();
+        Pair pair = params_.token_table && !is_image ? look_up(token_id) : choose();
         if (router_.flags & MOE_ROUTER_NORMALIZE)
             pair.weight /= greater(wave_sum(pair.weight) + router_.norm_epsilon, router_.norm_min);
         if (params_.expert_scales && pair.id >= 0)
@@ -154,7 +171,8 @@ class Selector
         u32 best = removed;
         for (u32 expert = lane_index(); expert < count_; expert += ROCM_LANES) {
             const float bias = params_.logit_bias ? load(params_.logit_bias + expert) : 0.0F;
-            logits_[expert] = bit_cast<u32>(read_logit(params_.experts, expert) * factor + bias);
+            const float z = read_logit(params_.experts, expert) * factor + bias;
+            logits_[expert] = bit_cast<u32>(params_.has_host_logits ? z : soft_cap(z, router_.logit_cap));
             best = greater(best, key_of(logit(expert)));
         }
         barrier();
@@ -178,7 +196,8 @@ class Selector
 
     DEVICE float biased_score(u32 expert) const
     {
-        return nan_as_least(score_of(expert) + (choice_bias_ ? load(choice_bias_ + expert) : 0.0F));
+        const float unbiased = router_.flags & MOE_ROUTER_CHOOSE_BY_LOGIT ? logit(expert) : score_of(expert);
+        return nan_as_least(unbiased + (choice_bias_ ? load(choice_bias_ + expert) : 0.0F));
     }
 
     // Leaves `removed` as the key of the groups that are kept.
@@ -237,6 +256,8 @@ class Selector
 
 DEVICE void select_for_token(const rocm_select_params &params)
 {
+    if (params.num_identity_experts)
+        return add_identity_experts(params);
     if (params.shared.data && lane_index() == 0)
         store(params.shared_weights + group_x(), sigmoid(read_logit(params.shared, 0)));
     const float norm_factor = params.norm_weight ? normalize(params) : 1.0F;

@@ -89,6 +89,7 @@ enum {
     XPU_GELU = 1,
     XPU_GELU_TANH = 2,
     XPU_RELU2 = 3,
+    XPU_SITU = 4,
     XPU_SCORE_SOFTMAX = 0,
     XPU_SCORE_SIGMOID = 1,
     XPU_SCORE_SPARSEMIXER = 2,
@@ -123,6 +124,9 @@ typedef struct xpu_epilogue {
     float alpha;
     float limit; /* infinity if there is none */
     float up_offset;
+    unsigned limits_after;
+    float gate_cap;
+    float up_cap;
 } xpu_epilogue;
 
 /* A pair is one token's visit to one expert: first its top_k routed ones, then every shared one. */
@@ -168,6 +172,9 @@ typedef struct xpu_router {
     unsigned vocab_size;
     unsigned first_image_token;
     unsigned num_image_tokens;
+    float logit_cap;
+    unsigned chooses_by_logit;
+    unsigned num_identity_experts;
 } xpu_router;
 
 #endif

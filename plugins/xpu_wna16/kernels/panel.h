@@ -4,6 +4,7 @@
 #define XPU_KERNELS_PANEL_H
 
 #include "common.h"
+#include "common/soft_cap.h"
 
 enum {
     BITS = WEIGHTS == XPU_F16 ? 16 : ((WEIGHTS == XPU_INT8) | (WEIGHTS == XPU_FP8_E4M3)) ? 8 : 4,
@@ -74,7 +75,13 @@ INLINE half2 widen_pair(uint word, uint col)
 /* Comparisons, unlike min and max, let a NaN through. */
 INLINE float activate(xpu_epilogue epilogue, float v)
 {
+    if (epilogue.function == XPU_SITU)
+        return soft_cap(v, epilogue.gate_cap) * sigmoid(v);
+    if (epilogue.limits_after)
+        v *= sigmoid(epilogue.alpha * v);
     v = v > epilogue.limit ? epilogue.limit : v;
+    if (epilogue.limits_after)
+        return v;
     if (epilogue.function == XPU_RELU2)
         return v < 0 ? 0 : v * v;
     if (epilogue.function == XPU_GELU)
@@ -86,6 +93,8 @@ INLINE float activate(xpu_epilogue epilogue, float v)
 
 INLINE float clamp_up(xpu_epilogue epilogue, float up)
 {
+    if (epilogue.function == XPU_SITU)
+        return soft_cap(up, epilogue.up_cap);
     up = up > epilogue.limit ? epilogue.limit : up;
     return (up < -epilogue.limit ? -epilogue.limit : up) + epilogue.up_offset;
 }

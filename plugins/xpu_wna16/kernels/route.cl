@@ -3,6 +3,7 @@
  * Ranks are unsigned keys in local memory that order as the floats do, with 0 for an expert that cannot be chosen, or
  * has been. So minus infinity can still be chosen, and a token's ids are distinct whatever its logits hold. */
 #include "common.h"
+#include "common/soft_cap.h"
 
 #define ROUTE_FUNCTION INLINE
 #include "common/route/softplus.h"
@@ -11,9 +12,11 @@
 typedef struct scorer {
     global const float *products;
     float factor;
+    float cap;
     global const float *logit_bias; /* may be NULL, as may the next */
     global const float *choice_bias;
     uint scoring;
+    uint chooses_by_logit;
     float largest; /* for softmax */
     float total;
 } scorer;
@@ -32,7 +35,8 @@ INLINE uint key_of(float rank)
 
 INLINE float logit_of(scorer token, uint expert)
 {
-    return token.products[expert] * token.factor + (token.logit_bias ? token.logit_bias[expert] : 0);
+    return soft_cap(token.products[expert] * token.factor + (token.logit_bias ? token.logit_bias[expert] : 0),
+                    token.cap);
 }
 
 INLINE float score(scorer token, uint expert)
@@ -45,7 +49,8 @@ INLINE float score(scorer token, uint expert)
 
 INLINE float biased_score(scorer token, uint expert)
 {
-    return score(token, expert) + (token.choice_bias ? token.choice_bias[expert] : 0);
+    const float unbiased = token.chooses_by_logit ? logit_of(token, expert) : score(token, expert);
+    return unbiased + (token.choice_bias ? token.choice_bias[expert] : 0);
 }
 
 INLINE scorer with_softmax_sums(xpu_router router, scorer token)
@@ -184,6 +189,19 @@ INLINE float weigh_shared(global const float8 *gate, global const void *values, 
     return sigmoid(sub_group_reduce_add(sum_of(sums)));
 }
 
+INLINE void add_identity_experts(xpu_router router, global const int *ids, global const float *weights,
+                                 global const void *values, global void *output, xpu_input input, uint token)
+{
+    float own = 0;
+    for (uint pair = token * router.top_k + get_local_id(0); pair < (token + 1) * router.top_k; pair += XPU_LANES)
+        own += router.num_experts - 1 - (uint)ids[pair] < router.num_identity_experts ? weights[pair] : 0;
+    const float weight = sub_group_reduce_add(own);
+    for (uint col = get_local_id(0) * XPU_ITEM_COLS; weight != 0 && col < input.cols; col += XPU_LANES * XPU_ITEM_COLS)
+        store_columns(
+            output, input, token, col,
+            fma(load_columns(values, input, token, 0, col), weight, load_columns(output, input, token, 0, col)));
+}
+
 /* `keys` has a word for each expert and each group. `ids` or `gate` is NULL if that work is not wanted. The last
  * seven pointers are those of route_extras and moe_op_args, and each may be NULL. */
 KERNEL(XPU_LANES, XPU_LANES)
@@ -194,21 +212,28 @@ void route(global const float *logits, global const float *choice_bias, global c
            global const float *logit_bias, global const int *token_ids, global void *output)
 {
     const uint token = get_group_id(0);
+    if (router.num_identity_experts) {
+        add_identity_experts(router, ids, weights, values, output, input, token);
+        return;
+    }
     const float norm_factor =
         norm_weight ? normalize_token(norm_weight, router.input_norm_epsilon, values, output, input, token) : 1;
     if (ids) {
         const uint token_id = token_ids ? token_ids[token] : UINT_MAX;
+        const bool is_image = token_id - router.first_image_token < router.num_image_tokens;
         const scorer scores = with_softmax_sums(
             router, (scorer){.products = logits + (ulong)token * logit_stride,
                              .factor = router.logit_scaling != 0 ? norm_factor * router.logit_scaling : 1,
+                             .cap = router.logit_cap,
                              .logit_bias = logit_bias,
-                             .choice_bias = token_id - router.first_image_token < router.num_image_tokens ? image_bias
-                                                                                                          : choice_bias,
-                             .scoring = router.scoring});
+                             .choice_bias = is_image ? image_bias : choice_bias,
+                             .scoring = router.scoring,
+                             .chooses_by_logit = router.chooses_by_logit});
         ids += token * router.top_k;
         weights += token * router.top_k;
-        const float sum = token_table ? look_up_experts(router, scores, token_table, token_id, ids, weights)
-                                      : choose_experts(router, scores, keys, ids, weights);
+        const float sum = token_table && !is_image
+                              ? look_up_experts(router, scores, token_table, token_id, ids, weights)
+                              : choose_experts(router, scores, keys, ids, weights);
         finish_weights(router, sum, expert_scales, ids, weights);
     }
     if (gate) {

@@ -46,7 +46,7 @@ refused 'moe_matrix.global_scale has another type' matrix.h 's/float global_scal
 refused 'moe_plugin.release has another type' plugin.h 's/\(\*release\)\(void \*op/&, int more/'
 refused 'moe_array has another size' matrix.h 's/^} moe_array;/void *later; &/'
 refused 'moe_error has another alignment' base.h 's/char message/_Alignas(8) &/'
-refused 'moe_route_config has shrunk' plugin.h '/const moe_router \*router;/d'
+refused 'moe_route_config has shrunk' plugin.h '/const moe_router \*router;/,/reserved;/d'
 refused 'padding' moe.h 's/^} moe_weights;/char later; &/'
 refused 'MOE_LAYER_BIAS has another value' config.h 's/MOE_LAYER_BIAS = 1 << 0/MOE_LAYER_BIAS = 1 << 30/'
 refused 'MOE_NCCL_ALL_TO_ALL' nccl.h 's/MOE_NCCL_ALL_TO_ALL = /MOE_NCCL_RENAMED = /'

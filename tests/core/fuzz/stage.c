@@ -123,7 +123,7 @@ static void touch_matrix(const moe_matrix *matrix)
 
 static void touch_weights(const moe_layer_config *config, const moe_weights *weights)
 {
-    for (moe_role role = 0; role <= MOE_ROLE_TOKEN_TABLE; role++) {
+    for (moe_role role = 0; role <= MOE_ROLE_SUM_NORM; role++) {
         for (uint32_t expert = 0; expert < (role <= MOE_ROLE_DOWN ? config->num_experts : 1); expert++) {
             moe_matrix matrix = {.struct_size = sizeof matrix};
             if (weights->get(weights->context, role, expert, &matrix, NULL) == MOE_OK)

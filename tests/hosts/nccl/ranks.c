@@ -94,6 +94,11 @@ static void check_sample(team *t, const sample *s, split cut)
         member_load(&t->members[rank], s->tokens);
     run_and_judge(t, s);
 
+    if (s->config.flags & MOE_LAYER_NORMALIZE_SUM) {
+        const moe_layer_config config = rank_config(&s->config, cut.tp, cut.ep, 0);
+        assert_status(member_prepare(&t->members[0], &config, &s->weights, MOE_NCCL_ALL_TO_ALL), MOE_ERROR_UNSUPPORTED);
+        return;
+    }
     /* Ranks have different tokens and different numbers of them. Then rank 0 has none, and then none has any. */
     prepare_all(t, s, cut, MOE_NCCL_ALL_TO_ALL);
     for (uint32_t round = 0; round < 3; round++) {
@@ -134,6 +139,14 @@ static size_t list_cases(test_case *cases)
 
     *next = plain_case("a latent width with biases", 8, 2, 19, ROUTING_UNIFORM);
     next++->latent = MOE_INIT(moe_latent, .flags = MOE_LATENT_BIAS, .size = 32, .in = bf16, .out = bf16);
+
+    *next = plain_case("a norm on the latent sum", 8, 2, 19, ROUTING_UNIFORM);
+    next->layer_flags = MOE_LAYER_NORMALIZE_SUM;
+    next++->latent = MOE_INIT(moe_latent, .size = 32, .in = bf16, .out = bf16);
+
+    *next = plain_case("identity experts", 6, 3, 19, ROUTING_HIDDEN_STATES);
+    next->router = router;
+    next++->identity_experts = 3;
 
     if (subject.backend->platform == MOE_PLATFORM_CPU) {
         *next = plain_case("f32", 8, 3, 17, ROUTING_SKEWED);

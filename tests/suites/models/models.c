@@ -124,7 +124,8 @@ static void assert_format(const fixture *self)
                      strcmp(json_object_get_string(field(self, "shared_expert")), "none") == 0);
 }
 
-/* Adds one rank's output to `sum`. Returns MOE_ERROR_UNSUPPORTED if the backend refuses. */
+/* Adds one rank's output to `sum` or, if that is NULL, its sums to the batch's. Returns MOE_ERROR_UNSUPPORTED if the
+ * backend refuses. */
 static moe_status add_rank(fixture *self, const moe_layer_config *config, float *sum)
 {
     moe_plan *plan;
@@ -138,8 +139,9 @@ static moe_status add_rank(fixture *self, const moe_layer_config *config, float 
 
     size_t count = (size_t)self->tokens.tokens * self->tokens.hidden_size;
     float *output = allocate(count, sizeof *output);
-    expect_ok(call_once(device, layer, &self->tokens, POISON_NAN, output, &error));
-    for (size_t i = 0; i < count; i++)
+    expect_ok(sum ? call_once(device, layer, &self->tokens, POISON_NAN, output, &error)
+                  : call_add_sums(device, layer, &self->tokens, &error));
+    for (size_t i = 0; sum && i < count; i++)
         sum[i] += output[i];
     free(output);
     moe_layer_free(layer);
@@ -171,10 +173,15 @@ static moe_status compare(fixture *self, size_t dtype_index, uint32_t tp, uint32
     float *sum = allocate((size_t)self->tokens.tokens * self->tokens.hidden_size, sizeof *sum);
     moe_status status = MOE_OK;
     self->quantizing = 0;
-    for (uint32_t rank = 0; rank < tp * ep && status == MOE_OK; rank++) {
-        moe_layer_config config = rank_config(&self->config, tp, ep, rank);
-        status = add_rank(self, &config, sum);
+    const uint32_t ranks = tp * ep;
+    if (needs_sums(&self->config, ranks))
+        self->tokens.sums = allocate((size_t)self->tokens.tokens * self->tokens.sum_size, sizeof(float));
+    for (uint32_t turn = self->tokens.sums ? 0 : ranks; turn < 2 * ranks && status == MOE_OK; turn++) {
+        moe_layer_config config = rank_config(&self->config, tp, ep, turn % ranks);
+        status = add_rank(self, &config, turn < ranks ? NULL : sum);
     }
+    free(self->tokens.sums);
+    self->tokens.sums = NULL;
     if (status == MOE_OK && (self->quantizing ? judge_quantized(self, tp, sum)
                                               : judge_output(sum, self->expected, &self->tokens, tolerance,
                                                              &largest_errors[dtype_index], &error)) != MOE_OK)
