@@ -218,7 +218,8 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
     void *normalized =
         layer->plan->config.layer.flags & MOE_LAYER_NORMALIZE_INPUT ? workspace + layout->input_copy : NULL;
     *args = MOE_INIT(moe_op_args, .num_tokens = run->num_tokens, .input = run->input, .output = run->output,
-                     .stream = run->stream, .workspace = workspace, .output_scales = run->output_scales);
+                     .stream = run->stream, .workspace = workspace, .output_scales = run->output_scales,
+                     .num_threads = run->num_threads);
 
     if (gated && (op->part.kind == MOE_PART_ROUTER || op->experts.num_shared))
         args->shared_weights = (float *)(workspace + layout->shared_weights);
@@ -264,6 +265,7 @@ static int wire(const moe_layer *layer, const moe_op *op, const moe_run_args *ru
 static moe_status check_run(const moe_layer *layer, const moe_run_args *run, workspace_layout *layout, moe_error *error)
 {
     const moe_layer_config *config = &layer->plan->config.layer;
+    MOE_TRY(moe_check_flags("moe_run_args", 0, 0, run->reserved, error));
     if (run->num_tokens > config->max_tokens)
         return moe_fail(error, MOE_ERROR_ARGUMENT, "num_tokens is %u, but the layer's max_tokens is %u",
                         run->num_tokens, config->max_tokens);

@@ -26,6 +26,8 @@ static const char *const feature_names[] = {
     "a second choice bias, for image tokens",
     "GGUF's block types",
     "integers of 2, 3, 5 or 6 bits",
+    "running from an expert cache's pool of slots",
+    "the layout of panels, which an expert cache needs",
 };
 
 static void name_missing(uint64_t missing, moe_error *reason)

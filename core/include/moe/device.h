@@ -87,12 +87,13 @@ MOE_API moe_status moe_recording_replay(moe_recording *recording, double *micros
 /* Accepts NULL. */
 MOE_API void moe_recording_free(moe_recording *recording);
 
-/* The two ceilings under any timing. */
+/* The ceilings under any timing. */
 typedef struct moe_device_rates {
     uint32_t struct_size;
     uint32_t reserved;
     double read_bytes_per_second; /* from main memory, not from a cache */
     double operations_per_second; /* a multiply-add is two; in bf16 on a GPU's matrix units, in f32 on a CPU */
+    double link_bytes_per_second; /* since 1.1; from pinned host memory to a GPU */
 } moe_device_rates;
 
 /* Measures them, which blocks for up to a second. A rate that the platform cannot measure is 0. */

@@ -195,10 +195,13 @@ typedef struct moe_run_args {
     /* Since 1.1. The total of what moe_layer_sum gave on every rank, aligned and apart like the input. The run then
      * starts at the norm, and reads no routing. A layer with MOE_LAYER_NORMALIZE_SUM needs it if it is split. */
     const void *sums;
+    uint32_t num_threads; /* since 1.1; the most threads that a CPU backend uses for this run; 0 means the runtime's */
+    uint32_t reserved;    /* 0 */
 } moe_run_args;
 
 /* On a GPU this only queues work: it does not allocate, wait or read back, so it can be captured in a graph. The same
- * call gives the same bits every time. */
+ * call gives the same bits every time. The one exception is a layer from moe_cache_prepare, whose last bits depend on
+ * where each expert ran, unless it has MOE_LAYER_BATCH_INVARIANT. */
 MOE_API moe_status moe_layer_run(const moe_layer *layer, const moe_run_args *args, moe_error *error);
 
 /* Runs the router alone, as moe_layer_run would, for a host that sends tokens to their experts' ranks. It fills

@@ -53,7 +53,12 @@ enum {
     MOE_NEEDS_LOGIT_CAP = 1 << 19,
     MOE_NEEDS_CHOICE_BY_LOGIT = 1 << 20,  /* the router has MOE_ROUTER_CHOOSE_BY_LOGIT */
     MOE_NEEDS_IDENTITY_EXPERTS = 1 << 21, /* num_identity_experts is not 0; it comes with MOE_NEEDS_ACCUMULATE */
-    MOE_NEEDS_LIMIT_AFTER = 1 << 22       /* experts: the activation has MOE_ACTIVATION_LIMIT_AFTER */
+    MOE_NEEDS_LIMIT_AFTER = 1 << 22,      /* experts: the activation has MOE_ACTIVATION_LIMIT_AFTER */
+    /* Since 1.1, for an expert cache. The bank is a pool, with more slots than ids. It is prepared with no weights, and
+     * comes with MOE_NEEDS_MUTABLE. Each run brings its own map, and its packers work on the device and obey `slots`.
+     */
+    MOE_NEEDS_POOL = 1 << 23,
+    MOE_NEEDS_PANELS = 1 << 24 /* since 1.1; experts, on the CPU: the slots are as moe_panel_array describes them */
 };
 
 enum {
@@ -148,6 +153,9 @@ typedef struct moe_op_args {
     /* Since 1.1. [tokens], of any values, for a route op that writes ids. It is set with MOE_NEEDS_TOKEN_TABLE, and may
      * be with MOE_NEEDS_IMAGE_BIAS. */
     const int32_t *token_ids;
+    const int32_t *expert_map; /* since 1.1; with MOE_NEEDS_POOL: [num_ids], which earlier work on the stream writes */
+    uint32_t num_threads;      /* since 1.1; on the CPU, the most that the run should use; 0 means compute_units */
+    uint32_t reserved;
 } moe_op_args;
 
 enum {
@@ -246,6 +254,9 @@ typedef struct moe_device_tiles {
     uint64_t band_stride_bytes;  /* from any array of those bands to the next slot's */
     void *to[MOE_PACKER_ARRAYS]; /* where the first slot starts in each array; any contents */
     void *stream;
+    /* With MOE_NEEDS_POOL; else NULL. [num_slots], in device memory, which earlier work on the stream writes: the slot,
+     * counted from `to`, that each set of bands is for. One with a negative slot is skipped. */
+    const int32_t *slots;
 } moe_device_tiles;
 
 /* It has one of the two functions. They are called on several threads at once, and for as long as the op lives. */
@@ -273,6 +284,23 @@ static inline uint64_t moe_packer_bytes(const moe_packer *packer)
         bytes += packer->arrays[i].slot_bytes;
     return bytes;
 }
+
+#define MOE_PANEL_ROWS 32
+
+/* The one layout that is public, since an expert cache keeps its experts in it for both the CPU and a GPU to read.
+ * Each role has a packer, which names it in roles[0], with these arrays. Rows and columns are padded with zeros to
+ * multiples of 32. The first three arrays are [panels of 32 rows][units of a row][32 rows][a unit's bytes]. */
+typedef enum moe_panel_array {
+    /* Canonical codes. A unit is one code of FP8 or f16, and else 4 bytes. Byte i of a unit of 4-bit codes has code i
+     * in its low half, and code i + 4 in its high half. Block types, and integers of 2, 3, 5 and 6 bits, fill the first
+     * three arrays as core/base/block_panels.h sets out. */
+    MOE_PANEL_CODES = 0,
+    MOE_PANEL_SCALES = 1, /* a unit is a group's, in the format's scale_type */
+    MOE_PANEL_ZEROS = 2,  /* a byte for each group; with MOE_FORMAT_ZERO_POINTS */
+    MOE_PANEL_BIAS = 3,   /* f32, for each row */
+    MOE_PANEL_ORDER = 4,  /* as column_order gives it, even if plain; with MOE_FORMAT_GROUP_MAP */
+    MOE_PANEL_SCALARS = 5 /* it starts with the global scale and the input scale, in f32 */
+} moe_panel_array;
 
 typedef enum moe_memory {
     MOE_MEMORY_HOST = 0,  /* zeroed */
@@ -402,6 +430,8 @@ typedef struct moe_device_table {
      * packings of 1.1; a release with more will add an entry for those. */
     moe_status (*gather)(void *device, const moe_gather *list, const moe_gather *on_device, uint32_t count,
                          uint32_t *flawed, moe_error *error);
+    /* For an expert cache, which also needs `wait_for` and `copy`: see moe/cache_plugin.h. */
+    const struct moe_cache_table *cache;
 } moe_device_table;
 
 enum {
