@@ -1,5 +1,7 @@
 #include "matrix.h"
 
+#include "common/low_bits.h"
+
 /* The arrays of a slot. */
 enum {
     WORDS,
@@ -21,7 +23,7 @@ void xpu_matrix_plan(xpu_matrix *matrix)
     const moe_format *format = &matrix->format;
     const bool fp4 = format->element == MOE_FP4_E2M1;
     const bool grouped = format->scale_type && !fp4;
-    matrix->element = format->scale_type ? format->element : MOE_F16;
+    matrix->element = format->scale_type ? low_bits_container(format->element) : MOE_F16;
     matrix->bits = xpu_host->dtype_bits(matrix->element);
     matrix->parts = format->element == MOE_F32 ? 2 : 1;
     matrix->group_cols = grouped ? MOE_MIN(format->block_cols, matrix->cols) : matrix->cols;
@@ -42,7 +44,8 @@ void xpu_matrix_plan(xpu_matrix *matrix)
     if (grouped) {
         layout->scale_type = moe_is_float(format->scale_type) ? format->scale_type : MOE_BF16; /* holds a byte's */
         layout->group_words = (layout->scale_type == MOE_F32 ? 2 : 1) * matrix->lanes;
-        if (format->flags & MOE_FORMAT_ZERO_POINTS) {
+        /* Without zero points the kernels subtract half the range of the container. */
+        if (format->flags & MOE_FORMAT_ZERO_POINTS || matrix->element != format->element) {
             layout->zeros_at = layout->group_words;
             layout->group_words += matrix->lanes;
         }
@@ -168,6 +171,7 @@ static moe_status pack_side(const xpu_matrix *matrix, const moe_tile *tile, uint
         if (quantized) {
             const size_t groups = lane * moe_ceil_div(matrix->cols, matrix->format.block_cols);
             uint8_t *own = codes + lane * matrix->cols;
+            low_bits_widen(matrix->format.element, own, matrix->cols);
             if (matrix->element == MOE_FP4_E2M1)
                 factor *= pack_fp4_scales(matrix, row, side, own, band.scales + groups);
             else

@@ -1,4 +1,5 @@
 /* xpu_wna16: integer and floating-point weights on Intel GPUs. The entry point, the probe, and the ops' lifecycle. */
+#include "base/blocks.h"
 #include "device.h"
 #include "router.h"
 
@@ -22,12 +23,12 @@ typedef struct xpu_op {
 static const char *probe_format(const moe_format *format, const char *matrix, moe_error *reason)
 {
     const bool byte_scales = format->scale_type == MOE_E8M0 || format->scale_type == MOE_FP8_E4M3;
-    if (moe_is_integer(format->element) || moe_is_float(format->element) || format->element == MOE_FP8_E4M3 ||
+    if (moe_integer_bits(format->element) || moe_is_float(format->element) || format->element == MOE_FP8_E4M3 ||
         (format->element == MOE_FP4_E2M1 && byte_scales && format->block_cols % XPU_FRAGMENT_COLS == 0))
         return NULL;
     char text[128];
     return xpu_host->refuse(reason,
-                            "the %s weights are \"%s\", but must be int4, int8, FP8, NVFP4, MXFP4, bf16, f16 or f32",
+                            "the %s weights are \"%s\", but must be integers, FP8, NVFP4, MXFP4, bf16, f16 or f32",
                             matrix, xpu_host->format_describe(format, text, sizeof text));
 }
 
@@ -158,7 +159,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "xpu_wna16",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | MOE_NEEDS_LOW_BIT_INTEGERS | ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

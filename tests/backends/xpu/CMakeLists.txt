@@ -62,7 +62,8 @@ xpu_emulated(xpu_models pvc test_models xpu_wna16)
 # A format changes only the two kernels that read panels, so features are tried with one. The width of XMX changes the
 # same two, and without XMX one of them runs.
 xpu_emulated(xpu_conformance_pvc pvc test_conformance xpu_wna16 --small
-  format/* mixed/* range/* linear/odd* linear/act* shard/* */int4-g32 */int4-g32-asym */bf16 width/*/nvfp4 mutable/format/*)
+  format/* mixed/* range/* linear/odd* linear/act* shard/* */int4-g32 */int4-g32-asym */bf16 width/*/nvfp4 mutable/format/*
+  low-bit/f16*)
 xpu_emulated(xpu_conformance_dg2 dg2 test_conformance xpu_wna16 --small
   format/bf16/* format/odd-sizes/* rows/*/int4-g32-asym width/*/int4-g32-asym bias/*/int4-g32 range/*)
 xpu_emulated(xpu_conformance_mtl mtl test_conformance xpu_wna16 --small
