@@ -25,18 +25,23 @@ if(MOE_WERROR)
   list(APPEND hip_flags -Werror)
 endif()
 
-# Each architecture gets a code object version that the first ROCm to know it can load. Clang's default is newer.
-set(archs gfx90a gfx942 gfx950)
-set(versions 4 5 5)
+# Each family gets a code object version that the first ROCm to know its target can load. Clang's default is newer.
+# A generic target serves all GPUs of a generation, from ROCm 6.4 on.
+set(families gfx90a gfx942 gfx950 gfx11 gfx12)
+set(targets gfx90a gfx942 gfx950 gfx11-generic gfx12-generic)
+set(versions 4 5 5 6 6)
+set(cdna_generations 2 3 4 0 0)
+set(rdna_generations 0 0 0 3 4)
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/* ../common/route/softplus.h ../common/soft_cap.h)
 set(code_objects "")
-foreach(arch version IN ZIP_LISTS archs versions)
-  set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${arch}.hsaco)
+foreach(family target version cdna rdna IN ZIP_LISTS families targets versions cdna_generations rdna_generations)
+  set(code_object ${CMAKE_CURRENT_BINARY_DIR}/${family}.hsaco)
   add_custom_command(OUTPUT ${code_object}
-    COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=${arch} -DGCN_ARCH=${arch} -mcode-object-version=${version}
+    COMMAND ${MOE_HIP_CLANG} ${hip_flags} --offload-arch=${target} -mcode-object-version=${version}
+            -DGCN_FAMILY=${family} -DGCN_CDNA=${cdna} -DGCN_RDNA=${rdna}
             ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.hip -o ${code_object}
     DEPENDS ${kernel_files} ${PROJECT_SOURCE_DIR}/core/include/moe/config.h ${PROJECT_SOURCE_DIR}/core/include/moe/matrix.h
-    COMMENT "Building HIP kernels for ${arch}" VERBATIM)
+    COMMENT "Building HIP kernels for ${target}" VERBATIM)
   list(APPEND code_objects ${code_object})
 endforeach()
 

@@ -207,8 +207,9 @@ static void device_free_graph(void *handle, void *graph)
 /* ---- Rates ---- */
 
 enum {
-    RATE_GROUPS_PER_UNIT = 4, /* four waves on every SIMD, which covers the latency of memory and of the MFMA */
-    READ_ROUNDS = 32,         /* 4 MiB for each compute unit, which is several times any cache */
+    RATE_GROUPS_PER_UNIT = 4, /* four waves or more on every SIMD, which covers the latency of memory and products */
+    LEAST_READ_ROUNDS = 32,   /* 4 MiB for each compute unit, which is several times any L2 */
+    READ_CACHES = 4,          /* and this many times the Infinity Cache, which a Radeon has much of for its size */
     MAX_MULTIPLY_ROUNDS = 1 << 16,
     RATE_TRIES = 3 /* the best counts, as the first also loads the code and raises the clock */
 };
@@ -233,13 +234,15 @@ static moe_status time_kernel(device *self, const rocm_queue *queue, rocm_kernel
 static moe_status time_rates(device *self, const rocm_module *module, moe_device_rates *rates, moe_error *error)
 {
     const rocm_queue queue = {module, self->stream};
-    const uint64_t waves = (uint64_t)self->compute_units * RATE_GROUPS_PER_UNIT * ROCM_WAVES;
-    const uint64_t bytes = waves * ROCM_LANES * READ_ROUNDS * ROCM_RATE_UNROLL * 16;
+    const uint64_t threads = (uint64_t)self->compute_units * RATE_GROUPS_PER_UNIT * ROCM_THREADS;
+    const uint64_t round_bytes = threads * ROCM_RATE_UNROLL * 16;
+    const uint32_t rounds = MOE_MAX(LEAST_READ_ROUNDS, READ_CACHES * self->arch->infinity_cache_bytes / round_bytes);
+    const uint64_t bytes = rounds * round_bytes;
     void *memory = NULL;
     MOE_TRY(device_allocate(self, bytes, &memory, error));
 
     double seconds = 0;
-    rocm_rate_params params = {.memory = memory, .sink = memory, .rounds = READ_ROUNDS};
+    rocm_rate_params params = {.memory = memory, .sink = memory, .rounds = rounds};
     moe_status status = time_kernel(self, &queue, rocm_rate_read, &params, &seconds, error);
     rates->read_bytes_per_second = (double)bytes / seconds;
 
@@ -248,7 +251,8 @@ static moe_status time_rates(device *self, const rocm_module *module, moe_device
     for (params.rounds = 4; status == MOE_OK && seconds < long_launch_seconds && params.rounds < MAX_MULTIPLY_ROUNDS;) {
         params.rounds *= 4;
         status = time_kernel(self, &queue, rocm_rate_multiply, &params, &seconds, error);
-        rates->operations_per_second = (double)waves * params.rounds * ROCM_RATE_UNROLL * (2 * 16 * 16 * 32) / seconds;
+        /* Each of a lane's eight values meets 16 columns. */
+        rates->operations_per_second = (double)threads * params.rounds * ROCM_RATE_UNROLL * (2 * 8 * 16) / seconds;
     }
     device_free(self, memory);
     return status;
@@ -262,7 +266,7 @@ static moe_status device_measure(void *handle, moe_device_rates *rates, moe_erro
     rocm_visit visit;
     MOE_TRY(rocm_enter(self->index, &visit, error));
     rocm_module *module = NULL;
-    moe_status status = rocm_module_acquire(self->index, self->arch, &module, error);
+    moe_status status = rocm_module_acquire(self->index, self->arch->family, &module, error);
     if (status == MOE_OK) {
         status = time_rates(self, module, rates, error);
         rocm_module_release(module);

@@ -111,7 +111,7 @@ static rocm_schedule plan_schedule(const rocm_op *op, const moe_op_args *args, u
 
     schedule.tile_pairs = rocm_choose_tile(op->gemms, op->num_gemms, routing);
     if (routing->top_k) {
-        const bool few = tokens * routing->per_token <= ROCM_LANES && schedule.tile_pairs == ROCM_DECODE_TILE;
+        const bool few = tokens * routing->per_token <= ROCM_BALLOT_PAIRS && schedule.tile_pairs == ROCM_DECODE_TILE;
         schedule.kind = few ? ROCM_SCHEDULE_BALLOT : ROCM_SCHEDULE_SORTED;
     }
     return schedule;

@@ -1,6 +1,7 @@
 #include "gemm.h"
 
 #include "base/block_inputs.h"
+#include "common/low_bits.h"
 
 /* None of these thresholds has been tuned on hardware. Each follows from the arithmetic beside it. */
 enum {
@@ -24,57 +25,96 @@ rocm_weights rocm_weights_of(const moe_format *format)
         return ROCM_DENSE;
     if (fp4)
         return format->scale_type == MOE_E8M0 ? ROCM_MXFP4 : ROCM_DENSE;
-    return format->element == MOE_INT4 ? ROCM_INT4 : format->element == MOE_INT8 ? ROCM_INT8 : ROCM_FP8;
+    const moe_dtype element = low_bits_container(format->element);
+    return element == MOE_INT4 ? ROCM_INT4 : element == MOE_INT8 ? ROCM_INT8 : ROCM_FP8;
 }
 
-static bool can_follow(const moe_format *format)
+static uint32_t step_cols_of(const rocm_family *family)
+{
+    return ROCM_STEP_COLS_OF(family->lanes);
+}
+
+/* The columns that one FP8 scale is found for. A stored scale serves any, and NaNs are looked for in these. */
+static uint32_t fp8_group_cols(const moe_format *format)
+{
+    return format->flags & MOE_FORMAT_STATIC_INPUT ? ROCM_FP8_ROW_COLS : moe_input_group(format);
+}
+
+/* How weights are packed to meet the inputs that they declare; ROCM_DENSE if no instruction takes the two. Scales that
+ * are no powers of two can only be applied to sums, so each side may then have one in a step. */
+static rocm_weights weights_for_codes(const rocm_family *family, const moe_format *format)
+{
+    const rocm_weights plain = rocm_weights_of(format);
+    const uint32_t group = fp8_group_cols(format);
+    if (format->flags & MOE_FORMAT_GROUP_MAP || (plain != ROCM_MXFP4 && plain != ROCM_FP8))
+        return ROCM_DENSE;
+    if (family->cdna4 && plain == ROCM_MXFP4 && moe_block_inputs(format) == MOE_BLOCKS_MXFP4)
+        return ROCM_MXFP4;
+    const bool known_group = group == MOE_WHOLE || (ROCM_FP8_ROW_COLS % group == 0 && group >= ROCM_BLOCK_COLS);
+    if (!family->fp8 || !moe_declares_fp8_inputs(format) || !known_group)
+        return ROCM_DENSE;
+    if (family->cdna4 && format->scale_type == MOE_E8M0 && format->input_scale_type == MOE_E8M0 &&
+        !(format->flags & MOE_FORMAT_STATIC_INPUT))
+        return plain == ROCM_FP8 ? ROCM_MXFP8 : ROCM_MXFP4;
+    const bool by_step = format->block_cols % step_cols_of(family) == 0 && group % step_cols_of(family) == 0;
+    return plain == ROCM_FP8 && by_step ? ROCM_FP8_BY_STEP : ROCM_DENSE;
+}
+
+static bool can_follow(const moe_op_config *config, const moe_format *format)
 {
     return !format->input_element ||
-           (rocm_weights_of(format) == ROCM_MXFP4 && !(format->flags & MOE_FORMAT_GROUP_MAP) &&
-            moe_block_inputs(format) == MOE_BLOCKS_MXFP4);
+           weights_for_codes(rocm_find_arch(config->device->arch)->family, format) != ROCM_DENSE;
 }
 
 bool rocm_quantizes_inputs(const moe_op_config *config)
 {
-    if (!rocm_find_arch(config->device->arch)->cdna4 || config->dtype == MOE_F32 || config->flags & MOE_OP_KEEP_INPUTS)
+    if (config->dtype == MOE_F32 || config->flags & MOE_OP_KEEP_INPUTS)
         return false;
     /* A projection is a small part of a layer's work, and its error would reach every expert. */
     if (config->kind != MOE_OP_EXPERTS)
-        return config->linear && config->needs & MOE_NEEDS_QUANTIZED_INPUTS && can_follow(&config->linear->format);
+        return config->linear && config->needs & MOE_NEEDS_QUANTIZED_INPUTS &&
+               can_follow(config, &config->linear->format);
     const moe_expert_format *format = &config->experts->format;
     return (format->gate.input_element || format->up.input_element || format->down.input_element) &&
-           can_follow(&format->gate) && can_follow(&format->up) && can_follow(&format->down);
+           can_follow(config, &format->gate) && can_follow(config, &format->up) && can_follow(config, &format->down);
 }
 
 /* Any other size of group is stored as the largest power of two that divides it. */
-static rocm_groups describe_groups(uint32_t group_cols, uint32_t steps)
+static rocm_groups describe_groups(const rocm_gemm *gemm, uint32_t group_cols)
 {
     const uint32_t blocks_log2 = __builtin_ctz(group_cols / ROCM_BLOCK_COLS);
-    return (rocm_groups){NULL, ((steps * ROCM_STEP_COLS / ROCM_BLOCK_COLS - 1) >> blocks_log2) + 1, blocks_log2};
+    return (rocm_groups){NULL, ((gemm->matrix.steps * gemm->step_cols / ROCM_BLOCK_COLS - 1) >> blocks_log2) + 1,
+                         blocks_log2};
 }
 
 rocm_gemm rocm_gemm_describe(rocm_gemm gemm, const moe_op_config *config)
 {
     const moe_format *format = gemm.format;
     gemm.config = config;
-    gemm.arch = rocm_find_arch(config->device->arch);
+    gemm.family = rocm_find_arch(config->device->arch)->family;
+    gemm.step_cols = step_cols_of(gemm.family);
     gemm.weights = rocm_weights_of(format);
     gemm.ordered = gemm.weights != ROCM_DENSE && format->flags & MOE_FORMAT_GROUP_MAP;
     gemm.operand = gemm.input_type;
     gemm.terms = 1;
     if (format->input_element && rocm_quantizes_inputs(config)) {
-        gemm.operand = MOE_FP4_E2M1;
-    } else if (gemm.input_type == MOE_F32 || (gemm.input_type == MOE_F16 && gemm.arch->flushes_f16)) {
+        gemm.operand = format->input_element;
+        gemm.weights = weights_for_codes(gemm.family, format);
+        gemm.fp8 = (rocm_fp8_rule){.group_cols = fp8_group_cols(format),
+                                   .power_of_two = format->input_scale_type == MOE_E8M0,
+                                   .by_block = gemm.weights != ROCM_FP8_BY_STEP};
+    } else if (gemm.input_type == MOE_F32 || (gemm.input_type == MOE_F16 && gemm.family->flushes_f16)) {
         gemm.operand = MOE_BF16;
         gemm.terms = gemm.input_type == MOE_F32 ? ROCM_F32_TERMS : ROCM_F16_TERMS;
     }
     gemm.matrix.panels = rocm_gemm_output_cols(&gemm) / (gemm.gated ? ROCM_FRAGMENT_ROWS : ROCM_PANEL_ROWS);
-    gemm.matrix.steps = moe_ceil_div(gemm.cols, ROCM_STEP_COLS);
-    if (gemm.weights >= ROCM_INT4) {
+    gemm.matrix.steps = moe_ceil_div(gemm.cols, gemm.step_cols);
+    if (gemm.weights >= ROCM_INT4 && gemm.weights <= ROCM_FP8_BY_STEP)
+        gemm.matrix.scales = describe_groups(&gemm, format->block_cols);
+    if (gemm.weights >= ROCM_INT4 && gemm.weights <= ROCM_FP8) {
         const bool has_tails =
             format->flags & MOE_FORMAT_ZERO_POINTS || format->scale_type == MOE_F32 || format->scale_type == MOE_F16;
-        gemm.matrix.scales = describe_groups(format->block_cols, gemm.matrix.steps);
-        gemm.matrix.tails = describe_groups(has_tails ? format->block_cols : MOE_WHOLE, gemm.matrix.steps);
+        gemm.matrix.tails = describe_groups(&gemm, has_tails ? format->block_cols : MOE_WHOLE);
     }
     return gemm;
 }
@@ -86,7 +126,20 @@ uint32_t rocm_gemm_output_cols(const rocm_gemm *gemm)
 
 static bool quantizes(const rocm_gemm *gemm)
 {
-    return gemm->operand == MOE_FP4_E2M1;
+    return !moe_is_float(gemm->operand);
+}
+
+/* A decode kernel can do it if a scale depends on no more than a step. */
+static bool quantizes_in_registers(const rocm_gemm *gemm, uint32_t tile_pairs)
+{
+    return quantizes(gemm) && tile_pairs == ROCM_DECODE_TILE &&
+           (gemm->operand == MOE_FP4_E2M1 || rocm_has_stored_input_scale(gemm) ||
+            gemm->fp8.group_cols == gemm->step_cols);
+}
+
+static uint64_t code_bytes(const rocm_gemm *gemm, uint64_t values)
+{
+    return gemm->operand == MOE_FP4_E2M1 ? values / 2 : values;
 }
 
 /* Down's input is another GEMM's output, which is padded already. */
@@ -97,15 +150,16 @@ static bool needs_padding(const rocm_gemm *gemm)
 
 static uint32_t staged_cols(const rocm_gemm *gemm)
 {
-    return gemm->matrix.steps * ROCM_STEP_COLS * gemm->terms;
+    return gemm->matrix.steps * gemm->step_cols * gemm->terms;
 }
 
 uint64_t rocm_gemm_staging_bytes(const rocm_gemm *gemm, uint64_t tokens, uint32_t per_token)
 {
-    const uint64_t values = tokens * (gemm->role == MOE_ROLE_DOWN || gemm->ordered ? per_token : 1) * staged_cols(gemm);
+    const bool by_pair = gemm->role == MOE_ROLE_DOWN || gemm->ordered || rocm_has_stored_input_scale(gemm);
+    const uint64_t values = tokens * (by_pair ? per_token : 1) * staged_cols(gemm);
     if (needs_padding(gemm))
         return values * sizeof(uint16_t);
-    return quantizes(gemm) ? values / 2 + values / ROCM_BLOCK_COLS : 0;
+    return quantizes(gemm) ? code_bytes(gemm, values) + values / gemm->step_cols * sizeof(uint32_t) : 0;
 }
 
 /* ---- Choosing ---- */
@@ -116,11 +170,15 @@ static uint32_t mean_rows(const rocm_routing *routing)
                           : routing->tokens;
 }
 
+static uint32_t waves_in_group(const rocm_gemm *gemm)
+{
+    return ROCM_THREADS / gemm->family->lanes;
+}
+
 static uint32_t prefill_groups(const rocm_gemm *gemm)
 {
     return moe_ceil_div(gemm->matrix.panels,
-                        ROCM_WAVES *
-                            (gemm->weights == ROCM_DENSE ? ROCM_PREFILL_DENSE_PANELS : ROCM_PREFILL_QUANTIZED_PANELS));
+                        waves_in_group(gemm) * ROCM_PREFILL_PANELS(gemm->family->lanes, gemm->weights == ROCM_DENSE));
 }
 
 static uint32_t best_tile(const rocm_gemm *gemm, const rocm_routing *routing)
@@ -132,8 +190,8 @@ static uint32_t best_tile(const rocm_gemm *gemm, const rocm_routing *routing)
     const uint64_t tiles = moe_ceil_div((uint64_t)routing->tokens * routing->per_token, ROCM_SHORT_TILE);
     if (!routing->top_k && tiles * prefill_groups(gemm) < gemm->config->device->compute_units / 2)
         return ROCM_DECODE_TILE;
-    if (quantizes(gemm)) /* at four times the rate of 16 bits, a half-empty tile costs little */
-        return rows <= MOST_ROWS_FOR_MEDIUM ? ROCM_MEDIUM_TILE : ROCM_TALL_TILE;
+    if (quantizes(gemm)) /* at two or four times the rate of 16 bits, a half-empty tile costs little */
+        return rows <= MOST_ROWS_FOR_MEDIUM || gemm->operand != MOE_FP4_E2M1 ? ROCM_MEDIUM_TILE : ROCM_TALL_TILE;
     return rows <= MOST_ROWS_FOR_SHORT ? ROCM_SHORT_TILE : ROCM_MEDIUM_TILE;
 }
 
@@ -165,7 +223,7 @@ static uint32_t choose_split_k_log2(const rocm_gemm *gemm, const rocm_gemm_param
 {
     const uint64_t waves = (uint64_t)max_tiles(&params->schedule) * gemm->matrix.panels;
     uint32_t split_k_log2 = 0;
-    while (!(gemm->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && 1U << split_k_log2 < ROCM_WAVES &&
+    while (!(gemm->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && 1U << split_k_log2 < waves_in_group(gemm) &&
            params->steps >> (split_k_log2 + 1) >= LEAST_STEPS_PER_WAVE &&
            waves << split_k_log2 < (uint64_t)gemm->config->device->compute_units * WAVES_WANTED_PER_UNIT)
         split_k_log2++;
@@ -174,39 +232,53 @@ static uint32_t choose_split_k_log2(const rocm_gemm *gemm, const rocm_gemm_param
 
 static rocm_kernel choose_kernel(const rocm_gemm *gemm, const rocm_gemm_params *params)
 {
-    static const rocm_kernel quantizing[] = {[MOE_F32] = rocm_grouped_gemm_mxfp4_mxfp4_from_f32_m16,
-                                             [MOE_F16] = rocm_grouped_gemm_mxfp4_mxfp4_from_f16_m16,
-                                             [MOE_BF16] = rocm_grouped_gemm_mxfp4_mxfp4_from_bf16_m16};
     const uint32_t tile = params->schedule.tile_pairs;
     if (!quantizes(gemm))
         return rocm_grouped_gemm_bf16_bf16_m16 +
                (2 * gemm->weights + (gemm->operand == MOE_F16)) * ROCM_DECODER_KERNELS + tile / ROCM_SHORT_TILE;
+    const uint32_t from = gemm->input_type - MOE_F32;
+    if (gemm->operand == MOE_FP8_E4M3) {
+        const rocm_kernel first = gemm->weights == ROCM_MXFP4   ? rocm_grouped_gemm_mxfp4_fp8_from_f32_m16
+                                  : gemm->weights == ROCM_MXFP8 ? rocm_grouped_gemm_mxfp8_fp8_from_f32_m16
+                                                                : rocm_grouped_gemm_fp8_fp8_from_f32_m16;
+        const uint32_t staged = rocm_grouped_gemm_fp8_fp8_m16 - rocm_grouped_gemm_fp8_fp8_from_f32_m16;
+        return first + (quantizes_in_registers(gemm, tile) ? from : staged + (tile != ROCM_DECODE_TILE));
+    }
     if (tile == ROCM_DECODE_TILE)
-        return quantizing[gemm->input_type];
+        return rocm_grouped_gemm_mxfp4_mxfp4_from_f32_m16 + from;
     return tile == ROCM_TALL_TILE ? rocm_grouped_gemm_mxfp4_mxfp4_m128 : rocm_grouped_gemm_mxfp4_mxfp4_m64;
 }
 
 /* ---- Launching ---- */
 
-/* Puts the input into a form that the kernel reads, if it has none. The decode kernels quantize for themselves. */
+/* Puts the input into a form that the kernel reads, if it has none. */
 static moe_status stage_input(const rocm_queue *queue, const rocm_gemm *gemm, rocm_gemm_params *params, void *staging,
                               moe_error *error)
 {
     const rocm_routing *routing = &params->schedule.routing;
-    const bool quantize = quantizes(gemm) && params->schedule.tile_pairs != ROCM_DECODE_TILE;
+    const bool quantize = quantizes(gemm) && !quantizes_in_registers(gemm, params->schedule.tile_pairs);
     if (!quantize && !needs_padding(gemm))
         return MOE_OK;
 
-    if (gemm->ordered)
+    rocm_copy_params copy = {.from = params->input,
+                             .to = {staging, NULL, staged_cols(gemm), gemm->operand},
+                             .columns = gemm->columns,
+                             .fp8 = gemm->fp8,
+                             .routing = *routing,
+                             .terms = gemm->terms,
+                             .pairs_per_row = 1};
+    if (gemm->ordered || (quantize && rocm_has_stored_input_scale(gemm))) { /* each expert has its own */
+        copy.pairs_per_row = params->pairs_per_row;
         params->pairs_per_row = 1;
+    }
     const uint32_t rows = routing->tokens * routing->per_token / params->pairs_per_row;
-    rocm_copy_params copy = {
-        params->input, {staging, NULL, staged_cols(gemm), gemm->operand}, gemm->columns, *routing, gemm->terms, 0};
     if (quantize)
-        copy.to.scales = (uint8_t *)staging + (uint64_t)rows * copy.to.cols / 2;
+        copy.to.scales = (uint8_t *)staging + code_bytes(gemm, (uint64_t)rows * copy.to.cols);
     else if (quantizes(gemm))
         copy.to.type = gemm->input_type;
     params->input = copy.to;
+    if (copy.to.type == MOE_FP8_E4M3)
+        return rocm_launch(queue, rocm_quantize_rows_fp8, (rocm_grid){rows, 1, 0}, &copy, error);
     const rocm_grid grid = {rows, moe_ceil_div(copy.to.cols, ROCM_THREADS * ROCM_COPY_COLS), 0};
     return rocm_launch(queue, quantize ? rocm_quantize_rows_mxfp4 : rocm_pad_rows, grid, &copy, error);
 }
@@ -217,13 +289,14 @@ moe_status rocm_gemm_run(const rocm_queue *queue, const rocm_gemm *gemm, rocm_ge
     params.pairs_per_row = gemm->role == MOE_ROLE_DOWN ? 1 : params.schedule.routing.per_token;
     MOE_TRY(stage_input(queue, gemm, &params, staging, error));
     params.matrix = gemm->matrix;
+    params.fp8 = gemm->fp8;
     params.epilogue = gemm->epilogue;
-    params.rounds_sums = gemm->epilogue != ROCM_EPILOGUE_STORE && quantizes(gemm);
+    params.rounds_sums = gemm->epilogue != ROCM_EPILOGUE_STORE && quantizes(gemm) && moe_rounds_sums(gemm->format);
     params.steps = gemm->matrix.steps * gemm->terms;
     params.step_ratio = moe_ceil_div(65536, gemm->terms);
     if (params.schedule.tile_pairs == ROCM_DECODE_TILE) {
         params.split_k_log2 = choose_split_k_log2(gemm, &params);
-        params.groups_x = moe_ceil_div(gemm->matrix.panels << params.split_k_log2, ROCM_WAVES);
+        params.groups_x = moe_ceil_div(gemm->matrix.panels << params.split_k_log2, waves_in_group(gemm));
     } else {
         params.groups_x = prefill_groups(gemm);
     }

@@ -11,7 +11,10 @@ typedef enum rocm_weights {
     ROCM_NVFP4,
     ROCM_INT4,
     ROCM_INT8,
-    ROCM_FP8
+    ROCM_FP8,
+    /* These two have no decoder, and meet FP8 activations. */
+    ROCM_FP8_BY_STEP,
+    ROCM_MXFP8
 } rocm_weights;
 
 /* All but the device pointers follows from an op's config. */
@@ -32,16 +35,24 @@ typedef struct rocm_gemm {
     const float *choice_bias;
     /* From rocm_gemm_describe. */
     const moe_op_config *config;
-    const rocm_arch *arch;
+    const rocm_family *family;
+    uint32_t step_cols;
     rocm_weights weights;
     bool ordered;      /* the codes are in activation order, and `columns` has each expert's */
-    moe_dtype operand; /* what the matrix cores multiply: MOE_BF16, MOE_F16 or MOE_FP4_E2M1 */
+    moe_dtype operand; /* what the matrix cores multiply: MOE_BF16, MOE_F16, MOE_FP8_E4M3 or MOE_FP4_E2M1 */
     uint32_t terms;    /* the operands that add up to a value of the input */
+    rocm_fp8_rule fp8;
     rocm_matrix matrix;
     const uint32_t *columns;
 } rocm_gemm;
 
+/* With activations in 16 bits. */
 rocm_weights rocm_weights_of(const moe_format *format);
+
+static inline bool rocm_has_stored_input_scale(const rocm_gemm *gemm)
+{
+    return gemm->operand == MOE_FP8_E4M3 && gemm->format->flags & MOE_FORMAT_STATIC_INPUT;
+}
 
 /* Whether an op quantizes inputs. It does so for all that its formats declare and in every run, or not at all. */
 bool rocm_quantizes_inputs(const moe_op_config *config);

@@ -7,12 +7,21 @@
 
 #include <stdbool.h>
 
-typedef struct rocm_arch {
+/* GPUs that run one code object. */
+typedef struct rocm_family {
     const char *name;
     const unsigned char *code_object;
+    uint32_t lanes;
+    bool fp8;              /* it multiplies FP8 */
+    bool cdna4;            /* it has FP4 conversions and the block-scaled MFMA */
+    bool flushes_f16;      /* its MFMA takes an f16 below 2^-14 for zero */
+    bool interleaves_rows; /* as kernels/abi.h says of RDNA 3 */
+} rocm_family;
+
+typedef struct rocm_arch {
+    const char *name;
+    const rocm_family *family;
     uint64_t infinity_cache_bytes; /* behind L2, and not reported by HIP */
-    bool cdna4;                    /* has FP4 conversions and the block-scaled MFMA */
-    bool flushes_f16;              /* its MFMA takes an f16 below 2^-14 for zero */
 } rocm_arch;
 
 /* NULL if there are no kernels for it. */
@@ -21,7 +30,7 @@ const rocm_arch *rocm_find_arch(const char *name);
 typedef enum rocm_kernel {
 #define ROCM_ENUMERATE(name, ...) rocm_##name,
     ROCM_KERNELS_COMMON(ROCM_ENUMERATE)
-    ROCM_KERNELS_CDNA4(ROCM_ENUMERATE)
+    ROCM_KERNELS_FP8(ROCM_ENUMERATE) ROCM_KERNELS_CDNA4(ROCM_ENUMERATE)
 #undef ROCM_ENUMERATE
         ROCM_NUM_KERNELS
 } rocm_kernel;
@@ -29,7 +38,7 @@ typedef enum rocm_kernel {
 /* A code object loaded on one device. All ops on the device share it. */
 typedef struct rocm_module rocm_module;
 
-moe_status rocm_module_acquire(int device, const rocm_arch *arch, rocm_module **module, moe_error *error);
+moe_status rocm_module_acquire(int device, const rocm_family *family, rocm_module **module, moe_error *error);
 void rocm_module_release(rocm_module *module);
 
 /* Where launches go. The module's device must be current. */

@@ -1,10 +1,9 @@
 #include "pack.h"
 
-#include "base/numeric.h"
+#include "common/low_bits.h"
 
 enum {
     CHUNK_BYTES = 16, /* what a lane loads at once */
-    BLOCKS_PER_STEP = ROCM_STEP_COLS / ROCM_BLOCK_COLS,
     /* The powers of two to which a row's largest scale is brought, so that its largest weight just fits f16. */
     MXFP4_TOP = 13,
     NVFP4_TOP = 12,
@@ -21,15 +20,23 @@ enum {
     TAILS,
     FACTORS,
     BIAS,
-    VECTOR /* the activation order, or a router's choice bias */
+    VECTOR, /* the activation order, or a router's choice bias */
+    INPUT_SCALE
 };
 
 /* ---- Rows. `row` counts within the panel, and each function returns the row's factor. ---- */
 
-/* The lane that holds a block of a row. */
-static size_t lane_of(uint32_t row, uint32_t block)
+/* Which of 16 lanes holds a row. */
+static size_t column_of(const rocm_gemm *gemm, uint32_t row)
 {
-    return block % BLOCKS_PER_STEP * ROCM_FRAGMENT_ROWS + row % ROCM_FRAGMENT_ROWS;
+    row %= ROCM_FRAGMENT_ROWS;
+    return gemm->family->interleaves_rows ? row % 8 * 2 + row / 8 : row;
+}
+
+/* The lane that holds a block of a row. */
+static size_t lane_of(const rocm_gemm *gemm, uint32_t row, uint32_t block)
+{
+    return block * ROCM_FRAGMENT_ROWS % gemm->family->lanes + column_of(gemm, row);
 }
 
 static uint32_t pieces_of(const rocm_gemm *gemm)
@@ -37,11 +44,28 @@ static uint32_t pieces_of(const rocm_gemm *gemm)
     return gemm->weights == ROCM_DENSE ? 4 : gemm->weights >= ROCM_INT8 ? 2 : 1;
 }
 
+/* The bytes of a lane's scales for one block; 0 if its scales are by group. */
+static uint32_t block_scale_bytes(const rocm_gemm *gemm)
+{
+    return gemm->weights == ROCM_NVFP4 ? 2 : gemm->weights == ROCM_MXFP4 || gemm->weights == ROCM_MXFP8;
+}
+
+static uint32_t padded_cols(const rocm_gemm *gemm)
+{
+    return gemm->matrix.steps * gemm->step_cols;
+}
+
 static void *chunk_of(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t block, uint32_t piece)
 {
-    const size_t step = block / BLOCKS_PER_STEP;
-    return (char *)tile->to[CODES] +
-           ROCM_CODES_INDEX(pieces_of(gemm), step, row / ROCM_FRAGMENT_ROWS, piece, lane_of(row, block)) * CHUNK_BYTES;
+    const size_t step = block * ROCM_BLOCK_COLS / gemm->step_cols;
+    if (gemm->weights == ROCM_MXFP8) { /* the step's chunks are dealt out to its four slices in turn */
+        const uint32_t chunk = block % 4 * 2 + piece;
+        block = chunk % 4;
+        piece = chunk / 4;
+    }
+    return (char *)tile->to[CODES] + ROCM_CODES_INDEX(gemm->family->lanes, pieces_of(gemm), step,
+                                                      row / ROCM_FRAGMENT_ROWS, piece, lane_of(gemm, row, block)) *
+                                         CHUNK_BYTES;
 }
 
 /* Moves the four low nibbles to bits 0, 8, 16 and 24. */
@@ -82,7 +106,7 @@ typedef struct span {
 static span span_at(const rocm_gemm *gemm, coded_row from, uint32_t col, uint32_t cols)
 {
     const uint32_t group = MOE_MIN(col, gemm->cols - 1) / gemm->format->block_cols;
-    const bool integer = moe_is_integer(gemm->format->element);
+    const bool integer = moe_integer_bits(gemm->format->element) != 0;
     const uint32_t word_cols = 8 / pieces_of(gemm);
     const uint32_t ones = word_cols == 8 ? 0x11111111 : 0x01010101;
     const uint32_t signs = integer ? 0 : ones << (32 / word_cols - 1);
@@ -99,15 +123,16 @@ static span span_at(const rocm_gemm *gemm, coded_row from, uint32_t col, uint32_
 
 /* A negative scale gives its sign to the codes. A block that is too small for a normal number of the operand's type
  * becomes zero: in f16 it is over 2^25 times smaller than the largest, which is below the precision of the sums. */
-static void pack_fp4_scale(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t col, span part)
+static void pack_block_scale(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t col, span part)
 {
     const bool nv = gemm->weights == ROCM_NVFP4;
     const bool normal = fabsf(part.scale) >= ldexpf(1, nv || gemm->operand == MOE_F16 ? F16_BOTTOM : BF16_BOTTOM);
+    const uint32_t signs = gemm->weights == ROCM_MXFP8 ? 0x80808080 : 0x88888888;
     for (uint32_t i = 0; i < part.count; i++) {
-        const uint32_t codes = !normal ? 0 : part.scale < 0 ? part.words[i] ^ 0x88888888 : part.words[i];
-        part.words[i] = nv || !gemm->arch->cdna4 ? arrange_for_tables(codes) : codes;
+        const uint32_t codes = !normal ? 0 : part.scale < 0 ? part.words[i] ^ signs : part.words[i];
+        part.words[i] = nv || !gemm->family->cdna4 ? arrange_for_tables(codes) : codes;
     }
-    const size_t lane = col / ROCM_STEP_COLS * ROCM_LANES + lane_of(row, col / ROCM_BLOCK_COLS);
+    const size_t lane = col / gemm->step_cols * gemm->family->lanes + lane_of(gemm, row, col / ROCM_BLOCK_COLS);
     const size_t index = 2 * lane + row / ROCM_FRAGMENT_ROWS;
     const float scale = normal ? fabsf(part.scale) : 1;
     if (nv)
@@ -116,39 +141,56 @@ static void pack_fp4_scale(const rocm_gemm *gemm, const moe_tile *tile, uint32_t
         ((uint8_t *)tile->to[SCALES])[index] = moe_e8m0_encode(scale);
 }
 
-static uint16_t *group_entry(void *array, rocm_groups groups, uint32_t row, uint32_t col)
+static size_t group_start(rocm_groups groups, uint32_t col)
 {
-    const size_t group = col / ROCM_BLOCK_COLS >> groups.blocks_log2;
-    return (uint16_t *)array + 2 * (group * ROCM_FRAGMENT_ROWS + row % ROCM_FRAGMENT_ROWS) + row / ROCM_FRAGMENT_ROWS;
+    return (size_t)(col / ROCM_BLOCK_COLS >> groups.blocks_log2) * ROCM_PANEL_ROWS;
+}
+
+static void pack_group_scale(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, uint32_t col, span part)
+{
+    if (gemm->weights == ROCM_FP8_BY_STEP) {
+        ((float *)tile->to[SCALES])[group_start(gemm->matrix.scales, col) + row] = part.scale;
+        return;
+    }
+    const uint32_t bits = moe_f32_bits(part.scale) + 0x80; /* rounds it to the 24 bits that are kept */
+    const size_t index = 2 * column_of(gemm, row) + row / ROCM_FRAGMENT_ROWS;
+    ((uint16_t *)tile->to[SCALES])[group_start(gemm->matrix.scales, col) + index] = bits >> 16;
+    ((uint16_t *)tile->to[TAILS])[group_start(gemm->matrix.tails, col) + index] = (bits & 0xff00) | part.zero;
+}
+
+/* The power of two to which a row's largest scale is brought. */
+static int top_of(const rocm_gemm *gemm)
+{
+    if (!moe_is_float(gemm->operand))
+        return 0;
+    if (gemm->weights == ROCM_MXFP4)
+        return gemm->operand == MOE_F16 ? MXFP4_TOP : 0;
+    return gemm->weights == ROCM_NVFP4 ? NVFP4_TOP : GROUPED_TOP;
 }
 
 /* Scales are stored relative to the row's largest, so that the weights fit the operand's type. */
 static float pack_coded_row(const rocm_gemm *gemm, const moe_tile *tile, uint32_t row, coded_row from)
 {
-    const uint32_t cols = gemm->matrix.steps * ROCM_STEP_COLS;
+    const uint32_t cols = padded_cols(gemm);
     const uint32_t span_cols = gemm->weights == ROCM_NVFP4 ? ROCM_BLOCK_COLS / 2 : ROCM_BLOCK_COLS;
+    low_bits_widen(gemm->format->element, from.codes, gemm->cols);
     bool has_nan = false;
-    for (uint32_t col = 0; col < gemm->cols && gemm->weights == ROCM_FP8; col++) {
+    for (uint32_t col = 0; col < gemm->cols && gemm->weights >= ROCM_FP8; col++) {
         has_nan |= (from.codes[col] & 0x7f) == 0x7f;
         from.codes[col] = from.codes[col] == 0x80 ? 0 : from.codes[col]; /* CDNA 3 has its NaN there */
     }
     float largest = 0;
     for (uint32_t col = 0; col < cols; col += span_cols)
         largest = fmaxf(largest, fabsf(span_at(gemm, from, col, span_cols).scale));
-    const int mxfp4_top = gemm->operand == MOE_F16 ? MXFP4_TOP : 0;
-    const int top = gemm->weights == ROCM_MXFP4 ? mxfp4_top : gemm->weights == ROCM_NVFP4 ? NVFP4_TOP : GROUPED_TOP;
-    const double multiplier = ldexp(1, largest > 0 ? top - ilogbf(largest) : 0);
+    const double multiplier = ldexp(1, largest > 0 ? top_of(gemm) - ilogbf(largest) : 0);
 
     for (uint32_t col = 0; col < cols; col += span_cols) {
         span part = span_at(gemm, from, col, span_cols);
         part.scale = (float)(part.scale * multiplier);
-        const uint32_t bits = moe_f32_bits(part.scale) + 0x80; /* rounds it to the 24 bits that are kept */
-        if (gemm->weights < ROCM_INT4) {
-            pack_fp4_scale(gemm, tile, row, col, part);
-        } else if (part.scale != 0) {
-            *group_entry(tile->to[SCALES], gemm->matrix.scales, row, col) = bits >> 16;
-            *group_entry(tile->to[TAILS], gemm->matrix.tails, row, col) = (bits & 0xff00) | part.zero;
-        }
+        if (block_scale_bytes(gemm))
+            pack_block_scale(gemm, tile, row, col, part);
+        else if (part.scale != 0)
+            pack_group_scale(gemm, tile, row, col, part);
     }
     for (uint32_t block = 0; block < cols / ROCM_BLOCK_COLS; block++) {
         for (uint32_t piece = 0; piece < pieces_of(gemm); piece++, from.codes += CHUNK_BYTES)
@@ -188,7 +230,7 @@ static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uin
     const moe_role role = gemm->gated && fragment == 0 ? MOE_ROLE_GATE : gemm->role;
     const uint32_t start = fragment * ROCM_FRAGMENT_ROWS;
     const bool dense = gemm->weights == ROCM_DENSE;
-    const size_t stride = (size_t)gemm->matrix.steps * ROCM_STEP_COLS;
+    const size_t stride = padded_cols(gemm);
     const size_t groups = moe_format_groups(gemm->format, gemm->cols);
     uint8_t *codes = tile->scratch;
     float *values = tile->scratch;
@@ -216,13 +258,29 @@ static moe_status pack_fragment(const rocm_gemm *gemm, const moe_tile *tile, uin
     return MOE_OK;
 }
 
+/* Gate and up have one input, and share the larger of their scales. */
+static moe_status pack_input_scale(const rocm_gemm *gemm, const moe_tile *tile, moe_error *error)
+{
+    const moe_experts_config *bank = gemm->config->experts;
+    const bool shared = bank && gemm->role != MOE_ROLE_DOWN && !(bank->activation.flags & MOE_ACTIVATION_UNGATED) &&
+                        bank->format.gate.flags & bank->format.up.flags & MOE_FORMAT_STATIC_INPUT;
+    const moe_role partner = !shared ? gemm->role : gemm->role == MOE_ROLE_UP ? MOE_ROLE_GATE : MOE_ROLE_UP;
+    moe_band own = MOE_INIT(moe_band, .rows = 1), other = own;
+    MOE_TRY(rocm_host->read_band(tile->source, gemm->role, tile->expert, &own, error));
+    MOE_TRY(rocm_host->read_band(tile->source, partner, tile->expert, &other, error));
+    *(float *)tile->to[INPUT_SCALE] = fmaxf(own.input_scale, other.input_scale);
+    return MOE_OK;
+}
+
 static moe_status pack_panel(const void *context, const moe_tile *tile, moe_error *error)
 {
     const rocm_gemm *gemm = context;
     uint32_t *columns = tile->to[VECTOR];
     const int32_t *order = columns ? rocm_host->column_order(tile->source, gemm->role, tile->expert) : NULL;
-    for (uint32_t col = 0; columns && col < gemm->matrix.steps * ROCM_STEP_COLS; col++)
+    for (uint32_t col = 0; columns && col < padded_cols(gemm); col++)
         columns[col] = order && col < gemm->cols ? (uint32_t)order[col] : col;
+    if (tile->to[INPUT_SCALE])
+        MOE_TRY(pack_input_scale(gemm, tile, error));
     MOE_TRY(pack_fragment(gemm, tile, 0, error));
     return pack_fragment(gemm, tile, 1, error);
 }
@@ -262,22 +320,23 @@ static moe_status pack_router_panel(const void *context, const moe_tile *tile, m
 
 moe_packer rocm_packer(const rocm_gemm *gemm)
 {
-    const uint64_t lanes = (uint64_t)gemm->matrix.steps * 2 * ROCM_LANES;
-    const uint64_t fp4_scales = lanes * (gemm->weights == ROCM_NVFP4 ? 2 : gemm->weights == ROCM_MXFP4);
-    const uint64_t order = gemm->ordered ? sizeof(uint32_t) * gemm->matrix.steps * ROCM_STEP_COLS : 0;
+    const uint64_t lanes = (uint64_t)gemm->matrix.steps * 2 * gemm->family->lanes;
+    const uint64_t group_bytes =
+        ROCM_PANEL_ROWS * (gemm->weights == ROCM_FP8_BY_STEP ? sizeof(float) : sizeof(uint16_t));
+    const uint64_t order = gemm->ordered ? sizeof(uint32_t) * padded_cols(gemm) : 0;
     const uint64_t tile_bytes[] = {[CODES] = lanes * CHUNK_BYTES * pieces_of(gemm),
-                                   [SCALES] =
-                                       fp4_scales + ROCM_PANEL_ROWS * sizeof(uint16_t) * gemm->matrix.scales.count,
-                                   [TAILS] = ROCM_PANEL_ROWS * sizeof(uint16_t) * gemm->matrix.tails.count,
+                                   [SCALES] = lanes * block_scale_bytes(gemm) + group_bytes * gemm->matrix.scales.count,
+                                   [TAILS] = group_bytes * gemm->matrix.tails.count,
                                    [FACTORS] = ROCM_PANEL_ROWS * sizeof(float),
                                    [BIAS] = gemm->has_bias ? ROCM_PANEL_ROWS * sizeof(float) : 0};
-    moe_packer packer =
-        MOE_INIT(moe_packer, .tiles = gemm->matrix.panels, .context = gemm,
-                 .pack = gemm->role == MOE_ROLE_ROUTER ? pack_router_panel : pack_panel,
-                 .scratch_bytes = sizeof(float) * ROCM_FRAGMENT_ROWS * ROCM_STEP_COLS * gemm->matrix.steps);
+    moe_packer packer = MOE_INIT(moe_packer, .tiles = gemm->matrix.panels, .context = gemm,
+                                 .pack = gemm->role == MOE_ROLE_ROUTER ? pack_router_panel : pack_panel,
+                                 .scratch_bytes = sizeof(float) * ROCM_FRAGMENT_ROWS * padded_cols(gemm));
     for (size_t i = 0; i < MOE_COUNT_OF(tile_bytes); i++)
         packer.arrays[i] = (moe_packed_array){packer.tiles * tile_bytes[i], tile_bytes[i]};
     packer.arrays[VECTOR] = (moe_packed_array){order + gemm->choice_bias_bytes, order + gemm->choice_bias_bytes};
+    if (rocm_has_stored_input_scale(gemm))
+        packer.arrays[INPUT_SCALE] = (moe_packed_array){sizeof(float), sizeof(float)};
     return packer;
 }
 
@@ -291,6 +350,7 @@ moe_status rocm_load(rocm_gemm *gemm, moe_source *source, moe_error *error)
     gemm->matrix.tails.data = arrays[TAILS];
     gemm->matrix.row_factors = arrays[FACTORS];
     gemm->matrix.bias = arrays[BIAS];
+    gemm->fp8.stored_scales = arrays[INPUT_SCALE];
     gemm->choice_bias = arrays[VECTOR];
     gemm->columns = gemm->ordered ? arrays[VECTOR] : NULL;
     return MOE_OK;

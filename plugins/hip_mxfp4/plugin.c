@@ -1,4 +1,4 @@
-/* hip_mxfp4: quantized and 16-bit experts, and their routers, on the matrix cores of AMD Instinct GPUs. */
+/* hip_mxfp4: quantized and 16-bit experts, and their routers, on the matrix cores of AMD GPUs. */
 #include "device.h"
 #include "op.h"
 #include "pack.h"
@@ -49,7 +49,7 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
         MOE_TRY(route_extras_load(rocm_host, config, source, &op->extras, error));
         MOE_TRY(route_bias_load(rocm_host, config, source, &op->logit_bias, error));
     }
-    return rocm_module_acquire(config->device->index, op->gemms->arch, &op->module, error);
+    return rocm_module_acquire(config->device->index, op->gemms->family, &op->module, error);
 }
 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
@@ -79,7 +79,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "hip_mxfp4",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE |
+                      MOE_NEEDS_LOW_BIT_INTEGERS | ROUTE_EXTRA_NEEDS,
         .probe = rocm_probe,
         .measure = measure,
         .prepare = prepare,

@@ -1,6 +1,6 @@
 #include "probe.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
 #include "gemm.h"
 
 enum {
@@ -10,7 +10,7 @@ enum {
 static const char *probe_format(const moe_op_config *config, const char *matrix, const moe_format *format,
                                 moe_error *reason)
 {
-    if ((uint32_t)format->element > MOE_FP4_E2M1)
+    if ((uint32_t)format->element > MOE_FP4_E2M1 && !moe_is_low_bit(format->element))
         return rocm_host->refuse(reason, "the %s matrix has elements of the unknown type %d", matrix, format->element);
     /* Others are rounded to bf16, which an f32 layer would notice. */
     const bool exact =
@@ -45,13 +45,16 @@ static const char *probe_experts(const moe_op_config *config, moe_error *reason)
 const char *rocm_probe(const moe_op_config *config, moe_error *reason)
 {
     if (!rocm_find_arch(config->device->arch))
-        return rocm_host->refuse(reason, "needs an AMD Instinct GPU (gfx90a, gfx942 or gfx950), but the device is %s",
+        return rocm_host->refuse(reason,
+                                 "needs an AMD GPU of CDNA 2 to 4 (gfx90a, gfx942, gfx950) or RDNA 3 to 4 (gfx110x, "
+                                 "gfx115x, gfx120x), but the device is %s",
                                  config->device->arch);
     if (!moe_is_float(config->dtype))
         return rocm_host->refuse(reason, "activations must be bf16, f16 or f32, but are %s",
                                  rocm_host->dtype_name(config->dtype));
     if (config->needs & MOE_NEEDS_QUANTIZED_INPUTS && !rocm_quantizes_inputs(config))
-        return "it quantizes inputs only on gfx950, from bf16 or f16 to MXFP4, for MXFP4 weights";
+        return "it quantizes only bf16 and f16 inputs: to FP8 for FP8 weights, in groups of 128 or more, on gfx942, "
+               "gfx950 and RDNA 4; and for MXFP4 and MXFP8 weights on gfx950";
     switch (config->kind) {
     case MOE_OP_EXPERTS:
         return probe_experts(config, reason);

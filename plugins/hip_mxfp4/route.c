@@ -13,7 +13,7 @@ static uint32_t router_terms(const moe_op_config *config)
     const moe_dtype element = router->format.element;
     if (element != MOE_F16)
         return element == MOE_BF16 ? 1 : ROCM_F32_TERMS;
-    return config->dtype == MOE_F16 && !rocm_find_arch(config->device->arch)->flushes_f16 ? 1 : ROCM_F16_TERMS;
+    return config->dtype == MOE_F16 && !rocm_find_arch(config->device->arch)->family->flushes_f16 ? 1 : ROCM_F16_TERMS;
 }
 
 static void describe(rocm_op *op)

@@ -6,41 +6,51 @@
 #include "moe/config.h"
 
 enum {
-    ROCM_LANES = 64,
-    ROCM_WAVES = 4, /* in a workgroup, unless the list of kernels says otherwise */
-    ROCM_THREADS = ROCM_WAVES * ROCM_LANES,
+    ROCM_THREADS = 256, /* in a workgroup, unless the list of kernels says otherwise */
+    ROCM_ONE_WAVE = 0,  /* in that list: 64 threads on CDNA, and 32 on RDNA */
     ROCM_SORT_THREADS = 1024,
     ROCM_BLOCK_COLS = 32,    /* the columns that share a scale, and that one lane holds */
-    ROCM_STEP_COLS = 128,    /* the columns that a wave takes at once */
-    ROCM_FRAGMENT_ROWS = 16, /* the side of an MFMA */
+    ROCM_FRAGMENT_ROWS = 16, /* the side of a matrix instruction: an MFMA on CDNA, a WMMA on RDNA */
     ROCM_PANEL_ROWS = 32,    /* two fragments: gate and up of the same 16 outputs, or else 32 outputs */
     ROCM_DECODE_TILE = 16,   /* the pairs in a tile of the decode kernels */
     ROCM_SHORT_TILE = 32,    /* and of the prefill kernels */
     ROCM_MEDIUM_TILE = 64,
     ROCM_TALL_TILE = 128,
-    ROCM_DECODER_KERNELS = 3,          /* the tiles up to the medium one */
-    ROCM_F32_TERMS = 3,                /* the bf16 values that add up to an f32 exactly */
-    ROCM_F16_TERMS = 2,                /* and to an f16 */
-    ROCM_SUM_COLS = 4,                 /* for each thread of the sum kernel */
-    ROCM_COPY_COLS = 8,                /* for each thread of the pad and quantize kernels */
-    ROCM_PREFILL_QUANTIZED_PANELS = 2, /* for each wave of a prefill kernel: what its registers have room for */
-    ROCM_PREFILL_DENSE_PANELS = 1
+    ROCM_BALLOT_PAIRS = 64,   /* the bits of a ballot's mask */
+    ROCM_DECODER_KERNELS = 3, /* the tiles up to the medium one */
+    ROCM_F32_TERMS = 3,       /* the bf16 values that add up to an f32 exactly */
+    ROCM_F16_TERMS = 2,       /* and to an f16 */
+    ROCM_SUM_COLS = 4,        /* for each thread of the sum kernel */
+    ROCM_COPY_COLS = 8,       /* for each thread of the pad and quantize kernels */
+    ROCM_FP8_ROW_COLS = 128   /* the most that neighbouring lanes of the FP8 quantize kernel find one scale for */
 };
+
+/* The columns that a wave takes at once: a block for each slice of 16 lanes. */
+#define ROCM_STEP_COLS_OF(lanes) ((lanes) / ROCM_FRAGMENT_ROWS * ROCM_BLOCK_COLS)
+
+/* The panels of a wave in a prefill kernel, which are what its registers have room for. */
+#define ROCM_PREFILL_PANELS(lanes, dense) ((lanes) == 64 && !(dense) ? 2 : 1)
 
 /* The packed layout is [slot][panel][step] of the following, so that a wave streams through memory in order:
  *
  *     codes    [fragment][piece][lane] of 16 bytes; there is a piece for every 4 bits of a code
- *     scales   MXFP4: [lane][fragment] of one E8M0 byte
+ *     scales   MXFP4 and MXFP8: [lane][fragment] of one E8M0 byte
  *              NVFP4: [lane][fragment][half of the block] of one byte, the one that follows the sign in an f16
  *
  * Integers and FP8 have their scales by group instead, as [slot][panel][group][row of a fragment][fragment] of 16 bits.
  * Those of `scales` are the top of an f32. Those of `tails` are its next 8 bits, above the zero point. A format that
- * needs neither has a single group of tails.
+ * needs neither has a single group of tails. FP8 for the FP8 instructions has [slot][panel][group][row] of f32.
  *
- * Lane l holds row l % 16 of its fragment and block l / 16 of its step. That is the operand of the block-scaled MFMA.
- * The 16-bit MFMAs take it eight columns at a time, with the activations' columns permuted to match. */
-#define ROCM_CODES_INDEX(pieces, step, fragment, piece, lane)                                                          \
-    ((((step)*2 + (fragment)) * (pieces) + (piece)) * ROCM_LANES + (lane))
+ * Lane l holds row l % 16 of its fragment, and block l / 16 of its step. That is the FP4 operand of the block-scaled
+ * MFMA. The other instructions take it eight columns at a time, with the activations' columns permuted to match. There
+ * are two exceptions:
+ *
+ *     RDNA 3   Its WMMA leaves even rows in one half of the wave and odd rows in the other. So lane l holds row
+ *              l % 2 * 8 + l % 16 / 2, which gives each lane the sums of consecutive rows, as elsewhere.
+ *     MXFP8    Piece p of lane l has the 16 columns from 64 p + 16 (l / 16) on. Its scale is still that of block l
+ * / 16. */
+#define ROCM_CODES_INDEX(lanes, pieces, step, fragment, piece, lane)                                                   \
+    ((((step)*2 + (fragment)) * (pieces) + (piece)) * (lanes) + (lane))
 
 typedef struct rocm_groups {
     const void *data;
@@ -98,10 +108,18 @@ typedef struct rocm_schedule {
 /* Rows of activations. Their length is a multiple of 32, and their starts are aligned to 16 bytes. */
 typedef struct rocm_rows {
     void *data;
-    uint8_t *scales; /* MOE_FP4_E2M1 only: [rows][cols / 32] */
+    uint8_t *scales; /* of codes, a word for each step of a row: an E8M0 for each block, or one f32 */
     uint32_t cols;
     moe_dtype type;
 } rocm_rows;
+
+/* How activations become FP8. */
+typedef struct rocm_fp8_rule {
+    const float *stored_scales; /* [slot]; NULL if the scales come from the values */
+    uint32_t group_cols;        /* that share one: 32, 64, ROCM_FP8_ROW_COLS or MOE_WHOLE */
+    uint16_t power_of_two;
+    uint16_t by_block; /* 1 if they are written as E8M0, for the block-scaled MFMA */
+} rocm_fp8_rule;
 
 typedef enum rocm_epilogue {
     ROCM_EPILOGUE_STORE = 0,
@@ -115,6 +133,7 @@ typedef struct rocm_gemm_params {
     rocm_rows input;
     rocm_rows output; /* a row for each pair */
     rocm_rows gates;  /* in f32, if gate had a GEMM of its own; else its data is NULL */
+    rocm_fp8_rule fp8;
     moe_activation activation;
     rocm_epilogue epilogue;
     uint32_t rounds_sums;   /* 1 to round each sum to bf16 first, as moe/config.h has it for FP4 inputs */
@@ -131,10 +150,11 @@ typedef struct rocm_copy_params {
     rocm_rows from;
     rocm_rows to;
     /* pad, with activation order: a row is written for each pair, whose expert has the column that each one takes */
-    const uint32_t *columns; /* [slot][steps * 128]; else NULL */
+    const uint32_t *columns; /* [slot][the columns of whole steps]; else NULL */
+    rocm_fp8_rule fp8;       /* with stored scales, too, a row is written for each pair */
     rocm_routing routing;
-    uint32_t terms; /* pad: above 1, each value becomes this many of bf16 that add up to it */
-    uint32_t reserved;
+    uint32_t terms;         /* pad: above 1, each value becomes this many of bf16 that add up to it */
+    uint32_t pairs_per_row; /* the rows that are written for each one that is read */
 } rocm_copy_params;
 
 typedef struct rocm_sum_params {
@@ -185,11 +205,11 @@ typedef struct rocm_rate_params {
 } rocm_rate_params;
 
 enum {
-    ROCM_RATE_UNROLL = 8 /* the 16-byte loads, or the 16x16x32 products, in one round */
+    ROCM_RATE_UNROLL = 8 /* the 16-byte loads, or the products of eight values a lane, in one round */
 };
 
 /* X(name, threads, argument, body). A GEMM's name gives its weights, its activations and the pairs in a tile. In a code
- * object each name ends in the architecture, as in grouped_gemm_mxfp4_bf16_m16_gfx942. */
+ * object each name ends in the family, as in grouped_gemm_mxfp4_bf16_m16_gfx942. */
 #define ROCM_GEMM(X, name, body) X(grouped_gemm_##name, ROCM_THREADS, rocm_gemm_params, body)
 
 /* A decoder's kernels follow each other by the size of their tile. */
@@ -198,6 +218,14 @@ enum {
     ROCM_GEMM(X, name##_m16, (gemm_decode<Step16<Weights>>))                                                           \
     ROCM_GEMM(X, name##_m32, (gemm_prefill<Feed16<Weights, ROCM_SHORT_TILE>>))                                         \
     ROCM_GEMM(X, name##_m64, (gemm_prefill<Feed16<Weights, ROCM_MEDIUM_TILE>>))
+
+/* Those for FP8 activations. The first three quantize them in registers, and follow each other as moe_dtype does. */
+#define ROCM_FP8_GEMMS(X, name, Weights)                                                                               \
+    ROCM_GEMM(X, name##_fp8_from_f32_m16, (gemm_decode<Fp8Step<Weights, MOE_F32>>))                                    \
+    ROCM_GEMM(X, name##_fp8_from_f16_m16, (gemm_decode<Fp8Step<Weights, MOE_F16>>))                                    \
+    ROCM_GEMM(X, name##_fp8_from_bf16_m16, (gemm_decode<Fp8Step<Weights, MOE_BF16>>))                                  \
+    ROCM_GEMM(X, name##_fp8_m16, (gemm_decode<CodeStep<Weights>>))                                                     \
+    ROCM_GEMM(X, name##_fp8_m64, (gemm_prefill<CodeFeed<Weights, ROCM_MEDIUM_TILE>>))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The decoders come in the order of rocm_weights, each for bf16 and then for f16. */
@@ -217,16 +245,22 @@ enum {
     X(sort_pairs, ROCM_SORT_THREADS, rocm_schedule, (sort_by_expert))                                                  \
     X(pad_rows, ROCM_THREADS, rocm_copy_params, (pad))                                                                 \
     X(combine_pairs, ROCM_THREADS, rocm_sum_params, (weighted_sum))                                                    \
-    X(select_experts, ROCM_LANES, rocm_select_params, (select_for_token))                                              \
+    X(select_experts, ROCM_ONE_WAVE, rocm_select_params, (select_for_token))                                           \
     X(rate_read, ROCM_THREADS, rocm_rate_params, (read_memory))                                                        \
     X(rate_multiply, ROCM_THREADS, rocm_rate_params, (keep_multiplying))
 
+#define ROCM_KERNELS_FP8(X)                                                                                            \
+    ROCM_FP8_GEMMS(X, fp8, Fp8Product)                                                                                 \
+    X(quantize_rows_fp8, ROCM_THREADS, rocm_copy_params, (quantize_to_fp8))
+
 #define ROCM_KERNELS_CDNA4(X)                                                                                          \
-    ROCM_GEMM(X, mxfp4_mxfp4_from_bf16_m16, (gemm_decode<Fp4Step<MOE_BF16>>))                                          \
-    ROCM_GEMM(X, mxfp4_mxfp4_from_f16_m16, (gemm_decode<Fp4Step<MOE_F16>>))                                            \
+    ROCM_FP8_GEMMS(X, mxfp8, Mxfp8Product)                                                                             \
+    ROCM_FP8_GEMMS(X, mxfp4, Mxfp4Fp8Product)                                                                          \
     ROCM_GEMM(X, mxfp4_mxfp4_from_f32_m16, (gemm_decode<Fp4Step<MOE_F32>>))                                            \
-    ROCM_GEMM(X, mxfp4_mxfp4_m64, (gemm_prefill<Fp4Feed<ROCM_MEDIUM_TILE>>))                                           \
-    ROCM_GEMM(X, mxfp4_mxfp4_m128, (gemm_prefill<Fp4Feed<ROCM_TALL_TILE>>))                                            \
-    X(quantize_rows_mxfp4, ROCM_THREADS, rocm_copy_params, (quantize))
+    ROCM_GEMM(X, mxfp4_mxfp4_from_f16_m16, (gemm_decode<Fp4Step<MOE_F16>>))                                            \
+    ROCM_GEMM(X, mxfp4_mxfp4_from_bf16_m16, (gemm_decode<Fp4Step<MOE_BF16>>))                                          \
+    ROCM_GEMM(X, mxfp4_mxfp4_m64, (gemm_prefill<CodeFeed<Mxfp4Product, ROCM_MEDIUM_TILE>>))                            \
+    ROCM_GEMM(X, mxfp4_mxfp4_m128, (gemm_prefill<CodeFeed<Mxfp4Product, ROCM_TALL_TILE>>))                             \
+    X(quantize_rows_mxfp4, ROCM_THREADS, rocm_copy_params, (quantize_to_fp4))
 
 #endif

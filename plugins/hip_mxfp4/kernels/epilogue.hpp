@@ -1,5 +1,5 @@
-// From a panel's sums to stored rows. A lane ends with one pair's sums for four consecutive rows of each fragment, so
-// gate and up meet in its own registers and the activation needs no exchange.
+// From a panel's sums to stored rows. A lane ends with one pair's sums for one or two runs of four rows of each
+// fragment, so gate and up meet in its own registers and the activation needs no exchange.
 #pragma once
 
 #include "common/soft_cap.h"
@@ -49,10 +49,11 @@ DEVICE float input_weight(const rocm_gemm_params &params, u32 pair)
     return load(routing.weights + pair / routing.per_token * routing.top_k + pair % routing.per_token);
 }
 
-class Epilogue
+class QuadEpilogue
 {
   public:
-    DEVICE Epilogue(const rocm_gemm_params &params, u32 expert, u32 panel) : params_(params), panel_(panel)
+    DEVICE QuadEpilogue(const rocm_gemm_params &params, u32 expert, u32 panel, u32 quad)
+        : params_(params), panel_(panel), quad_(quad)
     {
         const rocm_matrix &matrix = params.matrix;
         UNROLL
@@ -105,13 +106,34 @@ class Epilogue
         return sums * factors_[fragment];
     }
 
-    DEVICE static u32 first_row(u32 fragment)
+    DEVICE u32 first_row(u32 fragment) const
     {
-        return fragment * ROCM_FRAGMENT_ROWS + lane_quarter() * 4;
+        return first_sum_row(fragment) + 4 * quad_;
     }
 
     const rocm_gemm_params &params_;
     u32 panel_;
+    u32 quad_;
     f32x4 factors_[2];
     f32x4 bias_[2];
+};
+
+class Epilogue
+{
+  public:
+    DEVICE Epilogue(const rocm_gemm_params &params, u32 expert, u32 panel)
+        : first_(params, expert, panel, 0), last_(params, expert, panel, sum_quads - 1)
+    {
+    }
+
+    DEVICE void write(u32 pair, const Sums (&sums)[2]) const
+    {
+        first_.write(pair, quad_of(sums[0], 0), quad_of(sums[1], 0));
+        if constexpr (sum_quads > 1)
+            last_.write(pair, quad_of(sums[0], sum_quads - 1), quad_of(sums[1], sum_quads - 1));
+    }
+
+  private:
+    QuadEpilogue first_;
+    QuadEpilogue last_;
 };

@@ -20,18 +20,18 @@ DEVICE void read_memory(const rocm_rate_params &params)
 DEVICE void keep_multiplying(const rocm_rate_params &params)
 {
     const u32 near_one = 0x3f803f80 + thread_index() % 128;
-    const u32x4 operand = {near_one, near_one + 1, near_one + 2, near_one + 3};
-    f32x4 sums[ROCM_RATE_UNROLL];
+    const Operand operand = make_operand(u32x4{near_one, near_one + 1, near_one + 2, near_one + 3});
+    Sums sums[ROCM_RATE_UNROLL];
     UNROLL
     for (u32 i = 0; i < ROCM_RATE_UNROLL; i++)
-        sums[i] = f32x4{} + static_cast<float>(i); // unlike, or the compiler would keep only one
+        sums[i] = Sums{} + static_cast<float>(i); // unlike, or the compiler would keep only one
     for (u32 round = 0; round < params.rounds; round++) {
         UNROLL
-        for (f32x4 &sum : sums)
+        for (Sums &sum : sums)
             sum = multiply_add<MOE_BF16>(operand, operand, sum);
     }
     UNROLL
-    for (const f32x4 &sum : sums) {
+    for (const Sums &sum : sums) {
         if (sum[0] < 0)
             store(params.sink, sum[0]);
     }

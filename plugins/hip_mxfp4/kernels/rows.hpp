@@ -22,15 +22,15 @@ DEVICE Eight gather8(const rocm_rows &rows, u32 row, u32x4 low, u32x4 high)
             f32x4{one(high[0]), one(high[1]), one(high[2]), one(high[3])}};
 }
 
-// Of this workgroup's row, which may have any length.
-DEVICE Eight load8(const rocm_rows &rows, u32 col)
+// The row may have any length.
+DEVICE Eight load8(const rocm_rows &rows, u32 col, u32 row = group_x())
 {
     if (rows.cols % ROCM_COPY_COLS == 0 && col < rows.cols) {
         if (rows.type != MOE_F32)
-            return widen8(rows.type, load(element_at<u16, u32x4>(rows, group_x(), col)));
-        return {load4(MOE_F32, rows, group_x(), col), load4(MOE_F32, rows, group_x(), col + 4)};
+            return widen8(rows.type, load(element_at<u16, u32x4>(rows, row, col)));
+        return {load4(MOE_F32, rows, row, col), load4(MOE_F32, rows, row, col + 4)};
     }
-    return gather8(rows, group_x(), u32x4{0, 1, 2, 3} + col, u32x4{4, 5, 6, 7} + col);
+    return gather8(rows, row, u32x4{0, 1, 2, 3} + col, u32x4{4, 5, 6, 7} + col);
 }
 
 // Of this workgroup's pair, in its expert's activation order.
@@ -41,7 +41,7 @@ DEVICE Eight load8_in_order(const rocm_copy_params &params, u32 col)
         return {f32x4{}, f32x4{}};
     const auto *cols =
         reinterpret_cast<const u32x4 *>(params.columns + u64{expert} * (params.to.cols / params.terms) + col);
-    return gather8(params.from, group_x() / params.routing.per_token, load(cols), load(cols + 1));
+    return gather8(params.from, group_x() / params.pairs_per_row, load(cols), load(cols + 1));
 }
 
 // Copies rows into the form that the GEMMs read: 16 bits, and filled up with zeros. With several terms, largest first,
@@ -63,10 +63,68 @@ DEVICE void pad(const rocm_copy_params &params)
     store(element_at<u16, u32x4>(params.to, group_x(), col), u32x4{low[0], low[1], high[0], high[1]});
 }
 
+#if GCN_FP8
+
+struct WaveMaxima {
+    u32 of[ROCM_WAVES];
+};
+
+DEVICE u32 largest_of_row(const rocm_rows &rows, u32 row)
+{
+    WaveMaxima &maxima = fixed_lds<WaveMaxima>();
+    u32 largest = 0;
+    for (u32 col = thread_index() * ROCM_COPY_COLS; col < rows.cols; col += ROCM_THREADS * ROCM_COPY_COLS)
+        largest = largest_bits(load8(rows, col, row), largest);
+    largest = wave_max(largest);
+    if (lane_index() == 0)
+        maxima.of[thread_index() / ROCM_LANES] = largest;
+    barrier();
+    for (const u32 other : maxima.of)
+        largest = greater(largest, other);
+    return largest;
+}
+
+DEVICE u32 largest_of_group(u32 own, u32 group_cols)
+{
+    own = reduce_quad(own, [](u32 a, u32 b) { return greater(a, b); });
+    if (group_cols >= 8 * ROCM_COPY_COLS)
+        own = greater(own, dpp<dpp_mirror_8>(own));
+    if (group_cols >= 16 * ROCM_COPY_COLS)
+        own = greater(own, dpp<dpp_mirror_16>(own));
+    return own;
+}
+
+// To FP8 rows of whole steps. Grid: rows. A workgroup takes a whole one, since that may have a single scale.
+DEVICE void quantize_to_fp8(const rocm_copy_params &params)
+{
+    const rocm_fp8_rule &rule = params.fp8;
+    const u32 row = group_x() / params.pairs_per_row;
+    const u32 expert = rule.stored_scales ? expert_of(params.routing, group_x()) : 0;
+    if (expert == no_expert)
+        return;
+    const float stored = rule.stored_scales ? load(rule.stored_scales + expert) : 0;
+    const u32 of_row = rule.group_cols > ROCM_FP8_ROW_COLS ? largest_of_row(params.from, row) : 0;
+    for (u32 first = 0; first < params.to.cols; first += ROCM_THREADS * ROCM_COPY_COLS) {
+        const u32 col = first + thread_index() * ROCM_COPY_COLS;
+        const Eight values = load8(params.from, col, row);
+        const Fp8Scale scale(rule, stored, largest_of_group(largest_bits(values, of_row), rule.group_cols));
+        if (col >= params.to.cols)
+            continue;
+        const u64 position = u64{group_x()} * params.to.cols + col;
+        store(element_at<u8, u32x2>(params.to, group_x(), col), scale.quantize(values));
+        if (rule.by_block && col % ROCM_BLOCK_COLS == 0)
+            store<u8>(params.to.scales + position / ROCM_BLOCK_COLS, bit_cast<u32>(scale.factor()) >> 23);
+        else if (!rule.by_block && col % ROCM_STEP_COLS == 0)
+            store(reinterpret_cast<float *>(params.to.scales) + position / ROCM_STEP_COLS, scale.factor());
+    }
+}
+
+#endif
+
 #if GCN_CDNA4
 
 // To MXFP4 rows of whole steps. Four neighbouring lanes share a block.
-DEVICE void quantize(const rocm_copy_params &params)
+DEVICE void quantize_to_fp4(const rocm_copy_params &params)
 {
     const u32 col = own_first_col(ROCM_COPY_COLS);
     const Eight values = load8(params.from, col);
@@ -89,8 +147,8 @@ DEVICE float output_weight(const rocm_routing &routing, u32 token, u32 choice)
     return routing.weight_on_input ? 1.0F : load(routing.weights + token * routing.top_k + choice);
 }
 
-// Adds up to 64 of a token's pairs, in order. Lane l looks up choice `first` + l. Rows are loaded in batches without
-// waiting to learn which pairs were skipped; what such a row holds is arbitrary, and is dropped.
+// Adds as many of a token's pairs as there are lanes, in order. Lane l looks up choice `first` + l. Rows are loaded in
+// batches without waiting to learn which pairs were skipped; what such a row holds is arbitrary, and is dropped.
 template <moe_dtype Type>
 DEVICE f32x4 add_pairs(const rocm_sum_params &params, u32 first, u32 col, f32x4 total)
 {

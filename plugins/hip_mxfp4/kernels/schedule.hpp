@@ -39,7 +39,8 @@ DEVICE rocm_tile find_tile(const rocm_schedule &schedule, u32 index)
     return {index % schedule.routing.per_token, first, lesser(schedule.routing.tokens - first, schedule.tile_pairs)};
 }
 
-// Columns past a tile's end repeat its last pair. An MFMA keeps columns apart, so loads need no mask: only stores do.
+// Columns past a tile's end repeat its last pair. The matrix cores keep columns apart, so loads need no mask: only
+// stores do.
 DEVICE u32 pair_at(const rocm_schedule &schedule, const rocm_tile &tile, u32 column)
 {
     const u32 position = tile.first + lesser(column, tile.count - 1);
@@ -55,12 +56,20 @@ struct Assignment {
     u32 pair;
 };
 
-// Lane l looks at pair l. Of an expert's pairs, the first and every sixteenth after it leads a tile.
+// Lane l looks at pair l, and in a wave of 32 also at the pair 32 further on. Of an expert's pairs, the first and every
+// sixteenth after it leads a tile.
 DEVICE Assignment assign_by_ballot(const rocm_routing &routing, u32 leader)
 {
-    const u32 own = expert_of(routing, lane_index());
-    const u32 expert = read_lane(own, leader);
-    const u64 alike = ballot(own == expert);
+    constexpr u32 rounds = ROCM_BALLOT_PAIRS / ROCM_LANES;
+    u32 own[rounds];
+    UNROLL
+    for (u32 round = 0; round < rounds; round++)
+        own[round] = expert_of(routing, round * ROCM_LANES + lane_index());
+    const u32 expert = read_lane(leader < ROCM_LANES ? own[0] : own[rounds - 1], leader % ROCM_LANES);
+    u64 alike = 0;
+    UNROLL
+    for (u32 round = 0; round < rounds; round++)
+        alike |= ballot(own[round] == expert) << round * ROCM_LANES;
     u64 rest = alike >> leader << leader;
     if (expert == no_expert || __builtin_popcountll(alike ^ rest) % ROCM_DECODE_TILE != 0)
         return {};

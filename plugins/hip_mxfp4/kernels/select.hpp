@@ -1,5 +1,5 @@
-// From a token's logits to its experts and their weights, by one wave. Lane l owns experts l, l + 64 and so on, and
-// ends up holding choice l. LDS: two words for each expert, and one for each group.
+// From a token's logits to its experts and their weights, by one wave. Lanes take the experts in turn, and also the
+// choices that they end up holding. LDS: two words for each expert, and one for each group.
 #pragma once
 
 #include "common/soft_cap.h"
@@ -120,43 +120,67 @@ class Selector
         const u32 token_id = params_.token_ids ? load(params_.token_ids + group_x()) : ~0U;
         const bool is_image = token_id - router_.first_image_token < router_.num_image_tokens;
         choice_bias_ = is_image ? params_.image_bias : params_.choice_bias;
-        Pair pair = params_.token_table && !is_image ? look_up(token_id) : choose();
-        if (router_.flags & MOE_ROUTER_NORMALIZE)
-            pair.weight /= greater(wave_sum(pair.weight) + router_.norm_epsilon, router_.norm_min);
-        if (params_.expert_scales && pair.id >= 0)
-            pair.weight *= load(params_.expert_scales + pair.id);
-        if (lane_index() < params_.top_k) {
-            const u32 at = group_x() * params_.top_k + lane_index();
-            store(params_.ids + at, pair.id);
-            store(params_.weights + at, pair.id < 0 ? 0.0F : pair.weight * router_.scaling);
-        }
+        const Pairs own = params_.token_table && !is_image ? look_up(token_id) : choose();
+        const float total = wave_sum(held > 1 ? own.of[0].weight + own.of[held - 1].weight : own.of[0].weight);
+        UNROLL
+        for (u32 i = 0; i < held; i++)
+            write(i * ROCM_LANES + lane_index(), own.of[i], total);
     }
 
   private:
+    static constexpr u32 held = MOE_MAX_TOP_K / ROCM_LANES; // by one lane
+
     struct Pair {
         int32_t id = -1;
         float weight = 0;
     };
 
-    DEVICE Pair look_up(u32 token_id) const
+    struct Pairs {
+        Pair of[held];
+    };
+
+    DEVICE void write(u32 choice, Pair pair, float total) const
     {
-        if (token_id >= router_.vocab_size || lane_index() >= params_.top_k)
-            return {};
-        const auto id = static_cast<int32_t>(load(params_.token_table + u64{token_id} * params_.top_k + lane_index()));
-        return {id, score_of(id)};
+        if (choice >= params_.top_k)
+            return;
+        if (router_.flags & MOE_ROUTER_NORMALIZE)
+            pair.weight /= greater(total + router_.norm_epsilon, router_.norm_min);
+        if (params_.expert_scales && pair.id >= 0)
+            pair.weight *= load(params_.expert_scales + pair.id);
+        const u32 at = group_x() * params_.top_k + choice;
+        store(params_.ids + at, pair.id);
+        store(params_.weights + at, pair.id < 0 ? 0.0F : pair.weight * router_.scaling);
     }
 
-    DEVICE Pair choose()
+    DEVICE Pairs look_up(u32 token_id) const
+    {
+        Pairs own;
+        UNROLL
+        for (u32 i = 0; i < held; i++) {
+            const u32 choice = i * ROCM_LANES + lane_index();
+            if (token_id >= router_.vocab_size || choice >= params_.top_k)
+                continue;
+            const auto id = static_cast<int32_t>(load(params_.token_table + u64{token_id} * params_.top_k + choice));
+            own.of[i] = {id, score_of(id)};
+        }
+        return own;
+    }
+
+    DEVICE Pairs choose()
     {
         if (router_.num_groups > 1)
             choose_groups();
         rank_experts();
-        Pair own;
+        Pairs own;
         for (u32 choice = 0; choice < params_.top_k; choice++) {
             const u32 expert = take_best(keys_, count_);
             const float score = router_.scoring == MOE_SCORE_SPARSEMIXER ? sparse_share(expert) : score_of(expert);
-            own.id = choice == lane_index() ? static_cast<int32_t>(expert) : own.id;
-            own.weight = choice == lane_index() ? score : own.weight;
+            UNROLL
+            for (u32 i = 0; i < held; i++) {
+                const bool holds = choice == i * ROCM_LANES + lane_index();
+                own.of[i].id = holds ? static_cast<int32_t>(expert) : own.of[i].id;
+                own.of[i].weight = holds ? score : own.of[i].weight;
+            }
         }
         return own;
     }

@@ -11,6 +11,7 @@ using u32x2 = u32 __attribute__((vector_size(8)));
 using u32x4 = u32 __attribute__((vector_size(16)));
 using f32x2 = float __attribute__((vector_size(8)));
 using f32x4 = float __attribute__((vector_size(16)));
+using f32x8 = float __attribute__((vector_size(32)));
 
 template <class To, class From>
 constexpr To bit_cast(From from)

@@ -25,27 +25,63 @@ DEVICE u32 wave_index()
     return uniform(thread_index() / ROCM_LANES);
 }
 
-// In an MFMA, lane l serves row or column l % 16 of an operand, and quarter l / 16 of its depth.
+// In a matrix instruction, lane l serves row or column l % 16 of an operand, and slice l / 16 of its depth.
 DEVICE u32 lane_column()
 {
     return lane_index() % ROCM_FRAGMENT_ROWS;
 }
 
-DEVICE u32 lane_quarter()
+DEVICE u32 lane_slice()
 {
     return lane_index() / ROCM_FRAGMENT_ROWS;
 }
 
-// Adds a product of depth 32, of which each lane holds eight consecutive 16-bit values.
-template <moe_dtype Type>
-DEVICE f32x4 multiply_add(u32x4 a, u32x4 b, f32x4 c)
+// ---- Products of 16-bit values. Each slice of the wave brings eight of the depth. ----
+
+struct Operand {
+    u32x4 of[operand_slices];
+};
+
+// The slice that Operand::of[i] comes from.
+DEVICE u32 operand_slice(u32 i)
 {
-#if GCN_CDNA4
-    return mfma_16x16x32<Type>(a, b, c);
+    return operand_slices == 1 ? lane_slice() : i;
+}
+
+// From each lane's own eight values. On RDNA 3 an exchange costs less than decoding every weight in both halves.
+DEVICE Operand make_operand(u32x4 own)
+{
+#if GCN_RDNA == 3
+    const u32x4 other = {swap_lanes<16>(own[0]), swap_lanes<16>(own[1]), swap_lanes<16>(own[2]),
+                         swap_lanes<16>(own[3])};
+    return {{lane_slice() ? other : own, lane_slice() ? own : other}};
 #else
-    c = mfma_16x16x16<Type>(u32x2{a[0], a[1]}, u32x2{b[0], b[1]}, c);
-    return mfma_16x16x16<Type>(u32x2{a[2], a[3]}, u32x2{b[2], b[3]}, c);
+    return {{own}};
 #endif
+}
+
+template <moe_dtype Type>
+DEVICE Sums multiply_add(const Operand &a, const Operand &b, Sums c)
+{
+#if GCN_RDNA
+    return wmma_16x16x16<Type>(a.of, b.of, c);
+#elif GCN_CDNA4
+    return mfma_16x16x32<Type>(a.of[0], b.of[0], c);
+#else
+    c = mfma_16x16x16<Type>(u32x2{a.of[0][0], a.of[0][1]}, u32x2{b.of[0][0], b.of[0][1]}, c);
+    return mfma_16x16x16<Type>(u32x2{a.of[0][2], a.of[0][3]}, u32x2{b.of[0][2], b.of[0][3]}, c);
+#endif
+}
+
+// The first of the rows of a panel that a lane has the sums of.
+DEVICE u32 first_sum_row(u32 fragment)
+{
+    return fragment * ROCM_FRAGMENT_ROWS + lane_slice() * 4 * sum_quads;
+}
+
+DEVICE f32x4 quad_of(Sums sums, u32 quad)
+{
+    return f32x4{sums[4 * quad], sums[4 * quad + 1], sums[4 * quad + 2], sums[4 * quad + 3]};
 }
 
 // ---- Reductions, on data-parallel primitives rather than through LDS. Every lane gets the result. ----

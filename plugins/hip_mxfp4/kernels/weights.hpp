@@ -1,5 +1,5 @@
 // Weight decoders are the parameter of both GEMM main loops. Weights go from memory straight to the registers of the
-// one wave that uses them. An object is a lane's share of 32 rows by 128 columns: fetch() loads it, and operand()
+// one wave that uses them. An object is a lane's share of 32 rows by a step's columns: fetch() loads it, and operand()
 // dequantizes a quarter of one fragment of it into eight 16-bit values. This file has what all decoders share, and the
 // one for 16-bit weights.
 #pragma once
@@ -34,7 +34,7 @@ DEVICE T load_weights(const T *address)
 template <moe_dtype Type, u32 Bits>
 struct Codes {
     static constexpr moe_dtype type = Type;
-    static constexpr u32 prefill_panels = Bits == 16 ? ROCM_PREFILL_DENSE_PANELS : ROCM_PREFILL_QUANTIZED_PANELS;
+    static constexpr u32 prefill_panels = ROCM_PREFILL_PANELS(ROCM_LANES, Bits == 16);
     static constexpr u32 pieces = Bits / 4;
 
     u32x4 codes[2][pieces];
@@ -42,15 +42,29 @@ struct Codes {
     template <bool Streaming>
     DEVICE void fetch_codes(const rocm_matrix &matrix, u64 panel, u32 step)
     {
-        const u32x4 *from =
-            static_cast<const u32x4 *>(matrix.codes) + ROCM_CODES_INDEX(pieces, panel * matrix.steps + step, 0, 0, 0);
+        const u32x4 *from = static_cast<const u32x4 *>(matrix.codes) +
+                            ROCM_CODES_INDEX(ROCM_LANES, pieces, panel * matrix.steps + step, 0, 0, 0);
         UNROLL
         for (u32 piece = 0; piece < pieces; piece++) {
             UNROLL
             for (u32 fragment = 0; fragment < 2; fragment++)
-                codes[fragment][piece] =
-                    load_weights<Streaming>(from + ROCM_CODES_INDEX(pieces, 0, fragment, piece, lane_index()));
+                codes[fragment][piece] = load_weights<Streaming>(
+                    from + ROCM_CODES_INDEX(ROCM_LANES, pieces, 0, fragment, piece, lane_index()));
         }
+    }
+};
+
+// Codes with scales of one byte. `Scales` has a lane's bytes for both fragments.
+template <moe_dtype Type, u32 Bits, class Scales>
+struct BlockCodes : Codes<Type, Bits> {
+    u32 scales;
+
+    template <bool Streaming>
+    DEVICE void fetch(const rocm_matrix &matrix, u64 panel, u32 step)
+    {
+        this->template fetch_codes<Streaming>(matrix, panel, step);
+        scales = load_weights<Streaming>(static_cast<const Scales *>(matrix.scales.data) +
+                                         (panel * matrix.steps + step) * ROCM_LANES + lane_index());
     }
 };
 

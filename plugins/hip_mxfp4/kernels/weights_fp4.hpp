@@ -43,22 +43,8 @@ DEVICE u32x4 look_up_eight(const Fp4Tables &tables, u32 codes)
     return u32x4{first[0], first[1], second[0], second[1]};
 }
 
-// `Scales` has a lane's bytes for both fragments.
-template <moe_dtype Type, class Scales>
-struct Fp4Codes : Codes<Type, 4> {
-    u32 scales;
-
-    template <bool Streaming>
-    DEVICE void fetch(const rocm_matrix &matrix, u64 panel, u32 step)
-    {
-        this->template fetch_codes<Streaming>(matrix, panel, step);
-        scales = load_weights<Streaming>(static_cast<const Scales *>(matrix.scales.data) +
-                                         (panel * matrix.steps + step) * ROCM_LANES + lane_index());
-    }
-};
-
 template <moe_dtype Type>
-struct Mxfp4Weights : Fp4Codes<Type, u16> {
+struct Mxfp4Weights : BlockCodes<Type, 4, u16> {
     // The compiler works a block's scale or tables out once for its four calls.
     DEVICE u32x4 operand(u32 fragment, u32 piece) const
     {
@@ -85,7 +71,7 @@ struct Mxfp4Weights : Fp4Codes<Type, u16> {
 };
 
 template <moe_dtype Type>
-struct Nvfp4Weights : Fp4Codes<Type, u32> {
+struct Nvfp4Weights : BlockCodes<Type, 4, u32> {
     // The scale's fields are laid into an f32, so that one product normalizes its 1.5-fold, which has few enough bits
     // to be cut back out.
     DEVICE u32x4 operand(u32 fragment, u32 piece) const

@@ -1,5 +1,6 @@
-// The decoders of int4, int8 and FP8, whose scales belong to groups of any number of blocks. One MFMA adds up products
-// from four blocks, so the scales cannot wait for the sums: a weight is dequantized in f32, and rounded to 16 bits.
+// The decoders of int4, int8 and FP8, whose scales belong to groups of any number of blocks. One instruction adds up
+// products from several blocks, so the scales cannot wait for the sums: a weight is dequantized in f32, and rounded to
+// 16 bits.
 #pragma once
 
 #include "kernels/weights.hpp"
@@ -32,7 +33,7 @@ struct GroupedCodes : Codes<Type, Bits> {
     // Not streaming, since a later step may have the same group.
     DEVICE static u32 load_group(const rocm_groups &groups, u64 panel, u32 step)
     {
-        const u32 group = (step * (ROCM_STEP_COLS / ROCM_BLOCK_COLS) + lane_quarter()) >> groups.blocks_log2;
+        const u32 group = (step * ROCM_SLICES + lane_slice()) >> groups.blocks_log2;
         return load(static_cast<const u32 *>(groups.data) + panel * groups.count * ROCM_FRAGMENT_ROWS +
                     (group * ROCM_FRAGMENT_ROWS + lane_column()));
     }
@@ -76,14 +77,11 @@ struct Int8Weights : GroupedCodes<Type, 8> {
     }
 };
 
-// Two E4M3 codes come out exactly, but too small by this. CDNA 3's own FP8 has an exponent bias that is one larger, and
-// takes the code of -0 for its NaN, so the packer writes +0 instead. CDNA 2 has no FP8, and goes through f16's fields.
-constexpr float fp8_gain = GCN_CDNA == 4 ? 1 : GCN_CDNA == 3 ? 2 : 256;
-
+// Two E4M3 codes come out exactly, but too small by fp8_gain.
 template <bool High>
 DEVICE f32x2 widen_fp8(u32 four)
 {
-#if GCN_CDNA >= 3
+#if GCN_FP8
     return fp8_to_pair<High>(four);
 #else
     const u32 on_top = permute_bytes(0, four, High ? 0x030c020c : 0x010c000c);

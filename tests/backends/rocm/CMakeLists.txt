@@ -28,27 +28,41 @@ foreach(version 5 7)
 endforeach()
 set_tests_properties(rocm5_device PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=gfx90a)
 
-foreach(suite kernels fp4)
+foreach(suite kernels fp4 fp8)
   add_executable(test_rocm_${suite} ${suite}.c rig.c)
   set_target_properties(test_rocm_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(test_rocm_${suite} PRIVATE moe_harness moe_test_support rocm7_emulator)
 endforeach()
 
-foreach(arch gfx942 gfx950)
-  add_test(NAME rocm_kernels_${arch} COMMAND test_rocm_kernels)
-  add_test(NAME rocm_fp4_${arch} COMMAND test_rocm_fp4)
-  add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4
+# RDNA 3.5 runs the code of RDNA 3, so gfx1151 stands for both.
+set(kernels_archs gfx942 gfx950 gfx1151 gfx1201)
+set(fp4_archs gfx942 gfx950 gfx1201)
+set(fp8_archs gfx942 gfx950 gfx1201)
+foreach(suite kernels fp4 fp8)
+  foreach(arch IN LISTS ${suite}_archs)
+    add_test(NAME rocm_${suite}_${arch} COMMAND test_rocm_${suite})
+    set_tests_properties(rocm_${suite}_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
+  endforeach()
+endforeach()
+
+set(gfx1100_models *fp4*)
+set(gfx1201_models *fp8*)
+foreach(arch gfx942 gfx950 gfx1100 gfx1201)
+  add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4 ${${arch}_models}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(rocm_kernels_${arch} rocm_fp4_${arch} rocm_models_${arch} PROPERTIES
-    ENVIRONMENT MOE_EMULATE_ARCH=${arch})
+  set_tests_properties(rocm_models_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
 endforeach()
 
 # A format changes only the decoder and its packer, so features are tried with one. Architectures differ in their
-# decoders, in FP4 activations, and in how they take f16.
-set(gfx942_cases format/* mixed/* range/* linear/odd* linear/act* shard/* */mxfp4 width/*/int4-g32-asym mutable/format/*)
-set(gfx950_cases format/bf16/* range/* */w4a4-mx)
+# decoders, in quantized activations, and in how they take f16. A wave of 32 lanes also changes the router and the sum.
+set(gfx942_cases format/* mixed/* range/* linear/odd* linear/act* shard/* */mxfp4 width/*/int4-g32-asym mutable/format/*
+  fp8-inputs/*/w8a8-static fp8-inputs/nan* invariance/*/w8a8-block low-bit/f16*)
+set(gfx950_cases format/bf16/* range/* */w4a4-mx fp8-inputs/nan*)
 set(gfx90a_cases format/f16/* range/*f16* router/f32*)
-foreach(arch gfx90a gfx942 gfx950)
+set(gfx1100_cases format/odd-sizes/* router/*-hidden/mxfp4 router/top-64*/mxfp4 routing/top-64/mxfp4
+  routing/repeated/mxfp4 shared/fused*/mxfp4 bias/*/mxfp4 invariance/*/mxfp4 mixed/gate-and-up/*)
+set(gfx1201_cases format/odd-sizes/* fp8-inputs/nan* bias/*/w8a8-block invariance/*/w8a8-block)
+foreach(arch gfx90a gfx942 gfx950 gfx1100 gfx1201)
   add_test(NAME rocm_conformance_${arch} COMMAND ${emulate} $<TARGET_FILE:test_conformance> hip_mxfp4 ${${arch}_cases})
   set_tests_properties(rocm_conformance_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
 endforeach()

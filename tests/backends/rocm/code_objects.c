@@ -15,16 +15,18 @@ typedef struct architecture {
     const char *name;
     uint32_t version;
     uint32_t gemms;
-    uint32_t lds_bytes;  /* of a compute unit */
-    uint32_t mfma_depth; /* with 16-bit operands */
-    uint32_t cdna;
+    uint32_t lanes;
+    uint32_t lds_bytes;    /* of a compute unit, or of a workgroup processor */
+    uint32_t values_16bit; /* that a lane has decoded for one matrix instruction */
+    uint32_t values_fp8;
+    uint32_t index; /* in most_per_weight */
     code_metadata metadata;
     process listing;
 } architecture;
 
 /* The instructions of a main loop. */
 typedef struct loop {
-    uint32_t mfma;
+    uint32_t mfma; /* or WMMA */
     uint32_t scaled_mfma;
     uint32_t vector; /* other vector arithmetic */
     uint32_t conversions;
@@ -37,22 +39,25 @@ typedef struct loop {
 
 enum {
     SIMDS = 4,
-    REGISTERS_PER_SIMD = 512,
+    REGISTERS_PER_SIMD = 512, /* for each lane; RDNA has twice as many or more, but this many suffice */
     EXIT_SKIPPED = 77
 };
 
-/* The first whose name a kernel has is its own. */
+/* The first that a kernel's name starts with, after "grouped_gemm_", is its own. */
 typedef struct decoder {
     const char *name;
     uint32_t bits;
-    uint32_t scale_loads;      /* of a panel in a step */
-    double most_per_weight[3]; /* vector instructions in the decode loop, from CDNA 2 on */
+    uint32_t input_bits;
+    uint32_t scale_loads;      /* of less than 128 bits, for a panel in a step */
+    double most_per_weight[5]; /* vector instructions in the decode loop */
 } decoder;
 
 static const decoder decoders[] = {
-    {"mxfp4_mxfp4", 4, 1, {0, 0, 1.5}}, {"mxfp4", 4, 1, {2.5, 2.5, 1}}, {"nvfp4", 4, 1, {3, 3, 2.75}},
-    {"int4", 4, 2, {4, 4, 2.75}},       {"int8", 8, 2, {4, 4, 2.75}},   {"fp8", 8, 2, {6, 3.25, 2}},
-    {"f16", 16, 0, {2.5, 2.5, 1}},
+    {"mxfp4_mxfp4", 4, 4, 1, {0, 0, 1.5}},       {"mxfp4_fp8", 4, 8, 1, {0, 0, 3.5}},
+    {"mxfp8_fp8", 8, 8, 1, {0, 0, 3.5}},         {"fp8_fp8", 8, 8, 0, {0, 3.75, 3.75, 0, 4.25}},
+    {"mxfp4", 4, 16, 1, {2.5, 2.5, 1, 4, 2.5}},  {"nvfp4", 4, 16, 1, {3, 3, 2.75, 4.5, 3}},
+    {"int4", 4, 16, 2, {4, 4, 2.75, 5.75, 4.5}}, {"int8", 8, 16, 2, {4, 4, 2.75, 5.5, 4.25}},
+    {"fp8", 8, 16, 2, {6, 3.25, 2, 7.5, 3.25}},  {"", 16, 16, 0, {2.5, 2.5, 1, 1.75, 0.5}},
 };
 
 static bool starts_with(const char *text, const char *prefix)
@@ -70,16 +75,17 @@ static loop count_instructions(const char *from, const char *to)
     loop counts = {0};
     for (const char *line = strchr(from, '\t'); line && line < to; line = strchr(line, '\t')) {
         line++;
-        const bool mfma = starts_with(line, "v_mfma");
-        const bool wide = starts_with(line, "global_load_dwordx4");
+        const bool mfma = starts_with(line, "v_mfma") || starts_with(line, "v_wmma");
+        const bool wide = starts_with(line, "global_load_dwordx4") || starts_with(line, "global_load_b128");
         counts.mfma += mfma;
         counts.scaled_mfma += starts_with(line, "v_mfma_scale_f32_16x16x128");
         counts.vector += starts_with(line, "v_") && !mfma;
         counts.conversions += starts_with(line, "v_cvt_scalef32_pk_");
         counts.wide_loads += wide;
         counts.narrow_loads += starts_with(line, "global_load") && !wide;
-        counts.full_waits += starts_with(line, "s_waitcnt vmcnt(0)");
-        counts.barriers += starts_with(line, "s_barrier");
+        counts.full_waits += starts_with(line, "s_waitcnt vmcnt(0)") || starts_with(line, "s_wait_loadcnt 0x0") ||
+                             starts_with(line, "s_wait_loadcnt_dscnt 0x0");
+        counts.barriers += starts_with(line, "s_barrier") && !starts_with(line, "s_barrier_signal");
         counts.total++;
     }
     return counts;
@@ -94,7 +100,7 @@ static const char *next_kernel(const char *from)
     return symbol ? symbol : from + strlen(from);
 }
 
-/* The shortest backward branch over an MFMA. */
+/* The shortest backward branch over a matrix instruction and a load. */
 static loop main_loop(const architecture *arch, const char *kernel)
 {
     char label[80];
@@ -108,11 +114,11 @@ static loop main_loop(const architecture *arch, const char *kernel)
         snprintf(label, sizeof label, "<%.*s>:", (int)strcspn(target, " \n"), target);
         const char *head = memmem(start, branch - start, label, strlen(label));
         const loop candidate = head ? count_instructions(head, branch) : (loop){0};
-        if (candidate.mfma && (!found.mfma || candidate.total < found.total))
+        if (candidate.mfma && candidate.wide_loads && (!found.mfma || candidate.total < found.total))
             found = candidate;
     }
     if (!found.mfma)
-        fail_msg("%s has no loop with an MFMA on %s", kernel, arch->name);
+        fail_msg("%s has no loop with a matrix instruction on %s", kernel, arch->name);
     return found;
 }
 
@@ -120,7 +126,7 @@ static uint32_t waves_per_simd(const architecture *arch, const kernel_metadata *
 {
     const uint32_t by_registers = MOE_MIN(REGISTERS_PER_SIMD / moe_round_up(kernel->vector_registers, 8), 8);
     const uint32_t by_lds =
-        kernel->lds_bytes ? arch->lds_bytes / kernel->lds_bytes * kernel->max_threads / 64 / SIMDS : 8;
+        kernel->lds_bytes ? arch->lds_bytes / kernel->lds_bytes * kernel->max_threads / arch->lanes / SIMDS : 8;
     return MOE_MIN(by_registers, by_lds);
 }
 
@@ -136,41 +142,53 @@ static void kernels_fit_two_waves_without_scratch(void **state)
         if (kernel->scratch_bytes || kernel->spills || waves_per_simd(arch, kernel) < 2)
             fail_msg("%s has %u bytes of scratch, %u spills and %u waves a SIMD", kernel->name, kernel->scratch_bytes,
                      kernel->spills, waves_per_simd(arch, kernel));
-        assert_int_equal(kernel->wave_lanes, 64);
+        assert_int_equal(kernel->wave_lanes, arch->lanes);
         assert_int_equal(kernel->hidden_arguments, 0);
         gemms += is_gemm(kernel);
     }
     assert_int_equal(gemms, arch->gemms);
 }
 
+/* In one step, of 128 bits each. */
+static uint32_t input_loads(const architecture *arch, const char *name, const decoder *kind, uint32_t pairs)
+{
+    if (pairs > 16)
+        return pairs * (arch->lanes / 16) * (kind->input_bits / 4) / 256;
+    if (strstr(name, "from_"))
+        return strstr(name, "from_f32") ? 8 : 4;
+    return kind->input_bits / 4 * (strcmp(arch->name, "gfx11") == 0 ? 2 : 1);
+}
+
 static void check_loop(const architecture *arch, const kernel_metadata *kernel)
 {
+    const char *name = kernel->name + strlen("grouped_gemm_");
     const loop counts = main_loop(arch, kernel->name);
     const decoder *kind = decoders;
-    while (!strstr(kernel->name, kind->name))
+    while (!starts_with(name, kind->name))
         kind++;
-    const bool fp4_input = strstr(kernel->name, "mxfp4_mxfp4");
-    const uint32_t groups = strtoul(strrchr(kernel->name, 'm') + 1, NULL, 10) / 16;
-    const bool decode = groups == 1;
+    const uint32_t pairs = strtoul(strrchr(name, 'm') + 1, NULL, 10);
+    const bool decode = pairs == 16, codes = kind->input_bits < 16, in_registers = strstr(name, "from_");
     /* What one lane does in one trip round the loop. */
-    const uint32_t weights = counts.mfma / groups * (fp4_input ? 128 : arch->mfma_depth) / 4;
+    const uint32_t weights = counts.mfma / (pairs / 16) * (codes ? arch->values_fp8 : arch->values_16bit);
     const double per_weight = (double)(counts.vector + counts.mfma) / weights;
-    print_message("%-46s %3u registers, %u waves a SIMD; a weight: %.2f vector and MFMA, %.2f in all\n", kernel->name,
-                  kernel->vector_registers, waves_per_simd(arch, kernel), per_weight, (double)counts.total / weights);
+    print_message("%-46s %3u registers; a weight: %.2f vector and matrix, %.2f in all\n", kernel->name,
+                  kernel->vector_registers, per_weight, (double)counts.total / weights);
 
-    /* Everything is loaded 128 bits at a time but the scales. */
-    const uint32_t input_loads = strstr(kernel->name, "from_f32") ? 16 : decode ? 8 : fp4_input ? groups / 4 : groups;
-    assert_int_equal(counts.wide_loads, weights * kind->bits / 128 + input_loads);
-    assert_int_equal(counts.narrow_loads, weights / 64 * kind->scale_loads + (fp4_input && !decode ? input_loads : 0));
+    /* Everything is loaded 128 bits at a time but the scales. Those of FP8 by step are 32 f32 for a panel. */
+    const uint32_t inputs = input_loads(arch, name, kind, pairs), steps = decode ? 2 : 1;
+    const uint32_t wide_scales = starts_with(name, "fp8_fp8") ? weights / 64 * 128 / arch->lanes : 0;
+    const uint32_t input_scales = !codes || in_registers ? 0 : decode ? steps : inputs;
+    assert_int_equal(counts.wide_loads, weights * kind->bits / 128 + steps * inputs + wide_scales);
+    assert_int_equal(counts.narrow_loads, weights / 64 * kind->scale_loads + input_scales);
     assert_int_equal(counts.barriers, !decode);
-    assert_int_equal(counts.scaled_mfma, fp4_input ? counts.mfma : 0);
-    if (fp4_input) /* a lane quantizes one block of activations for its two of weights */
+    assert_int_equal(counts.scaled_mfma, codes && starts_with(name, "mx") ? counts.mfma : 0);
+    if (kind->input_bits == 4) /* a lane quantizes one block of activations for its two of weights */
         assert_int_equal(counts.conversions, decode ? weights / 4 : 0);
-    else if (strstr(kernel->name, "mxfp4"))
-        assert_int_equal(counts.conversions, arch->mfma_depth == 32 ? weights / 2 : 0);
+    else if (!codes && starts_with(name, "mxfp4"))
+        assert_int_equal(counts.conversions, strcmp(arch->name, "gfx950") == 0 ? weights / 2 : 0);
     if (decode) {
         assert_int_equal(counts.full_waits, 0);
-        assert_true(per_weight <= kind->most_per_weight[arch->cdna - 2]);
+        assert_true(per_weight <= kind->most_per_weight[arch->index]);
     }
 }
 
@@ -238,9 +256,9 @@ static int read_code_object(void **state)
 int main(void)
 {
     static architecture archs[] = {
-        {.name = "gfx90a", .version = 4, .gemms = 36, .lds_bytes = 64 << 10, .mfma_depth = 16, .cdna = 2},
-        {.name = "gfx942", .version = 5, .gemms = 36, .lds_bytes = 64 << 10, .mfma_depth = 16, .cdna = 3},
-        {.name = "gfx950", .version = 5, .gemms = 41, .lds_bytes = 160 << 10, .mfma_depth = 32, .cdna = 4},
+        {"gfx90a", 4, 36, 64, 64 << 10, 4, 0, .index = 0},   {"gfx942", 5, 41, 64, 64 << 10, 4, 8, .index = 1},
+        {"gfx950", 5, 56, 64, 160 << 10, 8, 32, .index = 2}, {"gfx11", 6, 36, 32, 128 << 10, 8, 0, .index = 3},
+        {"gfx12", 6, 41, 32, 128 << 10, 8, 8, .index = 4},
     };
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_fit_two_waves_without_scratch),

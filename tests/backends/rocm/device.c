@@ -51,6 +51,27 @@ static void running_out_of_memory_is_an_error(void **state)
     assert_contains(error.message, "no room for 1099511627776 more bytes");
 }
 
+/* The emulated ROCm 5, like the real one, knows no generic target. */
+static void an_old_rocm_on_a_radeon_is_named(void **state)
+{
+    (void)state;
+    const bool old = strcmp(emulator_arch(), "gfx90a") == 0;
+    moe_device *radeon = NULL;
+    moe_layer *layer = NULL;
+    setenv("MOE_EMULATE_ARCH", "gfx1100", 1);
+    const moe_layer_config config = whole_block();
+    moe_weights weights = synthetic_open(&config, (synthetic_options){.seed = 1});
+    assert_ok(moe_device_open(runtime, MOE_PLATFORM_ROCM, 1, &radeon, &error));
+    const moe_status status = prepare_on(radeon, &config, "hip_mxfp4", &weights, NULL, &layer, &error);
+    setenv("MOE_EMULATE_ARCH", moe_device_get_info(gpu)->arch, 1);
+    assert_int_equal(status, old ? MOE_ERROR_DEVICE : MOE_OK);
+    if (old)
+        assert_contains(error.message, "Radeon GPUs need ROCm 6.4 or later");
+    moe_layer_free(layer);
+    moe_device_close(radeon);
+    synthetic_close(&weights);
+}
+
 /* On gfx90a the MFMA would take every one of these inputs for zero. */
 static void subnormal_f16_inputs_count(void **state)
 {
@@ -227,6 +248,7 @@ int main(void)
         cmocka_unit_test(the_device_is_described),
         cmocka_unit_test(a_missing_device_is_named),
         cmocka_unit_test(running_out_of_memory_is_an_error),
+        cmocka_unit_test(an_old_rocm_on_a_radeon_is_named),
         cmocka_unit_test(subnormal_f16_inputs_count),
         cmocka_unit_test(the_second_device_works_and_the_current_one_is_kept),
         cmocka_unit_test(a_run_only_queues_work_on_the_hosts_stream),

@@ -1,4 +1,4 @@
-/* The emulator itself: its MFMA layouts, and that it stops the mistakes that it claims to. */
+/* The emulator itself: its matrix layouts, and that it stops the mistakes that it claims to. */
 #include "emulator.h"
 #include "base/numeric.h"
 #include "kernels/abi.h"
@@ -15,46 +15,73 @@ typedef struct place {
     uint32_t lane, reg, bit;
 } place;
 
-static void assert_only_result(const mfma_registers *registers, place at, float value)
+static void assert_only_result(const matrix_registers *registers, place at, float value)
 {
-    for (uint32_t i = 0; i < 64 * 4; i++)
-        assert_true(registers->d[i / 4][i % 4] == (i / 4 == at.lane && i % 4 == at.reg ? value : 0));
+    for (uint32_t i = 0; i < 64 * 8; i++)
+        assert_true(registers->d[i / 8][i % 8] == (i / 8 == at.lane && i % 8 == at.reg ? value : 0));
 }
 
-/* Where AMD's matrix instruction calculator puts A[i][k], B[k][j] and D[i][j] of v_mfma_f32_16x16x16_bf16. */
-static void the_16_bit_layout_is_amds(void **state)
+/* Where AMD's matrix instruction calculator puts A[i][k], B[k][j] and D[i][j], for i, j, k = 1, 2, 5, for 6, 13, 10 and
+ * for 11, 3, 15. */
+static const struct {
+    matrix_instruction instruction;
+    uint32_t three, five; /* their codes */
+    place places[3][3];
+} layouts[] = {
+    /* clang-format off */
+    {{MATRIX_CDNA3, 16, MOE_BF16, MOE_BF16, false}, 0x4040, 0x40a0,
+     {{{17, 0, 16}, {18, 0, 16}, {2, 1, 0}}, {{38, 1, 0}, {45, 1, 0}, {29, 2, 0}}, {{59, 1, 16}, {51, 1, 16}, {35, 3, 0}}}},
+    {{MATRIX_CDNA3, 32, MOE_FP8_E4M3, MOE_FP8_E4M3, false}, 0x4c, 0x52,
+     {{{1, 1, 8}, {2, 1, 8}, {2, 1, 0}}, {{22, 0, 16}, {29, 0, 16}, {29, 2, 0}}, {{27, 1, 24}, {19, 1, 24}, {35, 3, 0}}}},
+    {{MATRIX_RDNA3, 16, MOE_BF16, MOE_BF16, false}, 0x4040, 0x40a0,
+     {{{1, 2, 16}, {2, 2, 16}, {18, 0, 0}}, {{6, 5, 0}, {13, 5, 0}, {13, 3, 0}}, {{11, 7, 16}, {3, 7, 16}, {19, 5, 0}}}},
+    {{MATRIX_RDNA4, 16, MOE_BF16, MOE_BF16, false}, 0x4040, 0x40a0,
+     {{{17, 0, 16}, {18, 0, 16}, {2, 1, 0}}, {{6, 3, 0}, {13, 3, 0}, {13, 6, 0}}, {{27, 3, 16}, {19, 3, 16}, {19, 3, 0}}}},
+    {{MATRIX_RDNA4, 16, MOE_FP8_E4M3, MOE_FP8_E4M3, false}, 0x44, 0x4a,
+     {{{1, 1, 8}, {2, 1, 8}, {2, 1, 0}}, {{22, 0, 16}, {29, 0, 16}, {13, 6, 0}}, {{27, 1, 24}, {19, 1, 24}, {19, 3, 0}}}},
+    /* clang-format on */
+};
+
+static void the_layouts_are_amds(void **state)
 {
     (void)state;
-    static const place cases[][3] = {
-        {{0, 0, 0}, {0, 0, 0}, {0, 0, 0}},      /* i, j, k = 0, 0, 0 */
-        {{17, 0, 16}, {18, 0, 16}, {2, 1, 0}},  /* 1, 2, 5 */
-        {{38, 1, 0}, {45, 1, 0}, {29, 2, 0}},   /* 6, 13, 10 */
-        {{63, 1, 16}, {51, 1, 16}, {51, 3, 0}}, /* 15, 3, 15 */
-    };
-    for (size_t i = 0; i < MOE_COUNT_OF(cases); i++) {
-        const place a = cases[i][0], b = cases[i][1];
-        mfma_registers registers = {0};
-        registers.a[a.lane][a.reg] = (uint32_t)moe_bf16_encode(3) << a.bit;
-        registers.b[b.lane][b.reg] = (uint32_t)moe_bf16_encode(5) << b.bit;
-        registers.b[b.lane ^ 16][b.reg] = registers.b[b.lane][b.reg ^ 1] = 0x3f803f80; /* other k */
-        mfma_16bit(&registers, MOE_BF16, 16);
-        assert_only_result(&registers, cases[i][2], 15);
+    for (size_t i = 0; i < 3 * MOE_COUNT_OF(layouts); i++) {
+        const matrix_instruction instruction = layouts[i / 3].instruction;
+        const place *places = layouts[i / 3].places[i % 3];
+        const place a = places[0], b = places[1];
+        matrix_registers registers = {0};
+        registers.a[a.lane][a.reg] = layouts[i / 3].three << a.bit;
+        registers.b[b.lane][b.reg] = layouts[i / 3].five << b.bit;
+        registers.b[b.lane][b.reg ^ 1] = 0x3f3f3f3f; /* other k */
+        if (instruction.family == MATRIX_RDNA3) {
+            assert_false(matrix_execute(instruction, &registers));
+            memcpy(registers.a[a.lane + 16], registers.a[a.lane], sizeof *registers.a);
+            memcpy(registers.b[b.lane + 16], registers.b[b.lane], sizeof *registers.b);
+        } else {
+            registers.b[b.lane ^ 16][b.reg] = 0x3f3f3f3f;
+        }
+        assert_true(matrix_execute(instruction, &registers));
+        assert_only_result(&registers, places[2], 15);
     }
 }
 
-/* A[6][77] = 3 * 2^2 and B[77][13] = -0.5 * 2^-1: value 13 of the third block. */
-static void a_scale_belongs_to_its_lanes_block(void **state)
+/* A[6][77] = 3 * 2^2 and B[77][13] = -0.5 * 2^-1, in the third block. By Composable Kernel's register maps that is
+ * value 13 of the third slice in FP4, and value 29 of the first in FP8. */
+static void a_scale_belongs_to_its_slices_block(void **state)
 {
     (void)state;
-    mfma_registers registers = {0};
-    memset(registers.a_scale, 127, sizeof registers.a_scale);
-    memset(registers.b_scale, 127, sizeof registers.b_scale);
-    registers.a[38][1] = 0x5U << 20;
-    registers.b[45][1] = 0x9U << 20;
-    registers.a_scale[38] = 129;
-    registers.b_scale[45] = 126;
-    mfma_scaled_fp4(&registers);
-    assert_only_result(&registers, (place){29, 2, 0}, -3);
+    for (int fp8 = 0; fp8 < 2; fp8++) {
+        matrix_registers registers = {0};
+        memset(registers.a_scale, 127, sizeof registers.a_scale);
+        memset(registers.b_scale, 127, sizeof registers.b_scale);
+        registers.a[38][1] = 0x5U << 20;
+        registers.b[fp8 ? 13 : 45][fp8 ? 7 : 1] = fp8 ? 0xb0U << 8 : 0x9U << 20;
+        registers.a_scale[38] = 129;
+        registers.b_scale[45] = 126;
+        matrix_execute((matrix_instruction){MATRIX_CDNA4, 128, MOE_FP4_E2M1, fp8 ? MOE_FP8_E4M3 : MOE_FP4_E2M1, true},
+                       &registers);
+        assert_only_result(&registers, (place){29, 2, 0}, -3);
+    }
 }
 
 /* ---- Launches ---- */
@@ -140,8 +167,8 @@ static void kernels_reach_only_live_device_memory(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_16_bit_layout_is_amds),
-        cmocka_unit_test(a_scale_belongs_to_its_lanes_block),
+        cmocka_unit_test(the_layouts_are_amds),
+        cmocka_unit_test(a_scale_belongs_to_its_slices_block),
         cmocka_unit_test(only_the_devices_own_code_loads),
         cmocka_unit_test(launches_are_held_to_the_metadata),
         cmocka_unit_test(kernels_reach_only_live_device_memory),

@@ -184,12 +184,12 @@ static void otherwise_inputs_keep_16_bits(void **state)
     assert_keeps_inputs(&config);
     /* One declaration cannot be followed, so none is. */
     config = draw_layer(MOE_BF16, true, true);
-    format.down.input_element = MOE_FP8_E4M3;
+    format.down.input_element = MOE_INT8;
     assert_keeps_inputs(&config);
     config.flags = MOE_LAYER_QUANTIZE_INPUTS;
     moe_plan *plan = NULL;
     assert_int_equal(plan_or_fail(gpu, &config, "hip_mxfp4", &plan, &error), MOE_ERROR_UNSUPPORTED);
-    assert_contains(error.message, "quantizes inputs only on gfx950");
+    assert_contains(error.message, "it quantizes only bf16 and f16 inputs");
 }
 
 int main(void)

@@ -22,27 +22,17 @@ static void expect(const char *const *argv, int status, const char *text)
     process_free(&ended);
 }
 
-static void expect_probe(const char *model, const char *target, int status, const char *text)
-{
-    expect((const char *[]){command, "probe", model, "--target", target, NULL}, status, text);
-}
-
 static void the_probe_gates_on_architecture_and_format(void **state)
 {
     (void)state;
-    static const char *const targets[] = {"gfx90a", "gfx942", "gfx950"};
-    for (size_t i = 0; i < MOE_COUNT_OF(targets); i++)
-        expect_probe(CHECKPOINTS "gpt-oss-mxfp4", targets[i], 0, "hip_mxfp4");
-    expect_probe(CHECKPOINTS "ct-int4-group", "gfx942", 0, "hip_mxfp4");
-    expect_probe(CHECKPOINTS "ct-nvfp4", "gfx950", 0, "hip_mxfp4");
     const char *const fp8 = CHECKPOINTS "ct-fp8-block";
     expect((const char *[]){command, "probe", fp8, "--target", "gfx942", "--dtype", "f32", NULL}, 1,
            "with f32 activations weights must be mxfp4, nvfp4 or bf16, but the up matrix is fp8");
 
     const char *const model = CHECKPOINTS "gpt-oss-mxfp4";
-    setenv("MOE_EMULATE_ARCH", "gfx1100", 1);
+    setenv("MOE_EMULATE_ARCH", "gfx1030", 1);
     expect((const char *[]){emulate, command, "probe", model, "--platform", "rocm", NULL}, 1,
-           "(gfx90a, gfx942 or gfx950), but the device is gfx1100");
+           "gfx120x), but the device is gfx1030");
 }
 
 static void a_runtime_without_a_gpu_gives_a_reason(void **state)
@@ -99,7 +89,7 @@ static void run_matches_transformers(const char *name, const char *layer, bool f
 static void the_command_picks_the_gpu_and_matches_transformers(void **state)
 {
     (void)state;
-    static const char *const archs[] = {"gfx90a", "gfx942", "gfx950"};
+    static const char *const archs[] = {"gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"};
     for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
         setenv("MOE_EMULATE_ARCH", archs[i], 1);
         run_matches_transformers("gpt-oss-mxfp4", "0", false);

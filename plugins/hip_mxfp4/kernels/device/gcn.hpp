@@ -2,28 +2,22 @@
 // The emulator has a header of the same name, so everything else is the same source on the CPU.
 #pragma once
 
-#include "kernels/abi.h"
-#include "kernels/vectors.hpp"
-
-#ifdef __gfx950__
-#define GCN_CDNA 4
-#elif defined __gfx942__
-#define GCN_CDNA 3
-#else
-#define GCN_CDNA 2
-#endif
-#define GCN_CDNA4 (GCN_CDNA == 4)
+#include "kernels/family.hpp"
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
+#define KEEP_LOOP _Pragma("nounroll")
 
 #define GCN_JOIN(name, arch) name##_##arch
 #define GCN_SYMBOL(name, arch) GCN_JOIN(name, arch)
 
-// Asking for two waves a SIMD caps a wave at 256 registers, and keeps the sums out of the accumulation registers.
+#define GCN_THREADS(threads) ((threads) == ROCM_ONE_WAVE ? ROCM_LANES : (threads))
+
+// Asking for two waves a SIMD caps a wave at 256 registers, and keeps CDNA's sums out of the accumulation registers.
 #define GCN_KERNEL(name, threads, Params, body)                                                                        \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) void     \
-    GCN_SYMBOL(name, GCN_ARCH)(const Params params)                                                                    \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(GCN_THREADS(threads), GCN_THREADS(threads)),         \
+                              amdgpu_waves_per_eu(2))) void                                                            \
+    GCN_SYMBOL(name, GCN_FAMILY)(const Params params)                                                                  \
     {                                                                                                                  \
         body(params);                                                                                                  \
     }
@@ -100,7 +94,7 @@ DEVICE void schedule_fence()
 }
 
 // Arithmetic floats past a fence, since nothing orders it. This ties the work behind `sums` to its place in the source.
-DEVICE void finish_here(f32x4 &sums)
+DEVICE void finish_here(Sums &sums)
 {
     asm volatile("" : "+v"(sums));
 }
@@ -128,7 +122,23 @@ DEVICE u32 read_lane(u32 value, u32 lane)
 
 DEVICE u64 ballot(bool condition)
 {
+#if GCN_RDNA
+    return __builtin_amdgcn_ballot_w32(condition);
+#else
     return __builtin_amdgcn_ballot_w64(condition);
+#endif
+}
+
+// The value of the lane whose number differs in these bits.
+template <u32 Bits>
+DEVICE u32 swap_lanes(u32 value)
+{
+#if GCN_RDNA
+    static_assert(Bits == 16);
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, true); // so no old value is kept
+#else
+    return __builtin_amdgcn_ds_bpermute((thread_index() % ROCM_LANES ^ Bits) * sizeof(u32), value);
+#endif
 }
 
 template <u32 Control>
@@ -173,7 +183,7 @@ DEVICE u16 narrow_bf16(float value)
 template <class T, int Count>
 using Vector = T __attribute__((ext_vector_type(Count)));
 
-// To the nearest. Before CDNA 4 there is no such instruction for bf16.
+// To the nearest. Only CDNA 4 has such an instruction for bf16.
 template <moe_dtype Type>
 DEVICE u32 convert_pair(f32x2 values)
 {
@@ -183,7 +193,7 @@ DEVICE u32 convert_pair(f32x2 values)
         return bit_cast<u32>(__builtin_convertvector(values, Vector<_Float16, 2>));
 }
 
-#if GCN_CDNA >= 3
+#if GCN_FP8
 
 // The two codes in one half of a word, in the architecture's own kind of E4M3.
 template <bool High>
@@ -192,11 +202,65 @@ DEVICE f32x2 fp8_to_pair(u32 codes)
     return bit_cast<f32x2>(__builtin_amdgcn_cvt_pk_f32_fp8(codes, High));
 }
 
+// Replaces that half by two values, rounded to even. It does not saturate.
+template <bool High>
+DEVICE u32 pair_to_fp8(u32 codes, float first, float second)
+{
+    return __builtin_amdgcn_cvt_pk_fp8_f32(first, second, codes, High);
+}
+
+// A NaN does not stay one.
+DEVICE float clamp(float value, float limit)
+{
+    return __builtin_amdgcn_fmed3f(value, -limit, limit);
+}
+
 #endif
 
 // ---- Matrix cores ----
 
-#if GCN_CDNA4
+// One or two chunks as the eight registers of an operand.
+template <u32 Count>
+DEVICE Vector<int, 8> join(const u32x4 (&chunks)[Count])
+{
+    const u32x4 low = chunks[0], high = Count > 1 ? chunks[Count - 1] : u32x4{};
+    return bit_cast<Vector<int, 8>>(Vector<u32, 8>{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]});
+}
+
+#if GCN_RDNA == 3
+
+template <moe_dtype Type>
+DEVICE Sums wmma_16x16x16(const u32x4 (&a)[2], const u32x4 (&b)[2], Sums c)
+{
+    using Bf16 = Vector<short, 16>;
+    using F16 = Vector<_Float16, 16>;
+    if constexpr (Type == MOE_BF16)
+        return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Bf16>(join(a)), bit_cast<Bf16>(join(b)), c);
+    else
+        return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<F16>(join(a)), bit_cast<F16>(join(b)), c);
+}
+
+#elif GCN_RDNA == 4
+
+template <moe_dtype Type>
+DEVICE Sums wmma_16x16x16(const u32x4 (&a)[1], const u32x4 (&b)[1], Sums c)
+{
+    using Bf16 = Vector<short, 8>;
+    using F16 = Vector<_Float16, 8>;
+    if constexpr (Type == MOE_BF16)
+        return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(bit_cast<Bf16>(a[0]), bit_cast<Bf16>(b[0]), c);
+    else
+        return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(bit_cast<F16>(a[0]), bit_cast<F16>(b[0]), c);
+}
+
+// A lane has eight codes of each side.
+DEVICE Sums multiply_add_fp8(u32x2 a, u32x2 b, Sums c)
+{
+    using Codes = Vector<int, 2>;
+    return __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(bit_cast<Codes>(a), bit_cast<Codes>(b), c);
+}
+
+#elif GCN_CDNA4
 
 template <moe_dtype Type>
 DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
@@ -209,13 +273,20 @@ DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
         return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<F16>(a), bit_cast<F16>(b), c, 0, 0, 0);
 }
 
-// A lane's 32 codes of each side are scaled by the low byte of its scale. The instruction can select another byte, but
-// clang 20 leaves that selector out of the code without a word.
-DEVICE f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scale, u32x4 b, u32 b_scale, f32x4 c)
+// Without scales. That is what the compiler makes of scales that are the constant 0.
+DEVICE f32x4 mfma_16x16x128_fp8(const u32x4 (&a)[2], const u32x4 (&b)[2], f32x4 c)
 {
-    constexpr int e2m1 = 4;
-    const auto widen = [](u32x4 v) { return bit_cast<Vector<int, 8>>(Vector<u32, 8>{v[0], v[1], v[2], v[3]}); };
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(widen(a), widen(b), c, e2m1, e2m1, 0, a_scale, 0, b_scale);
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(join(a), join(b), c, 0, 0, 0, 0, 0, 0);
+}
+
+// A side is FP4 if it has one chunk, and FP8 if it has two. The low byte of a lane's scale belongs to the block of its
+// slice. The instruction can select another byte, but clang 20 leaves that selector out of the code without a word.
+template <u32 A, u32 B>
+DEVICE f32x4 mfma_scaled_16x16x128(const u32x4 (&a)[A], u32 a_scale, const u32x4 (&b)[B], u32 b_scale, f32x4 c)
+{
+    constexpr int e4m3 = 0, e2m1 = 4;
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(join(a), join(b), c, A == 1 ? e2m1 : e4m3,
+                                                            B == 1 ? e2m1 : e4m3, 0, a_scale, 0, b_scale);
 }
 
 // NaN if either is. Two in a row are one v_maximum3_f32.
@@ -253,5 +324,12 @@ DEVICE f32x4 mfma_16x16x16(u32x2 a, u32x2 b, f32x4 c)
     else
         return __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<F16>(a), bit_cast<F16>(b), c, 0, 0, 0);
 }
+
+#if GCN_FP8
+DEVICE Sums multiply_add_fp8(u32x2 a, u32x2 b, Sums c)
+{
+    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bit_cast<long>(a), bit_cast<long>(b), c, 0, 0, 0);
+}
+#endif
 
 #endif

@@ -19,6 +19,9 @@ MOE_API uint32_t emulator_fail_call(uint32_t nth);
 /* MOE_EMULATE_ARCH, or else "gfx942". */
 MOE_API const char *emulator_arch(void);
 
+/* Whether this version of ROCm knows targets such as gfx11-generic. */
+int emulator_loads_generic_code(void);
+
 MOE_END_DECLS
 
 #endif

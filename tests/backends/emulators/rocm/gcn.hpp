@@ -1,18 +1,24 @@
 // The emulator's stand-in for plugins/hip_mxfp4/kernels/device/gcn.hpp, which documents these functions. It is
-// compiled once for each value of GCN_CDNA, and offers only the instructions that the architecture has.
+// compiled once for each family, and offers only the instructions that the family has.
 #pragma once
 
 #include "base/numeric.h"
-#include "kernels/abi.h"
-#include "kernels/vectors.hpp"
+#include "kernels/family.hpp"
 #include "machine.hpp"
 #include "memory.hpp"
 
 #include <cmath>
 
-#define GCN_CDNA4 (GCN_CDNA == 4)
 #define DEVICE inline
 #define UNROLL
+#define KEEP_LOOP
+
+// One library holds all families' builds of these functions.
+inline namespace GCN_FAMILY
+{
+
+constexpr auto family =
+    static_cast<matrix_family>(GCN_RDNA ? MATRIX_RDNA3 + GCN_RDNA - 3 : MATRIX_CDNA2 + GCN_CDNA - 2);
 
 template <class Params, void (*Body)(const Params &)>
 void enter_kernel(const void *params)
@@ -21,7 +27,7 @@ void enter_kernel(const void *params)
 }
 
 #define GCN_KERNEL(name, threads, Params, body)                                                                        \
-    const emulator::Registration name(GCN_CDNA, {#name, enter_kernel<Params, (body)>, sizeof(Params)});
+    const emulator::Registration name(family, {#name, enter_kernel<Params, (body)>, sizeof(Params), ROCM_LANES});
 
 using emulator::machine;
 
@@ -105,7 +111,7 @@ inline void schedule_fence()
 {
 }
 
-inline void finish_here(f32x4 & /*sums*/)
+inline void finish_here(Sums & /*sums*/)
 {
 }
 
@@ -119,7 +125,7 @@ inline u32 opaque(u32 value)
 // Every lane's value, valid until the wave next converges.
 inline const u32 *exchange(u32 value, u32 immediate)
 {
-    machine.operands[machine.thread % 64] = value;
+    machine.operands[machine.thread % ROCM_LANES] = value;
     emulator::converge([](u32) { memcpy(machine.results, machine.operands, sizeof machine.results); }, immediate);
     return machine.results;
 }
@@ -131,18 +137,24 @@ inline u32 uniform(u32 value)
 
 inline u32 read_lane(u32 value, u32 lane)
 {
-    return exchange(value, lane)[lane % 64];
+    return exchange(value, lane)[lane % ROCM_LANES];
 }
 
 inline u64 ballot(bool condition)
 {
-    machine.operands[machine.thread % 64] = condition;
+    machine.operands[machine.thread % ROCM_LANES] = condition;
     emulator::converge([](u32) {
         machine.results[0] = machine.results[1] = 0;
-        for (u32 lane = 0; lane < 64; lane++)
+        for (u32 lane = 0; lane < ROCM_LANES; lane++)
             machine.results[lane / 32] |= machine.operands[lane] << lane % 32;
     });
     return machine.results[0] | u64{machine.results[1]} << 32;
+}
+
+template <u32 Bits>
+u32 swap_lanes(u32 value)
+{
+    return exchange(value, Bits)[machine.thread % ROCM_LANES ^ Bits];
 }
 
 template <u32 Control>
@@ -151,7 +163,7 @@ u32 dpp(u32 value)
     constexpr u32 last_quad_perm = 0xff, row_mirror = 0x140, row_half_mirror = 0x141;
     static_assert(Control <= last_quad_perm || Control == row_mirror || Control == row_half_mirror);
     constexpr u32 run = Control == row_mirror ? 16 : Control == row_half_mirror ? 8 : 4;
-    const u32 lane = machine.thread % 64;
+    const u32 lane = machine.thread % ROCM_LANES;
     const u32 source = run == 4 ? Control >> 2 * (lane % 4) & 3 : run - 1 - lane % run;
     return exchange(value, Control)[lane / run * run + source];
 }
@@ -211,53 +223,91 @@ u32 convert_pair(f32x2 values)
     return moe_half_encode(Type, values[0]) | u32{moe_half_encode(Type, values[1])} << 16;
 }
 
-#if GCN_CDNA >= 3
+#if GCN_FP8
 
-// CDNA 3 has the "FNUZ" kind: an exponent bias of 8, no -0, and a NaN in its place. These two are static because they
-// differ between the builds, which one library holds.
-static inline float fp8_value(u8 code)
+template <bool High>
+f32x2 fp8_to_pair(u32 codes)
 {
-    if (GCN_CDNA4)
-        return moe_fp8_e4m3_decode(code);
-    const float magnitude = moe_widen_magnitude(code & 0x7f, 3, 8);
-    return code == 0x80 ? NAN : code >> 7 ? -magnitude : magnitude;
+    return f32x2{matrix_fp8_value(family, codes >> 16 * High), matrix_fp8_value(family, codes >> (16 * High + 8))};
+}
+
+// What rounds past the largest code becomes NaN.
+inline u32 fp8_code(float value)
+{
+    constexpr bool fnuz = family == MATRIX_CDNA3;
+    if (!(fnuz ? fabsf(value) < 248 : fabsf(value) <= 464))
+        return fnuz ? 0x80 : 0x7f;
+    const u32 magnitude = moe_narrow_magnitude(fabsf(value), 3, fnuz ? 8 : 7);
+    return magnitude | (std::signbit(value) && (magnitude || !fnuz) ? 0x80 : 0);
 }
 
 template <bool High>
-static f32x2 fp8_to_pair(u32 codes)
+u32 pair_to_fp8(u32 codes, float first, float second)
 {
-    return f32x2{fp8_value(codes >> 16 * High), fp8_value(codes >> (16 * High + 8))};
+    return (codes & 0xffff0000 >> 16 * High) | (fp8_code(first) | fp8_code(second) << 8) << 16 * High;
+}
+
+inline float clamp(float value, float limit)
+{
+    return fminf(fmaxf(value, -limit), limit);
 }
 
 #endif
 
 // ---- Matrix cores ----
 
-template <class Operand>
-f32x4 issue_mfma(emulator::Instruction *instruction, Operand a, Operand b, f32x4 c)
+template <u32 Depth, moe_dtype A, moe_dtype B = A, bool Scaled = false, class First, class Second>
+Sums issue(const First &a, const Second &b, Sums c)
 {
-    const u32 lane = machine.thread % 64;
+    const u32 lane = machine.thread % ROCM_LANES;
     memcpy(machine.matrices.a[lane], &a, sizeof a);
     memcpy(machine.matrices.b[lane], &b, sizeof b);
     memcpy(machine.matrices.c[lane], &c, sizeof c);
-    emulator::converge(instruction);
+    emulator::converge([](u32) {
+        if (!matrix_execute({family, Depth, A, B, Scaled}, &machine.matrices))
+            emulator::fault("the halves of a wave have different operands for a WMMA", 0);
+    });
     memcpy(&c, machine.matrices.d[lane], sizeof c);
     return c;
 }
 
-#if GCN_CDNA4
+#if GCN_FP8 && !GCN_CDNA4
+
+inline Sums multiply_add_fp8(u32x2 a, u32x2 b, Sums c)
+{
+    return issue<8 * ROCM_SLICES, MOE_FP8_E4M3>(a, b, c);
+}
+
+#endif
+
+#if GCN_RDNA
+
+template <moe_dtype Type>
+Sums wmma_16x16x16(const u32x4 (&a)[operand_slices], const u32x4 (&b)[operand_slices], Sums c)
+{
+    return issue<16, Type>(a, b, c);
+}
+
+#elif GCN_CDNA4
 
 template <moe_dtype Type>
 f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c)
 {
-    return issue_mfma([](u32) { mfma_16bit(&machine.matrices, Type, 32); }, a, b, c);
+    return issue<32, Type>(a, b, c);
 }
 
-inline f32x4 mfma_16x16x128_fp4(u32x4 a, u32 a_scale, u32x4 b, u32 b_scale, f32x4 c)
+inline f32x4 mfma_16x16x128_fp8(const u32x4 (&a)[2], const u32x4 (&b)[2], f32x4 c)
 {
-    machine.matrices.a_scale[machine.thread % 64] = a_scale;
-    machine.matrices.b_scale[machine.thread % 64] = b_scale;
-    return issue_mfma([](u32) { mfma_scaled_fp4(&machine.matrices); }, a, b, c);
+    return issue<128, MOE_FP8_E4M3>(a, b, c);
+}
+
+template <u32 A, u32 B>
+f32x4 mfma_scaled_16x16x128(const u32x4 (&a)[A], u32 a_scale, const u32x4 (&b)[B], u32 b_scale, f32x4 c)
+{
+    constexpr moe_dtype types[] = {MOE_FP4_E2M1, MOE_FP8_E4M3};
+    machine.matrices.a_scale[machine.thread % ROCM_LANES] = a_scale;
+    machine.matrices.b_scale[machine.thread % ROCM_LANES] = b_scale;
+    return issue<128, types[A - 1], types[B - 1], true>(a, b, c);
 }
 
 inline float maximum(float a, float b)
@@ -294,7 +344,9 @@ u32 pair_to_fp4(u32 codes, float first, float second, float scale)
 template <moe_dtype Type>
 f32x4 mfma_16x16x16(u32x2 a, u32x2 b, f32x4 c)
 {
-    return issue_mfma([](u32) { mfma_16bit(&machine.matrices, Type, 16); }, a, b, c);
+    return issue<16, Type>(a, b, c);
 }
 
 #endif
+
+} // namespace GCN_FAMILY

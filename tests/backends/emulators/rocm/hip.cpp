@@ -59,14 +59,30 @@ uint32_t calls_until_failure;
 thread_local int current_device;
 thread_local bool capturing;
 
-int cdna()
+bool arch_starts_with(const char *prefix)
 {
-    return strcmp(emulator_arch(), "gfx950") == 0 ? 4 : strcmp(emulator_arch(), "gfx90a") == 0 ? 2 : 3;
+    return strncmp(emulator_arch(), prefix, strlen(prefix)) == 0;
+}
+
+matrix_family family()
+{
+    return arch_starts_with("gfx12")    ? MATRIX_RDNA4
+           : arch_starts_with("gfx11")  ? MATRIX_RDNA3
+           : arch_starts_with("gfx950") ? MATRIX_CDNA4
+           : arch_starts_with("gfx90a") ? MATRIX_CDNA2
+                                        : MATRIX_CDNA3;
 }
 
 uint32_t lds_limit()
 {
-    return cdna() == 4 ? emulator::max_lds_bytes : 64 << 10;
+    return family() == MATRIX_CDNA4 ? emulator::max_lds_bytes : 64 << 10;
+}
+
+// The device's own target, or the generic one of its generation.
+bool can_load(const std::string &target)
+{
+    const std::string own = std::string("amdgcn-amd-amdhsa--") + emulator_arch();
+    return target == own || (emulator_loads_generic_code() && target == own.substr(0, own.size() - 2) + "-generic");
 }
 
 hipError_t reject(hipError_t error, const std::string &why)
@@ -146,7 +162,6 @@ hipError_t run(emulator::Launch launch, const std::vector<char> &params)
     launch.params = params.data();
     if (executed.size() < max_log_bytes)
         executed.append(launch.kernel->name).append(" ");
-    emulator::machine.matrices.flushes = cdna() == 2;
     const char *failure = emulator::execute(launch);
     return failure ? reject(hipErrorIllegalAddress, failure) : hipSuccess;
 }
@@ -158,6 +173,8 @@ const char *launch_problem(const Function &function, const emulator::Launch &lau
         return "the size of the arguments differs from the code object's";
     if (launch.threads != function.metadata->max_threads)
         return "the workgroup's size differs from the code object's";
+    if (function.kernel->lanes != function.metadata->wave_lanes)
+        return "the wave's size differs from the code object's";
     if (launch.fixed_lds_bytes + uint64_t{launch.dynamic_lds_bytes} > lds_limit())
         return "more LDS than a workgroup can have";
     if (launch.groups_x == 0 || launch.groups_y == 0 || uint64_t{launch.groups_x} * launch.threads > UINT32_MAX ||
@@ -407,7 +424,7 @@ hipError_t hipModuleLoadData(hipModule_t *module, const void *image)
     Module loaded = {current_device, {}, {}};
     if (!read_code_metadata(image, &loaded.metadata))
         return reject(hipErrorInvalidValue, "the image is no AMDGPU code object");
-    if (loaded.metadata.target != std::string("amdgcn-amd-amdhsa--") + emulator_arch())
+    if (!can_load(loaded.metadata.target))
         return reject(hipErrorNoBinaryForGpu, std::string("the code object is for ") + loaded.metadata.target);
     return create(module, std::move(loaded));
 }
@@ -421,8 +438,8 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
 {
     const Lock lock(mutex);
     Module &loaded = *reinterpret_cast<Module *>(module);
-    const std::string symbol = kname; // the source's name, and then the architecture
-    const emulator::Kernel *kernel = emulator::find_kernel(cdna(), symbol.substr(0, symbol.rfind('_')).c_str());
+    const std::string symbol = kname; // the source's name, and then the family
+    const emulator::Kernel *kernel = emulator::find_kernel(family(), symbol.substr(0, symbol.rfind('_')).c_str());
     for (uint32_t i = 0; kernel && i < loaded.metadata.num_kernels; i++) {
         if (strcmp(loaded.metadata.kernels[i].name, kname) == 0) {
             loaded.functions.push_back({loaded.device, kernel, &loaded.metadata.kernels[i]});

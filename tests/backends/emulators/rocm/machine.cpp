@@ -1,10 +1,13 @@
 #include "machine.hpp"
 
+#include "metadata.h"
+
 #include <cinttypes>
 #include <cstdio>
 #include <cstring>
 
-// A lane switches at every MFMA, so this is the emulator's inner loop. swapcontext would add a system call to it.
+// A lane switches at every matrix instruction, so this is the emulator's inner loop. swapcontext would add a system
+// call to it.
 extern "C" void switch_fibre(void **save, void *resume);
 asm(R"(
     .pushsection .text
@@ -25,7 +28,6 @@ Machine machine;
 namespace
 {
 
-constexpr uint32_t lanes = 64;
 constexpr size_t saved_registers = 6;
 constexpr size_t stack_words = (32768 + 704) / sizeof(void *); // uneven, to spread the stacks over the cache's sets
 constexpr uint32_t lds_guard_bytes = 1024;
@@ -40,8 +42,8 @@ Instruction *pending;
 uint32_t pending_immediate;
 char failure[256];
 
-Kernel kernels[5][64];
-size_t num_kernels[5];
+Kernel kernels[MATRIX_RDNA4 + 1][MAX_KERNELS];
+size_t num_kernels[MATRIX_RDNA4 + 1];
 
 // Barriers and the end go to the scheduler, which tells them apart by the immediate.
 enum Stop : uint32_t {
@@ -78,6 +80,7 @@ void describe_failure(const char *what, uint64_t value)
 // A stopped wave waits in its last lane, or else has not started.
 void run_workgroup(bool backwards)
 {
+    const uint32_t lanes = machine.launch.kernel->lanes;
     const uint32_t waves = machine.launch.threads / lanes;
     reset_fibres();
     uint32_t ended = 0;
@@ -96,16 +99,16 @@ void run_workgroup(bool backwards)
 
 } // namespace
 
-Registration::Registration(int cdna, Kernel kernel) noexcept
+Registration::Registration(matrix_family family, Kernel kernel) noexcept
 {
-    kernels[cdna][num_kernels[cdna]++] = kernel;
+    kernels[family][num_kernels[family]++] = kernel;
 }
 
-const Kernel *find_kernel(int cdna, const char *name)
+const Kernel *find_kernel(matrix_family family, const char *name)
 {
-    for (size_t i = 0; i < num_kernels[cdna]; i++) {
-        if (strcmp(kernels[cdna][i].name, name) == 0)
-            return &kernels[cdna][i];
+    for (size_t i = 0; i < num_kernels[family]; i++) {
+        if (strcmp(kernels[family][i].name, name) == 0)
+            return &kernels[family][i];
     }
     return nullptr;
 }
@@ -113,15 +116,16 @@ const Kernel *find_kernel(int cdna, const char *name)
 void converge(Instruction *instruction, uint32_t immediate)
 {
     const uint32_t thread = machine.thread;
-    if (thread % lanes == 0) {
+    const uint32_t last = machine.launch.kernel->lanes - 1;
+    if ((thread & last) == 0) {
         pending = instruction;
         pending_immediate = immediate;
     } else if (pending != instruction || pending_immediate != immediate) {
         fault("lanes diverge at an instruction that needs the whole wave", immediate);
     }
-    if (thread % lanes == lanes - 1)
+    if ((thread & last) == last)
         instruction(immediate);
-    machine.thread = thread / lanes * lanes + (thread + 1) % lanes;
+    machine.thread = (thread & ~last) | ((thread + 1) & last);
     switch_fibre(&fibres[thread], fibres[machine.thread]);
 }
 

@@ -15,14 +15,15 @@ struct Kernel {
     const char *name;
     void (*body)(const void *params);
     size_t params_bytes;
+    uint32_t lanes; // of a wave
 };
 
-// Kernels add themselves as the library loads, for a generation of CDNA from 2 to 4.
+// Kernels add themselves as the library loads.
 struct Registration {
-    Registration(int cdna, Kernel kernel) noexcept;
+    Registration(matrix_family family, Kernel kernel) noexcept;
 };
 
-const Kernel *find_kernel(int cdna, const char *name);
+const Kernel *find_kernel(matrix_family family, const char *name);
 
 struct Launch {
     const Kernel *kernel;
@@ -30,7 +31,7 @@ struct Launch {
     int device;
     uint32_t groups_x;
     uint32_t groups_y;
-    uint32_t threads; // a multiple of 64
+    uint32_t threads; // a multiple of the kernel's lanes
     uint32_t fixed_lds_bytes;
     uint32_t dynamic_lds_bytes;
 };
@@ -51,7 +52,7 @@ struct Machine {
     // What lanes hand to an instruction and get back. Only one wave is between barriers at a time.
     uint32_t operands[64];
     uint32_t results[64];
-    mfma_registers matrices;
+    matrix_registers matrices;
     alignas(16) char lds[max_lds_bytes];
 };
 

@@ -1,4 +1,4 @@
-/* The MFMA instructions on a whole wave's registers, in AMD's register layouts. This shares no index
+/* The MFMA and WMMA instructions on a whole wave's registers, in AMD's register layouts. This shares no index
  * arithmetic with the kernels. */
 #ifndef MOE_EMULATOR_MATRIX_CORES_H
 #define MOE_EMULATOR_MATRIX_CORES_H
@@ -9,21 +9,37 @@
 
 MOE_BEGIN_DECLS
 
-typedef struct mfma_registers {
-    uint32_t a[64][4];
-    uint32_t b[64][4];
+typedef enum matrix_family {
+    MATRIX_CDNA2, /* subnormal 16-bit operands count as zero */
+    MATRIX_CDNA3, /* FP8 is the "FNUZ" kind */
+    MATRIX_CDNA4,
+    MATRIX_RDNA3,
+    MATRIX_RDNA4
+} matrix_family;
+
+/* Any instruction with 16 x 16 sums in f32. The types are MOE_BF16, MOE_F16, MOE_FP8_E4M3 or MOE_FP4_E2M1. */
+typedef struct matrix_instruction {
+    matrix_family family;
+    uint32_t depth;
+    moe_dtype a;
+    moe_dtype b;
+    bool scaled;
+} matrix_instruction;
+
+typedef struct matrix_registers {
+    uint32_t a[64][8];
+    uint32_t b[64][8];
     uint8_t a_scale[64]; /* the low byte of the register */
     uint8_t b_scale[64];
-    float c[64][4];
-    float d[64][4];
-    bool flushes; /* subnormal 16-bit operands count as zero, as on gfx90a */
-} mfma_registers;
+    float c[64][8];
+    float d[64][8];
+} matrix_registers;
 
-/* v_mfma_f32_16x16x16 and v_mfma_f32_16x16x32, for MOE_BF16 or MOE_F16. */
-void mfma_16bit(mfma_registers *registers, moe_dtype type, uint32_t depth);
+/* False if RDNA 3 was given operands that differ between the halves of the wave. */
+bool matrix_execute(matrix_instruction instruction, matrix_registers *registers);
 
-/* v_mfma_scale_f32_16x16x128_f8f6f4, with E2M1 on both sides. */
-void mfma_scaled_fp4(mfma_registers *registers);
+/* The value of an E4M3 code in a family's own kind. */
+float matrix_fp8_value(matrix_family family, uint8_t code);
 
 MOE_END_DECLS
 

@@ -8,6 +8,10 @@
 
 MOE_BEGIN_DECLS
 
+enum {
+    MAX_KERNELS = 96
+};
+
 typedef struct kernel_metadata {
     char name[64];
     uint32_t argument_bytes; /* those that the host passes */
@@ -24,7 +28,7 @@ typedef struct code_metadata {
     char target[64];  /* "amdgcn-amd-amdhsa--gfx942" */
     uint32_t version; /* of the code object format */
     uint32_t num_kernels;
-    kernel_metadata kernels[64];
+    kernel_metadata kernels[MAX_KERNELS];
 } code_metadata;
 
 /* False if `image` is no code object. Like hipModuleLoadData, it trusts the image's own sizes. */

@@ -9,15 +9,22 @@
 #define GET_PROPERTIES hipGetDeviceProperties
 enum {
     PROPERTIES_BYTES = 792,
-    ARCH_OFFSET = 396
+    ARCH_OFFSET = 396,
+    LOADS_GENERIC_CODE = 0
 };
 #else
 #define GET_PROPERTIES hipGetDevicePropertiesR0600
 enum {
     PROPERTIES_BYTES = 1472,
-    ARCH_OFFSET = 1160
+    ARCH_OFFSET = 1160,
+    LOADS_GENERIC_CODE = 1
 };
 #endif
+
+int emulator_loads_generic_code(void)
+{
+    return LOADS_GENERIC_CODE;
+}
 
 MOE_API int GET_PROPERTIES(char *properties, int device);
 
