@@ -2,7 +2,7 @@
 
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS base/*.c quant/*.c runtime/*.c)
+file(GLOB sources CONFIGURE_DEPENDS base/*.c quant/*.c runtime/*.c cache/*.c)
 add_library(moe SHARED open.c ${sources})
 add_library(moe::moe ALIAS moe)
 set_target_properties(moe PROPERTIES

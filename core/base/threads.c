@@ -3,58 +3,16 @@
 #include "base/affinity.h"
 #include "base/error.h"
 #include "base/numeric.h"
+#include "base/quota.h"
 
-#include <limits.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-#define CGROUP_ROOT "/sys/fs/cgroup"
-
-/* Finds the first line of a file that starts with `prefix`, and gives the rest of it; "" if there is none. */
-static const char *read_line(const char *folder, const char *name, const char *prefix, char line[PATH_MAX])
-{
-    const int fits = snprintf(line, PATH_MAX, "%s/%s", folder, name) < PATH_MAX;
-    FILE *file = fits ? fopen(line, "re") : NULL;
-    if (!file)
-        return "";
-    const char *rest = NULL;
-    while (!rest && fgets(line, PATH_MAX, file)) {
-        line[strcspn(line, "\n")] = '\0';
-        if (strncmp(line, prefix, strlen(prefix)) == 0)
-            rest = line + strlen(prefix);
-    }
-    (void)fclose(file);
-    return rest ? rest : "";
-}
-
-static uint64_t within_quota(uint64_t threads, long long quota, long long period)
-{
-    return quota > 0 && period > 0 ? MOE_MIN(threads, moe_ceil_div((uint64_t)quota, (uint64_t)period)) : threads;
-}
-
-/* More threads than a container's quota pays for are throttled, all together. */
-static uint64_t within_cgroup(uint64_t threads)
-{
-    char line[PATH_MAX];
-    char folder[PATH_MAX + sizeof CGROUP_ROOT];
-    (void)snprintf(folder, sizeof folder, CGROUP_ROOT "%s/", read_line("/proc/self", "cgroup", "0::", line));
-    while (strlen(folder) > strlen(CGROUP_ROOT)) {
-        *strrchr(folder, '/') = '\0';
-        char *period = NULL;
-        const long long quota = strtoll(read_line(folder, "cpu.max", "", line), &period, 10);
-        threads = within_quota(threads, quota, strtoll(period, NULL, 10));
-    }
-    const long long v1_quota = strtoll(read_line(CGROUP_ROOT "/cpu", "cpu.cfs_quota_us", "", line), NULL, 10);
-    const long long v1_period = strtoll(read_line(CGROUP_ROOT "/cpu", "cpu.cfs_period_us", "", line), NULL, 10);
-    return within_quota(threads, v1_quota, v1_period);
-}
 
 uint32_t moe_available_threads(void)
 {
     moe_cpus cpus;
     moe_allowed_cpus(&cpus);
-    return (uint32_t)within_cgroup(MOE_MIN(cpus.count, MOE_MAX_THREADS));
+    return (uint32_t)moe_threads_within_quota(MOE_MIN(cpus.count, MOE_MAX_THREADS));
 }
 
 typedef struct job {

@@ -6,6 +6,8 @@ pkg_check_modules(COMMAND_JSON REQUIRED IMPORTED_TARGET GLOBAL json-c)
 add_executable(moe_command
   backends.c
   bench.c
+  cache.c
+  cache_bench.c
   inspect.c
   main.c
   model.c
@@ -16,6 +18,7 @@ add_executable(moe_command
   run.c
   session.c
   timing.c
+  trace.c
   verify.c
   worker.c
 )

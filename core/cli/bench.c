@@ -1,4 +1,4 @@
-#include "model.h"
+#include "cache.h"
 #include "timing.h"
 #include "verify/compare.h"
 #include "verify/synthetic.h"
@@ -153,6 +153,12 @@ static moe_status time_layer(bench *self, const moe_layer_config *config, const 
         if (given(self->session, WITH(SHARED)) && !parsed->shared_apart && !names.fused)
             status = report(error, MOE_ERROR_UNSUPPORTED, "--shared fused: this shared expert does not fuse on %s",
                             chosen.backend);
+    }
+    if (status == MOE_OK && parsed->expert_cache) {
+        self->device = chosen.device;
+        status = bench_cache(self->session, &chosen, config, weights, names.shape, names.format, self->results, error);
+        choice_free(&chosen);
+        return status;
     }
     if (status == MOE_OK && chosen.device != self->device)
         status = start_table(self, &chosen, error);
@@ -346,8 +352,10 @@ static moe_status run_bench(session *current, moe_error *error)
         say("* Too small to drive out of the cache, so the time is that of cached weights.");
     if (json_object_array_length(self.results) > 0) {
         put_text(current->json, "device", moe_device_get_info(self.device)->name);
-        put_real(current->json, "read_bytes_per_second", self.rates.read_bytes_per_second);
-        put_real(current->json, "operations_per_second", self.rates.operations_per_second);
+        if (!current->options->expert_cache) {
+            put_real(current->json, "read_bytes_per_second", self.rates.read_bytes_per_second);
+            put_real(current->json, "operations_per_second", self.rates.operations_per_second);
+        }
         json_object_object_add(current->json, "results", json_object_get(self.results));
     }
     json_object_put(self.results);
@@ -363,7 +371,8 @@ const command bench_command = {
     .description =
         "Times the routed experts, given ids and weights: the median replay of a graph, with weights that are\n"
         "not in the cache. A time is reported only if the output agrees with reference. The layer is a\n"
-        "MODEL's, by default its first, or else random. Lists are separated by commas.\n\n"
+        "MODEL's, by default its first, or else random. Lists are separated by commas.\n"
+        "With --expert-cache it times a stack of such layers, step after step, against a resident one.\n\n"
         "Shapes:  qwen3-30b, mixtral, deepseek-v3-tp8, qwen3-next, gpt-oss-20b, qwen3.6-35b, gemma4-26b,\n"
         "         deepseek-v4-flash\n"
         "Formats: int4-g128, int4-g32, int4-channel, int8-channel, fp8-block, mxfp8, mxfp4, nvfp4, bf16\n"
@@ -371,7 +380,8 @@ const command bench_command = {
     .model = MODEL_OPTIONAL,
     .accepted = WITH(LAYER) | WITH(GRID) | WITH(SHAPE) | WITH(FORMAT) | WITH(TOKENS) | WITH(SWEEP) | WITH(DTYPE) |
                 WITH(ROUTING) | WITH(SHARED) | WITH(ROUTER) | WITH(REPLAYS) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) |
-                WITH(INT8_INPUTS) | WITH(KEEP_INPUTS) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
+                WITH(INT8_INPUTS) | WITH(KEEP_INPUTS) | WITH(EXPERT_CACHE) | WITH(TRACE) | WITH(DEPTH) | WITH(BACKEND) |
+                WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
     .only_with_model = WITH(LAYER) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED),
     .only_without_model = WITH(GRID) | WITH(SHAPE),
     .runtime_flags = MOE_RUNTIME_NO_SELF_CHECK, /* every cell is checked, and a wrong backend should show */

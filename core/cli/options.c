@@ -8,7 +8,8 @@
 enum {
     FIRST_OPTION_VALUE = 256, /* past every letter that getopt_long can return */
     MAX_RANKS = 4096,
-    MAX_THREADS = 1024
+    MAX_THREADS = 1024,
+    MAX_DEPTH = 1024
 };
 
 static const struct {
@@ -37,6 +38,10 @@ static const struct {
                                 "quantize the shared expert like the others, so that it fuses"},
     [OPTION_INT8_INPUTS] = {"int8-inputs", NULL, "let the backend round activations to int8, for speed"},
     [OPTION_KEEP_INPUTS] = {"keep-inputs", NULL, "keep 16-bit activations, even if the format declares FP8 or FP4"},
+    [OPTION_EXPERT_CACHE] = {"expert-cache", "SIZE",
+                             "keep the experts in host memory, and 8GiB, 25%, 0 or auto on the GPU"},
+    [OPTION_TRACE] = {"trace", "FILE", "with --expert-cache, replay this recorded routing"},
+    [OPTION_DEPTH] = {"depth", "N", "layers that share the cache (default: the trace's, the model's, or 12)"},
     [OPTION_TP] = {"tp", "N", "tensor-parallel ranks"},
     [OPTION_EP] = {"ep", "N", "expert-parallel ranks"},
     [OPTION_TARGET] = {"target", "ARCH", "answer for a device that is not here: sm_90, gfx950, pvc, cpu, ..."},
@@ -58,7 +63,7 @@ static const shape known_shapes[] = {{"qwen3-30b", 128, 8, 2048, 768, SHAPE_PLAI
                                      {"gemma4-26b", 128, 8, 2816, 704, SHAPE_GEMMA4},
                                      {"deepseek-v4-flash", 256, 6, 4096, 2048, SHAPE_DEEPSEEK_V4}};
 
-static uint32_t accepted_by(const command *which)
+static uint64_t accepted_by(const command *which)
 {
     return which->accepted | WITH(JSON) | WITH(HELP);
 }
@@ -205,6 +210,12 @@ static moe_status parse_value(option_id id, char *text, options *parsed, moe_err
         return parse_text(text, &parsed->target, error);
     case OPTION_BACKEND:
         return parse_text(text, &parsed->backend, error);
+    case OPTION_EXPERT_CACHE:
+        return parse_text(text, &parsed->expert_cache, error);
+    case OPTION_TRACE:
+        return parse_text(text, &parsed->trace, error);
+    case OPTION_DEPTH:
+        return parse_number(text, 1, MAX_DEPTH, &parsed->depth, error);
     case OPTION_QUANTIZE:
         return parse_format(text, &parsed->quantize, error);
     case OPTION_LAYER:
@@ -228,23 +239,24 @@ static moe_status parse_value(option_id id, char *text, options *parsed, moe_err
 
 /* ---- The whole line ---- */
 
-static const char *first_name(uint32_t set)
+static const char *first_name(uint64_t set)
 {
-    return table[__builtin_ctz(set)].name;
+    return table[__builtin_ctzll(set)].name;
 }
 
 static moe_status check_combination(const command *which, const options *parsed, moe_error *error)
 {
-    static const uint32_t exclusive[][2] = {
-        {WITH(TARGET), WITH(DEVICE)},         {WITH(ROUTING), WITH(ROUTER)},          {WITH(GRID), WITH(ROUTING)},
-        {WITH(SWEEP), WITH(TOKENS)},          {WITH(INT8_INPUTS), WITH(KEEP_INPUTS)}, {WITH(FORMAT), WITH(QUANTIZE)},
-        {WITH(FORMAT), WITH(QUANTIZE_SHARED)}};
-    uint32_t given = parsed->given;
+    static const uint64_t exclusive[][2] = {
+        {WITH(TARGET), WITH(DEVICE)},          {WITH(ROUTING), WITH(ROUTER)},          {WITH(GRID), WITH(ROUTING)},
+        {WITH(SWEEP), WITH(TOKENS)},           {WITH(INT8_INPUTS), WITH(KEEP_INPUTS)}, {WITH(FORMAT), WITH(QUANTIZE)},
+        {WITH(FORMAT), WITH(QUANTIZE_SHARED)}, {WITH(TRACE), WITH(ROUTING)},           {WITH(EXPERT_CACHE), WITH(GRID)},
+        {WITH(EXPERT_CACHE), WITH(SWEEP)},     {WITH(EXPERT_CACHE), WITH(ROUTER)}};
+    uint64_t given = parsed->given;
     if (which->model == MODEL_REQUIRED && !parsed->model)
         return report(error, MOE_ERROR_ARGUMENT, "MODEL, a checkpoint folder, is missing");
     if (which->required & ~given)
         return report(error, MOE_ERROR_ARGUMENT, "--%s is missing", first_name(which->required & ~given));
-    uint32_t misplaced = given & (parsed->model ? which->only_without_model : which->only_with_model);
+    uint64_t misplaced = given & (parsed->model ? which->only_without_model : which->only_with_model);
     if (misplaced)
         return report(error, MOE_ERROR_ARGUMENT, "--%s %s a MODEL", first_name(misplaced),
                       parsed->model ? "does not go with" : "needs");
@@ -253,6 +265,9 @@ static moe_status check_combination(const command *which, const options *parsed,
             return report(error, MOE_ERROR_ARGUMENT, "--%s does not go with --%s", first_name(exclusive[i][0]),
                           first_name(exclusive[i][1]));
     }
+    if (given & (WITH(TRACE) | WITH(DEPTH)) && !(given & WITH(EXPERT_CACHE)))
+        return report(error, MOE_ERROR_ARGUMENT, "--%s needs --expert-cache",
+                      first_name(given & (WITH(TRACE) | WITH(DEPTH))));
     if (parsed->tp * parsed->ep > MAX_RANKS)
         return report(error, MOE_ERROR_ARGUMENT, "--tp times --ep is more than %d", MAX_RANKS);
     return MOE_OK;
@@ -302,7 +317,7 @@ moe_status parse_options(const command *which, int argc, char **argv, options *p
             continue;
         }
         option_id id = found == 'h' ? OPTION_HELP : (option_id)(found - FIRST_OPTION_VALUE);
-        parsed->given |= UINT32_C(1) << id;
+        parsed->given |= UINT64_C(1) << id;
         if (id == OPTION_HELP)
             return MOE_OK;
         if (table[id].value && parse_value(id, optarg, parsed, error) != MOE_OK)

@@ -28,6 +28,9 @@ typedef enum option_id {
     OPTION_QUANTIZE_SHARED,
     OPTION_INT8_INPUTS,
     OPTION_KEEP_INPUTS,
+    OPTION_EXPERT_CACHE,
+    OPTION_TRACE,
+    OPTION_DEPTH,
     OPTION_TP,
     OPTION_EP,
     OPTION_TARGET,
@@ -41,7 +44,7 @@ typedef enum option_id {
     NUM_OPTIONS
 } option_id;
 
-#define WITH(name) (UINT32_C(1) << OPTION_##name)
+#define WITH(name) (UINT64_C(1) << OPTION_##name)
 
 enum {
     MAX_LIST = 256
@@ -68,9 +71,9 @@ typedef struct named_format {
 } named_format;
 
 typedef struct options {
-    uint32_t given; /* WITH(...) of each option on the command line; that is all there is to a switch */
-    const char *model, *input, *output, *target, *backend;
-    uint32_t layer, tp, ep, device, threads, replays, sweep;
+    uint64_t given; /* WITH(...) of each option on the command line; that is all there is to a switch */
+    const char *model, *input, *output, *target, *backend, *expert_cache, *trace;
+    uint32_t layer, tp, ep, device, threads, replays, sweep, depth;
     moe_platform platform;
     moe_dtype dtype;
     routing routing;
@@ -96,10 +99,10 @@ typedef struct command {
     const char *summary;
     const char *description;
     model_use model;
-    uint32_t accepted; /* WITH(...), beside --json and --help */
-    uint32_t required;
-    uint32_t only_with_model;
-    uint32_t only_without_model;
+    uint64_t accepted; /* WITH(...), beside --json and --help */
+    uint64_t required;
+    uint64_t only_with_model;
+    uint64_t only_without_model;
     uint32_t runtime_flags;
     bool ignores_backend_variable;
     /* Prints its results, or adds them to the session's JSON object. */

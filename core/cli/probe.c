@@ -1,4 +1,4 @@
-#include "model.h"
+#include "cache.h"
 #include "verify/call.h"
 
 static void put_choice(json_object *object, const choice *chosen, bool runs)
@@ -53,6 +53,8 @@ static moe_status probe(session *self, moe_error *error)
     moe_status status = model_kinds(self, &kinds, error);
     for (const layer_kind *kind = kinds; kind && status == MOE_OK; kind = kind->next)
         status = probe_kind(self, kind, kind == kinds, groups, error);
+    if (status == MOE_OK && self->options->expert_cache)
+        status = probe_cache(self, kinds, error);
     if (status == MOE_OK)
         json_object_object_add(self->json, "layer_groups", json_object_get(groups));
     json_object_put(groups);
@@ -64,9 +66,10 @@ const command probe_command = {
     .name = "probe",
     .summary = "say which backend would run a model, and why the others would not",
     .description = "Asks each backend, in order of priority, whether it can run the model's MoE layers. It reads only\n"
-                   "the JSON files. The status is 1 if some layer cannot run.",
+                   "the JSON files. The status is 1 if some layer cannot run, or an expert cache does not fit.",
     .model = MODEL_REQUIRED,
     .accepted = WITH(LAYER) | WITH(DTYPE) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
-                WITH(KEEP_INPUTS) | WITH(TP) | WITH(EP) | WITH(TARGET) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE),
+                WITH(KEEP_INPUTS) | WITH(EXPERT_CACHE) | WITH(TP) | WITH(EP) | WITH(TARGET) | WITH(BACKEND) |
+                WITH(PLATFORM) | WITH(DEVICE),
     .run = probe,
 };

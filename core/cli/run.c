@@ -1,4 +1,4 @@
-#include "model.h"
+#include "cache.h"
 #include "verify/call.h"
 
 #include <dirent.h>
@@ -120,14 +120,17 @@ static moe_status add_ranks(session *self, moe_device *device, const model_layer
     if (needs_sums(&layer->config, ranks))
         summed.sums = allocate((size_t)tokens->tokens * tokens->sum_size, sizeof *summed.sums);
     for (uint32_t turn = summed.sums ? 0 : ranks; turn < 2 * ranks && status == MOE_OK; turn++) {
-        const uint32_t rank = turn % ranks;
+        const uint32_t rank = turn < ranks ? turn : turn - ranks;
         char label[48] = "Loading";
         if (ranks > 1)
             snprintf(label, sizeof label, "Loading rank %u of %u", rank + 1, ranks);
         moe_prepare_options loading = progress_options(label);
         moe_layer_config config = rank_config(&layer->config, parsed->tp, parsed->ep, rank);
         moe_layer *prepared = NULL;
-        status = prepare_on(device, &config, forced_name(self), &layer->weights, &loading, &prepared, error);
+        moe_cache *cache = NULL;
+        status = parsed->expert_cache
+                     ? prepare_cached(self, device, &config, &layer->weights, &loading, &cache, &prepared, error)
+                     : prepare_on(device, &config, forced_name(self), &layer->weights, &loading, &prepared, error);
         if (status == MOE_OK) {
             progress("Running", rank, ranks);
             status = turn < ranks ? call_add_sums(device, prepared, &summed, error)
@@ -135,7 +138,11 @@ static moe_status add_ranks(session *self, moe_device *device, const model_layer
         }
         for (size_t i = 0; turn > ranks && i < count; i++)
             sum[i] += share[i];
+        moe_cache_info info = {.struct_size = sizeof info};
+        if (status == MOE_OK && cache && turn == ranks && moe_cache_get_info(cache, &info, NULL) == MOE_OK)
+            report_cache(self, &info);
         moe_layer_free(prepared);
+        moe_cache_free(cache);
     }
     free(summed.sums);
     free(share);
@@ -193,7 +200,8 @@ const command run_command = {
                    "shared expert. With --tp or --ep it runs each rank's shard in turn, and adds them.",
     .model = MODEL_REQUIRED,
     .accepted = WITH(LAYER) | WITH(INPUT) | WITH(OUTPUT) | WITH(QUANTIZE) | WITH(QUANTIZE_SHARED) | WITH(INT8_INPUTS) |
-                WITH(KEEP_INPUTS) | WITH(TP) | WITH(EP) | WITH(BACKEND) | WITH(PLATFORM) | WITH(DEVICE) | WITH(THREADS),
+                WITH(KEEP_INPUTS) | WITH(EXPERT_CACHE) | WITH(TP) | WITH(EP) | WITH(BACKEND) | WITH(PLATFORM) |
+                WITH(DEVICE) | WITH(THREADS),
     .required = WITH(INPUT) | WITH(OUTPUT),
     .run = run,
 };

@@ -27,7 +27,7 @@ typedef struct session {
 moe_status session_open(session *self, const command *which, const options *parsed, moe_error *error);
 void session_close(session *self);
 
-static inline bool given(const session *self, uint32_t option)
+static inline bool given(const session *self, uint64_t option)
 {
     return self->options->given & option;
 }

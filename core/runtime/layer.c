@@ -25,21 +25,29 @@ static void add_step(moe_layer *layer, moe_step added)
     layer->steps[place] = added;
 }
 
-static moe_status prepare_op(moe_layer *layer, const moe_op *op, const moe_weights *weights, moe_progress *progress,
-                             moe_error *error)
+static moe_status load_step(moe_layer *layer, moe_step *step, moe_source *source, moe_error *error)
 {
-    moe_source source;
-    moe_device *device = layer->plan->device;
+    MOE_TRY(moe_source_check(source, layer->plan->device, layer->arena.options.stream, error));
+    if (step->delegate)
+        return step->delegate->load(step->delegate, source, error);
+    return moe_source_prepare(source, step->op->backend, &step->op->config, &layer->arena, &step->prepared, error);
+}
+
+static moe_status prepare_op(moe_layer *layer, const moe_op *op, const moe_weights *weights, moe_adopter adopter,
+                             moe_progress *progress, moe_error *error)
+{
+    moe_source source = {0};
     moe_step step = {.op = op};
     progress->limit += moe_op_stored_bytes(op);
-    moe_status status = moe_source_fetch(&source, op, weights, MOE_ALL_SLOTS, device->runtime->num_threads, error);
+    moe_status status = adopter.adopt ? adopter.adopt(adopter.context, layer, &step, error) : MOE_OK;
+    if (status == MOE_OK)
+        status = moe_source_fetch(&source, step.delegate ? step.delegate->op : op, weights, MOE_ALL_SLOTS,
+                                  layer->plan->device->runtime->num_threads, error);
     source.progress = progress;
     source.slots = &step.slots;
     if (status == MOE_OK)
-        status = moe_source_check(&source, device, layer->arena.options.stream, error);
-    if (status == MOE_OK)
-        status = moe_source_prepare(&source, op->backend, &op->config, &layer->arena, &step.prepared, error);
-    if (status == MOE_OK)
+        status = load_step(layer, &step, &source, error);
+    if (status == MOE_OK || step.delegate)
         add_step(layer, step);
     status = moe_source_finish(&source, status, error);
     moe_source_close(&source);
@@ -48,7 +56,7 @@ static moe_status prepare_op(moe_layer *layer, const moe_op *op, const moe_weigh
     return status;
 }
 
-static moe_status prepare_ops(moe_layer *layer, const moe_weights *weights, moe_error *error)
+static moe_status prepare_ops(moe_layer *layer, const moe_weights *weights, moe_adopter adopter, moe_error *error)
 {
     const moe_plan *plan = layer->plan;
     moe_progress progress = {
@@ -58,7 +66,7 @@ static moe_status prepare_ops(moe_layer *layer, const moe_weights *weights, moe_
     const int waits = layer->arena.options.allocate && plan->device->table.wait_for;
     moe_status status = waits ? moe_device_wait_for(plan->device, layer->arena.options.stream, &cause) : MOE_OK;
     for (uint32_t i = 0; i < plan->ops.count && status == MOE_OK; i++)
-        status = prepare_op(layer, &plan->ops.list[i], weights, &progress, &cause);
+        status = prepare_op(layer, &plan->ops.list[i], weights, adopter, &progress, &cause);
     pthread_mutex_destroy(&progress.lock);
     return status == MOE_OK ? MOE_OK : moe_fail(error, status, "%.*s", (int)sizeof cause.message, cause.message);
 }
@@ -96,8 +104,19 @@ static int copies_input(const moe_plan *plan)
     return !(config->flags & MOE_LAYER_NORMALIZE_INPUT) && (readers > 1 || careless);
 }
 
-moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, const moe_prepare_options *options,
-                             moe_layer **layer, moe_error *error)
+moe_layer *moe_layer_start(const moe_plan *plan, const moe_prepare_options *options)
+{
+    moe_layer *layer = calloc(1, sizeof *layer + plan->ops.count * sizeof(moe_step));
+    if (!layer)
+        return NULL;
+    layer->plan = moe_plan_retain(plan);
+    layer->copies_input = copies_input(plan);
+    moe_arena_open(&layer->arena, plan->device, options);
+    return layer;
+}
+
+moe_status moe_layer_make(const moe_plan *plan, const moe_weights *weights, const moe_prepare_options *options,
+                          moe_adopter adopter, moe_layer **layer, moe_error *error)
 {
     if (layer)
         *layer = NULL;
@@ -112,13 +131,10 @@ moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, c
         MOE_TRY(moe_weights_read(&our_weights, weights, error));
     MOE_TRY(read_options(&our_options, options, error));
 
-    moe_layer *made = calloc(1, sizeof *made + plan->ops.count * sizeof(moe_step));
+    moe_layer *made = moe_layer_start(plan, &our_options);
     if (!made)
         return moe_out_of_memory(error, "a layer");
-    made->plan = moe_plan_retain(plan);
-    made->copies_input = copies_input(plan);
-    moe_arena_open(&made->arena, plan->device, &our_options);
-    const moe_status status = prepare_ops(made, &our_weights, error);
+    const moe_status status = prepare_ops(made, &our_weights, adopter, error);
     if (status == MOE_OK)
         *layer = made;
     else
@@ -126,14 +142,22 @@ moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, c
     return status;
 }
 
+moe_status moe_layer_prepare(const moe_plan *plan, const moe_weights *weights, const moe_prepare_options *options,
+                             moe_layer **layer, moe_error *error)
+{
+    return moe_layer_make(plan, weights, options, (moe_adopter){0}, layer, error);
+}
+
 void moe_layer_free(moe_layer *layer)
 {
     if (!layer)
         return;
     for (uint32_t i = 0; i < layer->num_steps; i++) {
-        const moe_plugin *plugin = &layer->steps[i].op->backend->plugin;
-        if (plugin->release)
-            plugin->release(layer->steps[i].prepared);
+        const moe_step *step = &layer->steps[i];
+        if (step->delegate)
+            step->delegate->release(step->delegate);
+        else if (step->op->backend->plugin.release)
+            step->op->backend->plugin.release(step->prepared);
     }
     moe_arena_close(&layer->arena);
     moe_plan_free(layer->plan);

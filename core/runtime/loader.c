@@ -4,6 +4,7 @@
 #include "base/fork_gate.h"
 #include "base/numeric.h"
 #include "base/sized.h"
+#include "moe/cache_plugin.h"
 #include "runtime/library.h"
 
 #include <dlfcn.h>
@@ -36,6 +37,8 @@ static moe_status read_devices(moe_backend *backend, moe_error *reason)
     if (MOE_STRUCT_READ(moe_device_table, &backend->devices, backend->plugin.devices, reason) != MOE_OK ||
         moe_check_flags("moe_device_table", 0, 0, table->reserved, reason) != MOE_OK)
         return moe_fail(reason, MOE_ERROR_UNSUPPORTED, "speaks another ABI: %s", reason->message);
+    if (table->cache && table->cache->struct_size < sizeof(moe_cache_table))
+        backend->devices.cache = NULL;
     backend->has_devices = 1;
     if (backend->plugin.platform == MOE_PLATFORM_CPU)
         return MOE_OK;

@@ -86,21 +86,6 @@ static moe_status pack_batch(const job *j, const batch *b, const uint8_t *record
 
 /* ---- From host memory ---- */
 
-static moe_status read_band(const moe_window *window, uint32_t first_row, moe_device_band to, moe_error *error)
-{
-    moe_band band = MOE_INIT(moe_band, .first_row = first_row, .rows = to.rows, .codes = (void *)to.codes,
-                             .codes_stride_bytes = to.codes_stride_bytes, .scales = (float *)to.scales,
-                             .zeros = (uint8_t *)to.zeros, .bias = (float *)to.bias);
-    float *scalars = (float *)to.scalars;
-    moe_window_scalars(window, &scalars[0], &scalars[1]);
-    for (uint32_t col = 0; to.order && col < window->cols; col++)
-        ((int32_t *)to.order)[col] = window->col_order ? window->col_order[col] : (int32_t)col;
-    const size_t row_bytes = moe_row_bytes(window->format->element, window->cols);
-    for (size_t row = 0; row < to.rows && row_bytes < to.codes_stride_bytes; row++)
-        memset((uint8_t *)to.codes + row * to.codes_stride_bytes + row_bytes, 0, to.codes_stride_bytes - row_bytes);
-    return to.rows ? moe_window_band(window, &band, error) : MOE_OK;
-}
-
 static moe_status upload_batch(void *context, uint64_t index, uint32_t worker, moe_error *error)
 {
     const job *j = context;
@@ -114,7 +99,7 @@ static moe_status upload_batch(void *context, uint64_t index, uint32_t worker, m
     for (uint32_t i = 0; i < packer->num_roles; i++) {
         moe_window window;
         MOE_TRY(moe_source_window(j->source, packer->roles[i], b.slots.first, &window, error));
-        MOE_TRY(read_band(&window, b.first_row, moe_staged_view(&b.bands[i], j->buffers[worker]), error));
+        MOE_TRY(moe_stage_rows(&window, b.first_row, moe_staged_view(&b.bands[i], j->buffers[worker]), error));
     }
     uint8_t *record = j->room + worker * j->record_bytes;
     if (!j->source->dry_run)

@@ -40,8 +40,9 @@ static workspace_layout lay_out(const moe_layer *layer, uint32_t num_tokens)
     const uint64_t sums = config->flags & MOE_LAYER_NORMALIZE_SUM ? sums_bytes(config, num_tokens) : latent;
     uint64_t for_ops = 0;
     for (uint32_t i = 0; i < layer->num_steps; i++) {
-        const moe_op *op = layer->steps[i].op;
-        const uint64_t bytes = moe_op_measure(op, op->backend, num_tokens).workspace_bytes;
+        const moe_step *step = &layer->steps[i];
+        const uint64_t bytes = step->delegate ? step->delegate->workspace_bytes(step->delegate, num_tokens)
+                                              : moe_op_measure(step->op, step->op->backend, num_tokens).workspace_bytes;
         for_ops = MOE_MAX(for_ops, bytes);
     }
     workspace_layout layout = {.ids = after(0, for_ops)};
@@ -278,6 +279,8 @@ static moe_status run_step(const moe_step *s, const moe_op_args *args, moe_error
 {
     moe_error spare; /* plugins are promised one */
     spare.message[0] = '\0';
+    if (s->delegate)
+        return s->delegate->run(s->delegate, args, error ? error : &spare);
     return s->op->backend->plugin.run(s->prepared, args, error ? error : &spare);
 }
 

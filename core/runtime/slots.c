@@ -26,9 +26,24 @@ static moe_status check_packer(const moe_packer *packer, moe_error *error)
     return MOE_OK;
 }
 
+static moe_status borrow(moe_source *source, const moe_packer *packer, void *arrays[MOE_PACKER_ARRAYS],
+                         moe_error *error)
+{
+    for (int i = 0; i < MOE_PACKER_ARRAYS; i++) {
+        if (packer->arrays[i].slot_bytes != source->lent->arrays[i].slot_bytes)
+            return moe_fail(error, MOE_ERROR_UNSUPPORTED, "%s lays out the same experts in two ways",
+                            source->op->backend->info.name);
+        arrays[i] = source->lent->arrays[i].data;
+    }
+    source->lent = source->lent->next;
+    return MOE_OK;
+}
+
 moe_status moe_slots_load(moe_source *source, const moe_packer *packer, void *arrays[MOE_PACKER_ARRAYS],
                           moe_error *error)
 {
+    if (source->lent)
+        return borrow(source, packer, arrays, error);
     moe_packed *packed = NULL;
     MOE_TRY(moe_arena_allocate(source->arena, MOE_MEMORY_HOST, sizeof *packed, (void **)&packed, error));
     MOE_TRY(MOE_STRUCT_READ(moe_packer, &packed->packer, packer, error));
@@ -48,13 +63,13 @@ moe_status moe_slots_load(moe_source *source, const moe_packer *packer, void *ar
             end = &(*end)->next;
         *end = packed;
     }
-    return fill(packed, source, error);
+    return source->matrices ? fill(packed, source, error) : MOE_OK;
 }
 
 moe_status moe_slots_map(moe_source *source, const int32_t **map, moe_error *error)
 {
     const uint64_t bytes = moe_op_map_bytes(source->op);
-    void *memory = source->slots ? source->slots->map : NULL;
+    void *memory = bytes && source->slots ? source->slots->map : NULL;
     if (bytes && !memory) {
         MOE_TRY(moe_arena_allocate(source->arena, MOE_MEMORY_DEVICE, bytes, &memory, error));
         MOE_TRY(moe_device_upload(source->arena->device, memory, source->op->expert_map, bytes, error));
@@ -85,7 +100,8 @@ int moe_slots_share_scales(moe_source *source, moe_role role, uint32_t rows)
     const moe_op *op = source->op;
     /* Down's activation order becomes the order of the others' rows, and a later expert may have any. */
     const int may_reorder = op->config.needs & MOE_NEEDS_MUTABLE && op->stored.down.flags & MOE_FORMAT_GROUP_MAP;
-    if ((uint32_t)role > MOE_ROLE_DOWN || !rows || may_reorder || find_unshared(source, role, rows))
+    if ((uint32_t)role > MOE_ROLE_DOWN || !rows || may_reorder || !source->matrices ||
+        find_unshared(source, role, rows))
         return 0;
     if (source->slots)
         source->slots->shared_scale_rows[role] = MOE_MAX(source->slots->shared_scale_rows[role], rows);

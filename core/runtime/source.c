@@ -186,7 +186,7 @@ moe_status moe_source_check(moe_source *source, moe_device *device, void *stream
     MOE_TRY(open_all(source, device, stream, error));
     const moe_op *op = source->op;
     int quantizes = 0;
-    source->on_device = device && device->table.gather && !derives_matrices(op) &&
+    source->on_device = device && device->table.gather && op->config.device == &device->info && !derives_matrices(op) &&
                         !(op->config.needs & MOE_NEEDS_LOW_BIT_INTEGERS) && /* which no device gathers */
 
                         moe_op_measure(op, op->backend, 1).flags & MOE_SIZES_PACKS_ON_DEVICE;

@@ -33,13 +33,16 @@ struct moe_source {
     moe_progress *progress;  /* may be NULL */
     moe_arena *arena;        /* while a plugin prepares, and while slots are filled */
     struct moe_slots *slots; /* remembers what the plugin loads; may be NULL */
-    moe_slice routed;        /* the slots whose routed experts are fetched */
-    int whole;               /* so is all else that the op reads */
-    int on_device;           /* every matrix is still in device memory, where the host's functions cannot read it */
-    int dry_run;             /* read and check all, but write no slot */
+    /* If it is set, the op's slots are these, in the order that the plugin asks for them, and are not filled. */
+    const struct moe_packed *lent;
+    moe_slice routed; /* the slots whose routed experts are fetched */
+    int whole;        /* so is all else that the op reads */
+    int on_device;    /* every matrix is still in device memory, where the host's functions cannot read it */
+    int dry_run;      /* read and check all, but write no slot */
     moe_arena temporaries;
     void *staging; /* in `temporaries`, for a backend that packs on the device; NULL until it does */
-    /* Gate, up and down of each slot in `routed`, and then the other roles in their order. Unused ones are zero. */
+    /* Gate, up and down of each slot in `routed`, and then the other roles in their order. Unused ones are zero.
+     * A pool's source has none, and its slots start empty. */
     moe_fetched *matrices;
     size_t num_matrices;
 };

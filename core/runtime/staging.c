@@ -53,6 +53,21 @@ moe_device_band moe_staged_view(const moe_staged_band *band, const uint8_t *reco
                              .groups = band->groups};
 }
 
+moe_status moe_stage_rows(const moe_window *window, uint32_t first_row, moe_device_band to, moe_error *error)
+{
+    moe_band band = MOE_INIT(moe_band, .first_row = first_row, .rows = to.rows, .codes = (void *)to.codes,
+                             .codes_stride_bytes = to.codes_stride_bytes, .scales = (float *)to.scales,
+                             .zeros = (uint8_t *)to.zeros, .bias = (float *)to.bias);
+    float *scalars = (float *)to.scalars;
+    moe_window_scalars(window, &scalars[0], &scalars[1]);
+    for (uint32_t col = 0; to.order && col < window->cols; col++)
+        ((int32_t *)to.order)[col] = window->col_order ? window->col_order[col] : (int32_t)col;
+    const size_t row_bytes = moe_row_bytes(window->format->element, window->cols);
+    for (size_t row = 0; row < to.rows && row_bytes < to.codes_stride_bytes; row++)
+        memset((uint8_t *)to.codes + row * to.codes_stride_bytes + row_bytes, 0, to.codes_stride_bytes - row_bytes);
+    return to.rows ? moe_window_band(window, &band, error) : MOE_OK;
+}
+
 uint64_t moe_gather_bytes(const moe_op *op)
 {
     const moe_expert_format *f = &op->stored;

@@ -2,6 +2,7 @@
 #ifndef MOE_RUNTIME_STAGING_H
 #define MOE_RUNTIME_STAGING_H
 
+#include "quant/window.h"
 #include "runtime/op.h"
 
 /* Where the arrays of one band lie in a slot's record. An array that it lacks has MOE_STAGED_NONE. */
@@ -18,6 +19,9 @@ moe_staged_band moe_stage_band(const moe_format *format, uint32_t rows, uint32_t
 
 /* The band as a plugin is told of it, if its record starts at `record`. */
 moe_device_band moe_staged_view(const moe_staged_band *band, const uint8_t *record);
+
+/* Reads a window's rows from `first_row` on into a band that is in host memory. */
+moe_status moe_stage_rows(const moe_window *window, uint32_t first_row, moe_device_band to, moe_error *error);
 
 /* The most that the gathers of one slot take beside its record. */
 uint64_t moe_gather_bytes(const moe_op *op);

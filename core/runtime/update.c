@@ -41,8 +41,12 @@ static moe_status replace(moe_layer *layer, const moe_step *steps, uint32_t coun
     moe_error cause = {""}; /* never NULL, for the host's callback and the plugins */
     moe_status status = moe_device_wait_for(device, stream, &cause);
     for (uint32_t i = 0; i < count && status == MOE_OK; i++) {
-        status = moe_source_fetch(&sources[i], steps[i].op, &weights, slot, device->runtime->num_threads, &cause);
-        sources[i].arena = &layer->arena;
+        moe_delegate *delegate = steps[i].delegate;
+        status = moe_source_fetch(&sources[i], delegate ? delegate->op : steps[i].op, &weights, slot,
+                                  device->runtime->num_threads, &cause);
+        sources[i].arena = delegate ? &delegate->arena : &layer->arena;
+        if (status == MOE_OK && delegate)
+            status = delegate->evict(delegate, sources[i].routed, &cause);
         if (status == MOE_OK)
             status = moe_source_check(&sources[i], device, stream, &cause);
     }
@@ -140,7 +144,7 @@ const moe_slot_array *moe_layer_slot_array(const moe_layer *layer, uint32_t part
     const moe_step *step = layer->steps;
     while (step->op != &layer->plan->ops.list[part])
         step++;
-    for (const moe_packed *packed = step->slots.packed; packed; packed = packed->next) {
+    for (const moe_packed *packed = step->delegate ? NULL : step->slots.packed; packed; packed = packed->next) {
         for (int i = 0; i < MOE_PACKER_ARRAYS; i++) {
             if (packed->arrays[i].data && index-- == 0)
                 return &packed->arrays[i];

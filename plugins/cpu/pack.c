@@ -6,7 +6,8 @@
 #include "memory.h"
 #include "pack_codes.h"
 
-/* A slot's arrays. A tile is a panel, and the first tile also fills the last two arrays. */
+/* A slot's arrays, which moe_panel_array makes public. A tile is a panel, and the first tile also fills the last two
+ * arrays. */
 enum {
     CODES,
     SCALES,
@@ -108,8 +109,8 @@ static moe_status read_decoded(const cpu_projection *projection, const moe_tile 
 static void pack_header(const cpu_pack_spec *spec, const moe_tile *tile, const moe_band *read)
 {
     const int32_t *order = tile->to[ORDER] ? cpu_host->column_order(tile->source, spec->role, tile->expert) : NULL;
-    if (order)
-        memcpy(tile->to[ORDER], order, sizeof *order * spec->cols);
+    for (uint32_t col = 0; tile->to[ORDER] && col < spec->cols; col++)
+        ((int32_t *)tile->to[ORDER])[col] = order ? order[col] : (int32_t)col;
     *(matrix_header *)tile->to[HEADER] =
         (matrix_header){cpu_is_decoded(spec) ? 1 : read->global_scale, read->input_scale, order != NULL};
 }
@@ -153,8 +154,8 @@ static moe_packer plan_packer(const cpu_pack_spec *spec, const cpu_layout *layou
                                                     [HEADER] = sizeof(matrix_header)};
     cpu_arena scratch = {0};
     place_band(spec, layout, &scratch);
-    moe_packer packer =
-        MOE_INIT(moe_packer, .tiles = layout->panels, .pack = pack_panel, .scratch_bytes = scratch.used);
+    moe_packer packer = MOE_INIT(moe_packer, .tiles = layout->panels, .pack = pack_panel, .roles = {spec->role},
+                                 .scratch_bytes = scratch.used);
     for (int i = 0; i < MOE_PACKER_ARRAYS; i++)
         packer.arrays[i] = (moe_packed_array){tile_bytes[i] * (i < ORDER ? layout->panels : 1), tile_bytes[i]};
     return packer;

@@ -106,7 +106,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cpu",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE |
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_PANELS |
                       MOE_NEEDS_FP8_INPUT_CODES | MOE_NEEDS_BLOCK_TYPES | MOE_NEEDS_LOW_BIT_INTEGERS |
                       ROUTE_EXTRA_NEEDS,
         .probe = probe,

@@ -51,7 +51,10 @@ MOE_DEVICE void pack_scales(const fp8_pack_args &args, float *to)
 __global__ __launch_bounds__(FP8_PACK_THREADS) void pack_w8a8(const __grid_constant__ fp8_pack_args args)
 {
     const moe_device_tiles &tiles = args.tiles;
-    const uint64_t tile = static_cast<uint64_t>(blockIdx.z) * args.slot_tiles + tiles.first_tile + blockIdx.y;
+    const int32_t slot = await_slot(tiles);
+    if (slot < 0)
+        return;
+    const uint64_t tile = static_cast<uint64_t>(slot) * args.slot_tiles + tiles.first_tile + blockIdx.y;
     uint8_t *to = static_cast<uint8_t *>(tiles.to[FP8_WEIGHTS]) + (tile * gridDim.x + blockIdx.x) * args.chunk_bytes;
     for (uint32_t i = threadIdx.x; i < FP8_CODE_BYTES / 16; i += FP8_PACK_THREADS) {
         const uint32_t n = i / 8, piece = i % 8;
@@ -68,8 +71,7 @@ __global__ __launch_bounds__(FP8_PACK_THREADS) void pack_w8a8(const __grid_const
     if (tiles.to[FP8_BIASES])
         static_cast<float *>(tiles.to[FP8_BIASES])[tile * PIPELINE_TILE_ROWS + threadIdx.x] = row.bias();
     if (tiles.to[FP8_INPUT_SCALES] && tiles.first_tile + blockIdx.y + threadIdx.x == 0)
-        static_cast<float *>(tiles.to[FP8_INPUT_SCALES])[blockIdx.z] =
-            input_scale_of(tiles, args.num_roles, blockIdx.z);
+        static_cast<float *>(tiles.to[FP8_INPUT_SCALES])[slot] = input_scale_of(tiles, args.num_roles, blockIdx.z);
 }
 
 } // namespace

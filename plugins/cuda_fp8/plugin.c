@@ -58,7 +58,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cuda_fp8",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_SHARED | MOE_NEEDS_EXPERT_MAP |
                       MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE |
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_MUTABLE | MOE_NEEDS_POOL |
                       MOE_NEEDS_FP8_INPUT_CODES,
         .probe = probe,
         .measure = measure,

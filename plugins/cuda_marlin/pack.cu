@@ -64,11 +64,12 @@ struct strip_packer {
     double multipliers[2]; // of each half's scales, or of its float weights
     bool negates;          // an 8-bit scale has no sign, so where one is negative its codes take the sign
 
-    MOE_DEVICE strip_packer(const pack_args &a) : args(a), c(a.coding), is_bf16(a.dtype == MOE_BF16), strip(blockIdx.x)
+    MOE_DEVICE strip_packer(const pack_args &a, uint32_t slot)
+        : args(a), c(a.coding), is_bf16(a.dtype == MOE_BF16), strip(blockIdx.x)
     {
         const uint32_t index = a.tiles.first_tile + strip / TILE_STRIPS;
         strips = tile_strips(&a.packed, index);
-        tile = static_cast<uint8_t *>(a.tiles.to[PACKED_TILES]) + tile_offset(&a.packed, blockIdx.z, index);
+        tile = static_cast<uint8_t *>(a.tiles.to[PACKED_TILES]) + tile_offset(&a.packed, slot, index);
     }
 
     MOE_DEVICE const moe_device_band &band(uint32_t half) const
@@ -263,10 +264,9 @@ struct strip_packer {
         }
     }
 
-    MOE_DEVICE void copy_order() const
+    MOE_DEVICE void copy_order(uint64_t slot) const
     {
-        int32_t *to =
-            static_cast<int32_t *>(args.tiles.to[PACKED_ORDER]) + static_cast<uint64_t>(blockIdx.z) * args.cols;
+        int32_t *to = static_cast<int32_t *>(args.tiles.to[PACKED_ORDER]) + slot * args.cols;
         for (uint32_t col = threadIdx.x; col < args.cols; col += PACK_THREADS)
             to[col] = band(0).order ? of_slot(band(0).order)[col] : col;
     }
@@ -274,13 +274,16 @@ struct strip_packer {
 
 __global__ __launch_bounds__(PACK_THREADS) void pack_wna16(const __grid_constant__ pack_args args)
 {
-    strip_packer packer(args);
+    const int32_t slot = await_slot(args.tiles);
+    if (slot < 0)
+        return;
+    strip_packer packer(args, slot);
     packer.pack_factors_and_biases();
     if (args.coding != CODING_HALF)
         packer.pack_groups();
     packer.pack_codes();
     if (args.tiles.to[PACKED_ORDER] && args.tiles.first_tile + blockIdx.x + blockIdx.y == 0)
-        packer.copy_order();
+        packer.copy_order(slot);
 }
 
 } // namespace

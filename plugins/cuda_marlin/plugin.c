@@ -62,7 +62,7 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cuda_marlin",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | MOE_NEEDS_POOL | ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

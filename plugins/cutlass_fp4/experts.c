@@ -164,7 +164,9 @@ static fp4_gemm_args gemm_args(const fp4_experts *e, const buffers *at, const fp
 static uintptr_t carve(const fp4_experts *e, uint32_t tokens, uintptr_t next, buffers *at)
 {
     const uint64_t rows = (uint64_t)tokens * routing_pairs(&e->routing);
-    *at = (buffers){.num_groups = (uint32_t)MOE_MIN(rows, routing_experts(&e->routing))};
+    /* A pool has more slots than a run can reach. */
+    const uint32_t reachable = MOE_MIN(e->routing.num_experts, e->routing.num_ids) + e->routing.num_shared;
+    *at = (buffers){.num_groups = (uint32_t)MOE_MIN(rows, reachable)};
     at->first = take_product(&e->first.weights, rows, at->num_groups, &next);
     at->down = take_product(&e->down.weights, rows, at->num_groups, &next);
     at->rows = cuda_take(&next, rows * sizeof *at->rows);

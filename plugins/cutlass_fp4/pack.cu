@@ -9,10 +9,13 @@ __global__ __launch_bounds__(FP4_PACK_THREADS) void pack_w4a4(const __grid_const
 {
     const moe_device_tiles &tiles = args.tiles;
     const fp4_weights &w = args.weights;
+    const int32_t to_slot = await_slot(tiles);
+    if (to_slot < 0)
+        return;
     const uint32_t slot = blockIdx.z, role = blockIdx.y % args.num_roles, tile = blockIdx.y / args.num_roles;
     const moe_device_band &band = tiles.bands[role];
     const uint32_t top = role * (w.rows / args.num_roles) + (tiles.first_tile + tile) * FP4_PADDING;
-    const uint64_t slot_rows = static_cast<uint64_t>(slot) * w.rows;
+    const uint64_t slot_rows = static_cast<uint64_t>(to_slot) * w.rows;
     const uint32_t blocks = moe_block_count(w.kind, w.cols), block_cols = moe_block_cols(w.kind);
     uint8_t *codes = static_cast<uint8_t *>(tiles.to[FP4_CODES]) + slot_rows * w.cols / 2;
     uint8_t *scales = static_cast<uint8_t *>(tiles.to[FP4_SCALES]) + slot_rows * blocks;
@@ -45,7 +48,7 @@ __global__ __launch_bounds__(FP4_PACK_THREADS) void pack_w4a4(const __grid_const
         static_cast<float *>(tiles.to[FP4_BIASES])[slot_rows + top + threadIdx.x] =
             from < band.rows ? in_slot(band.bias, tiles, slot)[from] : 0;
     if (top + threadIdx.x == 0)
-        static_cast<fp4_factors *>(tiles.to[FP4_FACTORS])[slot] = {
+        static_cast<fp4_factors *>(tiles.to[FP4_FACTORS])[to_slot] = {
             {*in_slot(tiles.bands[0].scalars, tiles, slot),
              *in_slot(tiles.bands[args.num_roles - 1].scalars, tiles, slot)},
             input_scale_of(tiles, args.num_roles, slot)};

@@ -5,6 +5,7 @@ on it, and are imported by name.
 """
 
 from . import _native
+from ._cache import CacheInfo, ExpertCache
 from ._checkpoint import Checkpoint
 from ._description import Activation, Router, Routing, SharedExpert
 from ._errors import ArgumentError, DeviceError, Error, FileError, FormatError, OutOfMemoryError, UnsupportedError
@@ -20,9 +21,11 @@ __all__ = [
     "Activation",
     "ArgumentError",
     "Backend",
+    "CacheInfo",
     "Checkpoint",
     "DeviceError",
     "Error",
+    "ExpertCache",
     "FileError",
     "Format",
     "FormatError",

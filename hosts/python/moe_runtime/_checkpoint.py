@@ -6,15 +6,17 @@ import enum
 import functools
 import json
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Unpack
 
 from . import _native
+from ._cache import ExpertCache, size_text
 from ._errors import ArgumentError, FileError
 from ._layer import Layer
 from ._options import Options, translate
-from ._plan import Plan, describe
+from ._plan import Plan, probed
 
 
 class Half(enum.IntEnum):
@@ -71,6 +73,7 @@ class Checkpoint:
         self.quant_method: Final = quant_method
         self.moe_layers: Final = tuple(layers)
         self._origin = _Origin(self.folder.absolute(), variant, text, _stamp(self.folder))
+        self._caches: weakref.WeakValueDictionary[object, ExpertCache] = weakref.WeakValueDictionary()
 
     def load(
         self, layer: int, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1), **options: Unpack[Options]
@@ -89,16 +92,27 @@ class Checkpoint:
         `device` may also be an architecture, such as "sm_90".
         """
         has_weights = any(name.endswith(".safetensors") for name, _, _ in self._origin.files)
-        return describe(self._plan(layer, Half.WHOLE, has_weights, translate(options, tp, ep, probing=True)))
+        return probed(self._plan(layer, Half.WHOLE, has_weights, translate(options, tp, ep, probing=True)))
 
     def _plan(self, layer: int, half: Half, with_weights: bool, options: _native._Options) -> _native._Planned:
         if not 0 <= layer < 2**32:
             raise ArgumentError(f"layer is {layer}; it must be one of moe_layers, such as {self.moe_layers[0]}")
         return _native.plan_checkpoint(self._native, layer, half, with_weights, options)
 
+    def _cache(self, size: str | int, half: Half, settings: _native._Options) -> ExpertCache:
+        """The one for all the layers that are loaded with this size and these options."""
+        key = size_text(size), half, settings
+        plans = (probed(self._plan(layer, half, True, settings)) for layer in self.moe_layers)
+        return self._caches.get(key) or self._caches.setdefault(key, ExpertCache(size, plans))
+
     def _load(self, layer: int, half: Half, tp: tuple[int, int], ep: tuple[int, int], options: Options) -> Layer:
-        made = Layer(self._plan(layer, half, True, translate(options, tp, ep)), {}, options)
-        if not made.mutable:
+        settings = translate(options, tp, ep)
+        planned = self._plan(layer, half, True, settings)
+        size = options.get("expert_cache")
+        if size is not None and not isinstance(size, ExpertCache):
+            options = options | {"expert_cache": None if half == Half.HOME else self._cache(size, half, settings)}
+        made = Layer(planned, {}, options)
+        if not made.mutable and not made.expert_cache:
             made._reload = functools.partial(_reload, self._origin, layer, half, tp, ep, options | {"progress": None})
         return made
 

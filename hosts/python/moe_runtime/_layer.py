@@ -30,7 +30,7 @@ from ._errors import ArgumentError
 from ._matrix import Weights
 from ._memory import choose_stream
 from ._options import Options, translate
-from ._plan import Plan, describe
+from ._plan import Plan, probed
 from ._prepared import ALL, ROUTER, Prepared
 from ._slots import SlotArray
 from ._tensor import Tensor, to_list
@@ -158,7 +158,7 @@ class Layer(Prepared):
             sum_norm_epsilon,
             num_identity_experts,
         )
-        return describe(_native.plan_layer(config, translate(options, tp, ep, probing=True)))
+        return probed(_native.plan_layer(config, translate(options, tp, ep, probing=True)))
 
     def run(
         self,
@@ -304,6 +304,8 @@ class Layer(Prepared):
     def slot_arrays(self, part: int = 0) -> list[SlotArray]:
         """The arrays that hold the packed experts of `plan.parts[part]`. Its routed experts are their first rows."""
         self._require_mutable()
+        if self.expert_cache:
+            raise ArgumentError("a layer with an expert cache has no slots of its own; use set_expert")
         if not 0 <= part < len(self.plan.parts):
             raise ArgumentError(f"part is {part}; the layer has the parts 0 to {len(self.plan.parts) - 1}")
         arrays = _native.slot_shapes(self._native, part)

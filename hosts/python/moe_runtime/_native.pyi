@@ -6,6 +6,7 @@ from typing_extensions import Buffer
 Device = NewType("Device", object)
 Checkpoint = NewType("Checkpoint", object)
 Plan = NewType("Plan", object)
+Cache = NewType("Cache", object)
 Layer = NewType("Layer", object)
 
 # device, dtype, quantize, backend, tp, ep, flags, num_ids, max_tokens
@@ -40,6 +41,10 @@ def plan_checkpoint(
 ) -> _Planned: ...
 def plan_layer(config: _Fields, options: _Options, /) -> _Planned: ...
 def plan_linear(config: _Fields, options: _Options, /) -> _Planned: ...
+
+# a Cache; or if it only estimates, the fields of moe_cache_info
+def make_cache(size: str, plans: tuple[Plan, ...], reserve_bytes: int, flags: int, estimates: bool, /) -> Any: ...
+def cache_info(cache: Cache, /) -> list[int]: ...
 def prepare(
     plan: Plan,
     stacks: _Stacks,  # empty for a checkpoint's plan
@@ -47,6 +52,7 @@ def prepare(
     progress: Callable[[int, int], object] | None,
     allocate: Callable[[int], int] | None,
     release: Callable[[int], None] | None,
+    cache: Cache | None,
     /,
 ) -> Layer: ...
 def set_matrices(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Literal, TypedDict
 
 from . import _native
+from ._cache import ExpertCache
 from ._description import count
 from ._errors import ArgumentError
 from ._memory import Allocator
@@ -65,6 +66,9 @@ class Options(TypedDict, total=False):
     """The weights, and the map from id to expert, can be replaced."""
     num_ids: int | None
     """The length of a mutable layer's map: by default its experts. 0 is no map, which saves a load for each pair."""
+    expert_cache: ExpertCache | str | int | None
+    """Keeps the routed experts in host memory, and some on the GPU: a cache, or a size such as "8GiB". A size is for
+    all of a checkpoint's layers together, or else for this layer alone."""
     allocator: Allocator | Literal["auto"] | None
     """A function that gives a uint8 tensor of a size, or None for the plugin's own. The default, "auto", is PyTorch's
     on a GPU if PyTorch is imported."""

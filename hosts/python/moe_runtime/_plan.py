@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import _native
+from ._errors import ArgumentError
 
 # In the order of moe_part_kind.
 _KINDS = ("experts", "shared", "router", "latent_in", "latent_out", "linear", "", "sum_norm", "identity_experts")
@@ -58,6 +59,9 @@ class Plan:
     shared_expert_fused: bool
     parts: tuple[Part, ...]
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_native"}
+
 
 def describe(planned: _native._Planned) -> Plan:
     refusal, stored_bytes, resident_bytes, peak_bytes, fused, listed = planned[1]
@@ -81,3 +85,17 @@ def describe(planned: _native._Planned) -> Plan:
         shared_expert_fused=bool(fused),
         parts=parts,
     )
+
+
+def probed(planned: _native._Planned) -> Plan:
+    """A description that keeps the library's plan, by which an expert cache can be sized."""
+    plan = describe(planned)
+    vars(plan)["_native"] = planned[0]
+    return plan
+
+
+def native_plan(plan: Plan) -> _native.Plan:
+    native: _native.Plan | None = getattr(plan, "_native", None)
+    if native is None:
+        raise ArgumentError("an expert cache's layers must be a number, or results of Layer.probe or Checkpoint.probe")
+    return native

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Final, NoReturn, Self
 
 from . import _native
+from ._cache import ExpertCache
 from ._description import Matrices, Role
 from ._errors import ArgumentError
 from ._memory import Blocks, choose_allocator, choose_stream
@@ -49,6 +50,10 @@ class Prepared:
         self.mutable: Final = bool(options.get("mutable"))
         self.handle: Final = next(_handles)
         self._roles = planned[8]
+        cache = options.get("expert_cache")
+        if cache is not None and not planned[5]:
+            raise ArgumentError("expert_cache is given, but a linear op has no experts")
+        self.expert_cache: Final = cache if cache is None or isinstance(cache, ExpertCache) else ExpertCache(cache)
 
         allocator = choose_allocator(self.device, options.get("allocator", "auto"))
         self._blocks = Blocks(self.device)
@@ -57,7 +62,9 @@ class Prepared:
         stream = choose_stream(self.device)
         owners: list[object] = []
         stacks = _bind(matrices, self.device, stream, owners)
-        self._native = _native.prepare(planned[0], stacks, stream, options.get("progress"), self._allocate, release)
+        opened = self.expert_cache._open(planned[0]) if self.expert_cache else None
+        progress = options.get("progress")
+        self._native = _native.prepare(planned[0], stacks, stream, progress, self._allocate, release, opened)
 
         by_handle[self.handle] = self
         if self.backend == "reference" and not options.get("backend") and not os.environ.get("MOE_BACKEND"):

@@ -119,15 +119,21 @@ static int to_plan(PyObject *capsule, void *plan)
     return (*(plan_handle **)plan = PyCapsule_GetPointer(capsule, PLAN_CAPSULE)) != NULL;
 }
 
+static int to_cache(PyObject *capsule, void *cache)
+{
+    return capsule == Py_None || (*(moe_cache **)cache = PyCapsule_GetPointer(capsule, CACHE_CAPSULE)) != NULL;
+}
+
 PyObject *native_prepare(PyObject *module, PyObject *args)
 {
     (void)module;
     plan_handle *plan = NULL;
+    moe_cache *cache = NULL;
     PyObject *by_role = NULL;
     callbacks host = {0};
     moe_prepare_options options = {.struct_size = sizeof options};
-    if (!PyArg_ParseTuple(args, "O&O!O&OOO", to_plan, &plan, &PyDict_Type, &by_role, to_stream, &options.stream,
-                          &host.progress, &host.allocate, &host.release))
+    if (!PyArg_ParseTuple(args, "O&O!O&OOOO&", to_plan, &plan, &PyDict_Type, &by_role, to_stream, &options.stream,
+                          &host.progress, &host.allocate, &host.release, to_cache, &cache))
         return NULL;
     stacks given;
     PyObject *capsule = stacks_open(&given, by_role) ? new_handle(&plan->takes, host.release) : NULL;
@@ -143,7 +149,9 @@ PyObject *native_prepare(PyObject *module, PyObject *args)
 
         moe_error error;
         PyThreadState *thread = PyEval_SaveThread();
-        const moe_status status = moe_layer_prepare(plan->plan, &weights, &options, &handle->layer, &error);
+        const moe_status status = cache
+                                      ? moe_cache_prepare(cache, plan->plan, &weights, &options, &handle->layer, &error)
+                                      : moe_layer_prepare(plan->plan, &weights, &options, &handle->layer, &error);
         PyEval_RestoreThread(thread);
         if (!call_succeeded(end_call(&handle->host), status, &error))
             Py_CLEAR(capsule);

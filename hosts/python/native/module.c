@@ -124,6 +124,8 @@ static PyMethodDef functions[] = {
     {"plan_checkpoint", native_plan_checkpoint, METH_VARARGS, NULL},
     {"plan_layer", native_plan_layer, METH_VARARGS, NULL},
     {"plan_linear", native_plan_linear, METH_VARARGS, NULL},
+    {"make_cache", native_make_cache, METH_VARARGS, NULL},
+    {"cache_info", native_cache_info, METH_O, NULL},
     {"prepare", native_prepare, METH_VARARGS, NULL},
     {"set_matrices", native_set_matrices, METH_VARARGS, NULL},
     {"set_expert_map", native_set_expert_map, METH_VARARGS, NULL},

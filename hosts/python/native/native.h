@@ -5,6 +5,7 @@
 
 #include <Python.h>
 
+#include "moe/cache.h"
 #include "moe/checkpoint.h"
 
 #include <dlpack/dlpack.h>
@@ -18,6 +19,7 @@
 #define DEVICE_CAPSULE "moe_runtime.device"
 #define CHECKPOINT_CAPSULE "moe_runtime.checkpoint"
 #define PLAN_CAPSULE "moe_runtime.plan"
+#define CACHE_CAPSULE "moe_runtime.cache"
 #define LAYER_CAPSULE "moe_runtime.layer"
 
 #define NUM_ROLES (MOE_ROLE_SUM_NORM + 1)
@@ -38,6 +40,7 @@ typedef struct signature {
 
 typedef struct plan_handle {
     moe_plan *plan;
+    moe_device *device; /* of an MoE layer */
     signature takes;
     moe_weights stored;    /* a checkpoint's, if `get` is set */
     PyObject *checkpoint;  /* keeps those alive */
@@ -140,6 +143,9 @@ PyObject *native_view(PyObject *module, PyObject *args);
 PyObject *native_plan_checkpoint(PyObject *module, PyObject *args);
 PyObject *native_plan_layer(PyObject *module, PyObject *args);
 PyObject *native_plan_linear(PyObject *module, PyObject *args);
+
+PyObject *native_make_cache(PyObject *module, PyObject *args);
+PyObject *native_cache_info(PyObject *module, PyObject *capsule);
 
 PyObject *native_prepare(PyObject *module, PyObject *args);
 PyObject *native_set_matrices(PyObject *module, PyObject *args);

@@ -270,6 +270,7 @@ static PyObject *plan_draft(draft *self, const options *o, plan_handle *handle)
     if (!succeeded(status, &error))
         return NULL;
     const uint32_t routed_size = config->latent ? config->latent->size : config->hidden_size;
+    handle->device = o->device;
     handle->takes = (signature){.device = dlpack_device(o->device),
                                 .dtype = config->dtype,
                                 .input_size = config->hidden_size,

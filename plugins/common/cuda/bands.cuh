@@ -4,6 +4,13 @@
 #include "common/cuda/ptx.cuh"
 #include "moe/plugin.h"
 
+// The slot that the block's band is packed into; negative if the block has nothing to do. A packer calls it first.
+MOE_DEVICE int32_t await_slot(const moe_device_tiles &tiles)
+{
+    wait_and_let_next_start();
+    return tiles.slots ? __ldcg(tiles.slots + blockIdx.z) : static_cast<int32_t>(blockIdx.z);
+}
+
 // An array of the first slot's band, as it is in a later slot's.
 template <typename V>
 MOE_DEVICE const V *in_slot(const V *array, const moe_device_tiles &tiles, uint32_t slot)

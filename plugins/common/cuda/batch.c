@@ -65,7 +65,10 @@ uint64_t batch_workspace_bytes(const moe_op_config *config, uint32_t tokens)
 
 batch batch_begin(const moe_op_config *config, const routing *r, const moe_op_args *args, bool pdl)
 {
-    return (batch){.config = config, .queue = cuda_begin(config->device->index, args->stream, pdl), .routing = *r};
+    batch b = {.config = config, .queue = cuda_begin(config->device->index, args->stream, pdl), .routing = *r};
+    if (config->needs & MOE_NEEDS_POOL)
+        b.routing.expert_map = args->expert_map;
+    return b;
 }
 
 bool batch_next(batch *b, const moe_op_args *args, uint32_t limit, uintptr_t *workspace)

@@ -3,28 +3,14 @@
 #include <stdlib.h>
 
 #include "base/numeric.h"
+#include "common/cuda/device.h"
 #include "common/cuda/gather_arrays.h"
-#include "common/cuda/launch.h"
 #include "common/cuda/rates.h"
-#include "common/cuda/staging.h"
-
-typedef struct cuda_device {
-    int index;
-    uint32_t multiprocessors;
-    cudaStream_t stream;
-    cudaEvent_t start, stop;
-    staging staging;
-} cuda_device;
-
-static cuda_queue begin(const cuda_device *device)
-{
-    return cuda_begin(device->index, device->stream, false);
-}
 
 static void close_device(void *opaque)
 {
     cuda_device *device = opaque;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     staging_close(&device->staging);
     if (device->start)
         (void)cudaEventDestroy(device->start);
@@ -78,7 +64,7 @@ static moe_status open_device(moe_device_info *info, void **opened, moe_error *e
     device->index = info->index;
     device->multiprocessors = info->compute_units;
 
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     CUDA_TRY(&queue, cudaEventCreate(&device->start));
     CUDA_TRY(&queue, cudaEventCreate(&device->stop));
@@ -94,7 +80,7 @@ static moe_status allocate(void *device, uint64_t bytes, void **memory, moe_erro
 {
     char doing[64];
     (void)snprintf(doing, sizeof doing, "allocating %llu bytes on the GPU", (unsigned long long)bytes);
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaMalloc(memory, bytes));
     return cuda_end(&queue, doing, error);
 }
@@ -102,7 +88,7 @@ static moe_status allocate(void *device, uint64_t bytes, void **memory, moe_erro
 static void free_memory(void *device, void *memory)
 {
     moe_error ignored;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaFree(memory));
     (void)cuda_end(&queue, "freeing GPU memory", &ignored);
 }
@@ -115,7 +101,7 @@ static void *own_stream(void *device)
 static moe_status upload(void *opaque, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
     cuda_device *device = opaque;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     staging_upload(&device->staging, &queue, to, from, bytes);
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
     return cuda_end(&queue, "copying to the GPU, through pinned host memory", error);
@@ -123,7 +109,7 @@ static moe_status upload(void *opaque, void *to, const void *from, uint64_t byte
 
 static moe_status download(void *device, void *to, const void *from, uint64_t bytes, moe_error *error)
 {
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue.stream));
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
     return cuda_end(&queue, "copying from the GPU", error);
@@ -131,7 +117,7 @@ static moe_status download(void *device, void *to, const void *from, uint64_t by
 
 static moe_status wait_for_own(void *device, moe_error *error)
 {
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaStreamSynchronize(queue.stream));
     return cuda_end(&queue, "waiting for the GPU", error);
 }
@@ -140,7 +126,7 @@ static moe_status wait_for_own(void *device, moe_error *error)
 static moe_status wait_for(void *device, void *stream, moe_error *error)
 {
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaStreamIsCapturing(stream, &capture));
     if (capture == cudaStreamCaptureStatusNone)
         CUDA_TRY(&queue, cudaStreamSynchronize(stream));
@@ -153,7 +139,7 @@ static moe_status wait_for(void *device, void *stream, moe_error *error)
 
 static moe_status copy(void *device, void *to, const void *from, uint64_t bytes, void *stream, moe_error *error)
 {
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream));
     return cuda_end(&queue, "copying within the GPU", error);
 }
@@ -171,7 +157,7 @@ static moe_status gather(void *opaque, const moe_gather *list, const moe_gather 
         items = MOE_MAX(items, (uint64_t)gather_row_items(&list[i]) * list[i].rows.padded);
     const uint64_t blocks = MOE_MIN(moe_ceil_div(items, GATHER_THREADS),
                                     moe_ceil_div(device->multiprocessors * blocks_per_multiprocessor, count));
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     for (uint32_t done = 0; done < count; done += most_gathers) {
         const cuda_shape shape = {{(uint32_t)blocks, MOE_MIN(count - done, most_gathers)}, GATHER_THREADS, 0};
         cuda_launch(&queue, gather_arrays_kernel(), shape, &(gather_arrays_args){on_device + done, flawed});
@@ -181,7 +167,7 @@ static moe_status gather(void *opaque, const moe_gather *list, const moe_gather 
 
 static moe_status record(void *device, moe_work *work, void *context, void **recorded, moe_error *error)
 {
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     moe_status status = MOE_OK;
     cudaGraph_t graph = NULL;
     cudaGraphExec_t executable = NULL;
@@ -215,7 +201,7 @@ static double stop_clock(const cuda_device *device, cuda_queue *queue)
 static moe_status replay(void *opaque, void *graph, double *microseconds, moe_error *error)
 {
     const cuda_device *device = opaque;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaEventRecord(device->start, queue.stream));
     CUDA_TRY(&queue, cudaGraphLaunch(graph, queue.stream));
     double seconds = stop_clock(device, &queue);
@@ -226,7 +212,7 @@ static moe_status replay(void *opaque, void *graph, double *microseconds, moe_er
 
 static void free_graph(void *device, void *graph)
 {
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaGraphExecDestroy(graph));
     (void)cuda_end(&queue, "freeing a CUDA graph", &(moe_error){0});
 }
@@ -246,20 +232,41 @@ static double best_seconds(const cuda_device *device, cuda_queue *queue, const v
     return best;
 }
 
+/* By the copy engine. `memory` is on the device, and large enough. */
+static double link_rate(const cuda_device *device, cuda_queue *queue, void *memory)
+{
+    const size_t bytes = 64 << 20;
+    const int tries = 4;
+    void *pinned = NULL;
+    double best = 0;
+    if (queue->result != cudaSuccess || cudaMallocHost(&pinned, bytes) != cudaSuccess)
+        return 0;
+    for (int i = 0; i < tries; i++) {
+        CUDA_TRY(queue, cudaEventRecord(device->start, queue->stream));
+        CUDA_TRY(queue, cudaMemcpyAsync(memory, pinned, bytes, cudaMemcpyHostToDevice, queue->stream));
+        best = fmax(best, (double)bytes / stop_clock(device, queue));
+    }
+    (void)cudaFreeHost(pinned);
+    return best;
+}
+
 static moe_status measure(void *opaque, moe_device_rates *rates, moe_error *error)
 {
     const cuda_device *device = opaque;
     const uint64_t bytes = UINT64_C(2) << 30, pieces = bytes / 16, rounds = 1024;
     const uint32_t multipliers = 2 * device->multiprocessors;
     void *memory = NULL;
-    cuda_queue queue = begin(device);
+    cuda_queue queue = cuda_begin_own(device);
     CUDA_TRY(&queue, cudaMalloc(&memory, bytes));
     CUDA_TRY(&queue, cudaMemsetAsync(memory, 0x5a, bytes, queue.stream));
     double reading = best_seconds(device, &queue, rates_read_kernel(), (uint32_t)(pieces / 4 / RATES_THREADS),
                                   (rates_args){memory, pieces});
     double multiplying =
         best_seconds(device, &queue, rates_multiply_kernel(), multipliers, (rates_args){memory, rounds});
+    const double link = link_rate(device, &queue, memory);
     if (queue.result == cudaSuccess) {
+        if (rates->struct_size > offsetof(moe_device_rates, link_bytes_per_second))
+            rates->link_bytes_per_second = link;
         rates->read_bytes_per_second = (double)bytes / reading;
         const uint64_t warps = (uint64_t)multipliers * (RATES_THREADS / 32);
         rates->operations_per_second = (double)(rounds * warps * RATES_WARP_OPERATIONS) / multiplying;
@@ -285,4 +292,5 @@ const moe_device_table cuda_devices = {
     .wait_for = wait_for,
     .copy = copy,
     .gather = gather,
+    .cache = &cuda_cache_table,
 };

@@ -26,8 +26,9 @@ bool batch_prefers_gemv(const moe_op_config *config, uint32_t tokens, uint64_t e
         tokens > GEMV_MAX_TOKENS)
         return false;
     const double chance = r.top_k ? MOE_MIN((double)r.top_k / r.num_ids, 1) : 0;
-    const double reads = (r.num_experts * chance + r.num_shared) * tokens;
-    const double distinct = r.num_experts * (1 - pow(1 - chance, tokens)) + r.num_shared;
+    const uint32_t experts = MOE_MIN(r.num_experts, r.num_ids); /* a pool has more slots than a run can reach */
+    const double reads = (experts * chance + r.num_shared) * tokens;
+    const double distinct = experts * (1 - pow(1 - chance, tokens)) + r.num_shared;
     return (slowness * reads - distinct) * (double)expert_bytes < saved_bytes * config->device->compute_units;
 }
 

@@ -40,3 +40,10 @@ target_link_libraries(test_cli_installing PRIVATE moe_harness)
 
 moe_test(cli_rotation rotation.c)
 target_link_libraries(test_cli_rotation PRIVATE moe_harness)
+
+if(TARGET moe_cpu)
+  moe_test(cli_cache cache.c command.c)
+  target_compile_definitions(test_cli_cache PRIVATE EMULATED_GPU="${MOE_EMULATED_GPU}")
+  target_link_libraries(test_cli_cache PRIVATE moe_test_support PkgConfig::COMMAND_JSON)
+  add_dependencies(test_cli_cache moe_command moe_cpu moe_reference gpu_emulated)
+endif()

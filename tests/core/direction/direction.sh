@@ -12,7 +12,7 @@ allowed() {
     core/include/* | core/base/*) ;;
     core/quant/*) echo base ;;
     core/runtime/* | core/checkpoint/*) echo base quant ;;
-    core/verify/self_check/*) echo base quant runtime ;;
+    core/cache/* | core/verify/self_check/*) echo base quant runtime ;;
     core/verify/* | core/cli/*) echo base verify ;;
     core/open.c) echo base runtime verify ;;
     plugins/*) echo base common ;;

@@ -6,6 +6,7 @@ import copy
 import functools
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -16,11 +17,12 @@ from transformers.integrations.accelerate import expand_device_map
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import logging
 
-from .. import ArgumentError, Checkpoint, DeviceError, FileError, Options, UnsupportedError
+from .. import ArgumentError, Checkpoint, DeviceError, ExpertCache, FileError, Options, UnsupportedError
 from ._files import Store, find_quantization, find_weights
 from ._formats import Settings, check_settings
 from ._locks import own_tensors
 from ._modules import check_placement, guard
+from ._offload import Offload
 from ._plan import Plan, Unit
 from ._sealed import ElementSize
 
@@ -156,8 +158,8 @@ def _find_device(unit: Unit, device_map: dict[str, Any] | None, dtype: torch.dty
 class _Loading:
     """Our part in the steps of transformers' from_pretrained, in the order in which it takes them."""
 
-    def __init__(self, model_class: Any, make_plan: Callable[[Any], Plan]) -> None:
-        self._class, self._make_plan = model_class, make_plan
+    def __init__(self, model_class: Any, make_plan: Callable[[Any], Plan], offload: Offload) -> None:
+        self._class, self._make_plan, self._offload = model_class, make_plan, offload
         self._model: Any = None
         self._units: list[Unit] = []
         self._devices: dict[str, torch.device] = {}
@@ -191,6 +193,10 @@ class _Loading:
         with torch.device("cpu"), torch.no_grad():
             self._plan = self._make_plan(model)
         self._units = list(self._plan.units.values())
+        inside = {id(tensor) for unit in self._units for tensor in unit.module.parameters()}
+        rest = sum(each.numel() * each.element_size() for each in model.parameters() if id(each) not in inside)
+        experts = sum(unit.expert_bytes for unit in self._units)
+        self._offload.decide(experts, rest + sum(unit.size_bytes for unit in self._units) - experts)
         for unit in self._units:
             check_placement(unit.path, self._dtype, torch.device("cpu"))
             # Before accelerate wraps `forward`.
@@ -198,7 +204,8 @@ class _Loading:
             packed = {name: held[2] for name, held in _tensors(unit).items() if not unit.kind.keeps_values(name)}
             self._packed_names |= {f"{unit.path}.{name}" for name in packed}
             # device_map="auto" sizes a module by its weights' elements.
-            share = ElementSize(unit.size_bytes / sum(tensor.numel() for tensor in packed.values()))
+            size = max(unit.size_bytes - unit.expert_bytes, 1) if self._offload.is_on else unit.size_bytes
+            share = ElementSize(size / sum(tensor.numel() for tensor in packed.values()))
             for tensor in packed.values():
                 vars(tensor)["element_size"] = lambda share=share: share
         return model
@@ -209,6 +216,10 @@ class _Loading:
         for name, place in expand_device_map(device_map, self._plan.dequantized).items():
             if place == "disk":
                 raise UnsupportedError(f"device_map puts {name} on disk, where it is quantized")
+        if self._offload.is_on:
+            self._caches = self._open_caches()
+            for cache in self._caches:
+                cache.info()  # which fails if memory is short, before any weight is read
         # transformers reserves GPU memory for the keys that it expects.
         expected = [name for name in model.state_dict() if name not in self._packed_names]
         report, offloaded = self._class._load_pretrained_model(
@@ -236,12 +247,20 @@ class _Loading:
         model.load_adapter = load_adapter_later
         return report
 
+    def _open_caches(self) -> list[ExpertCache]:
+        plans = defaultdict(list)
+        for unit in self._units:
+            if unit.probe and (device := self._devices[unit.path]).type != "cpu":
+                plans[device].append(unit.probe(self._dtype, device))
+        return self._offload.open(self._dtype, plans)
+
     def _pack(self, progress: Callable[[int, int], object] | None) -> None:
         for held in self._hidden:
             _put(*held)
         done, total = 0, sum(unit.size_bytes for unit in self._units)
         with logging.tqdm(total=total, desc="Packing weights", unit="B", unit_scale=True) as bar, torch.device("cpu"):
-            for unit in self._units:
+            # The experts come last, so that a cache of size "auto" finds what the rest has left.
+            for unit in sorted(self._units, key=lambda unit: self._offload.is_on and unit.probe is not None):
                 unit.module.pack(unit.path, unit.source, self._dtype, self._devices[unit.path])
                 done += unit.size_bytes
                 bar.update(unit.size_bytes)
@@ -256,6 +275,7 @@ def from_pretrained(name: str | os.PathLike[str], /, **keywords: Any) -> Any:
     model's `dtype`. The other keywords of `Options` are ours, and the rest are transformers' or fields of the config.
     """
     _refuse_keywords(keywords)
+    offload = Offload(keywords)
     chosen = cast(Options, {key: keywords.pop(key) for key in Options.__optional_keys__ - {"dtype"} if key in keywords})
     progress = chosen.pop("progress", None)
     hub = {key: value for key in _HUB_KEYWORDS if (value := keywords.pop(key, None)) is not None}
@@ -279,8 +299,8 @@ def from_pretrained(name: str | os.PathLike[str], /, **keywords: Any) -> Any:
         vars(part).pop("quantization_config", None)
 
     def make_plan(model: Any) -> Plan:
-        return Plan(model, store, Settings(quantization), open_checkpoint, chosen, keywords)
+        return Plan(model, store, Settings(quantization), open_checkpoint, chosen, offload, keywords)
 
     with store.reading():
         everything = keywords | hub | {"config": config, "force_download": False}
-        return _Loading(model_class, make_plan).run(name, everything, progress)
+        return _Loading(model_class, make_plan, offload).run(name, everything, progress)

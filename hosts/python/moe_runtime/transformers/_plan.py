@@ -13,7 +13,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .. import Checkpoint, FormatError, Linear, Matrix, Options, UnsupportedError
+from .. import Checkpoint, FormatError, Layer, Linear, Matrix, Options, UnsupportedError
+from .. import Plan as LayerPlan
 from .. import torch as runners
 from ._experts import holds_experts, options_for
 from ._files import Store
@@ -31,6 +32,7 @@ from ._modules import (
     Source,
 )
 from ._names import Names, ancestors
+from ._offload import Offload
 from ._routed import StoredExperts, find_top_k
 
 # The folders of transformers.models whose block takes the tokens alone and computes what `Checkpoint.load` does.
@@ -46,7 +48,7 @@ _BLOCKS |= dict.fromkeys(("laguna", "minimax_m3_vl", "step3p7"), PackedScalingBl
 _BLOCKS |= {"afmoe": PackedAfmoeBlock, "gpt_oss": PackedScoringBlock, "llama4": PackedLlama4Block}
 _BLOCKS["deepseek_v4"] = PackedTokenBlock
 # The options that are about routed experts, and not about a dense matrix.
-_FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart", "expert_cache")
+_FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart")
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _MOST_LINEAR_WIDTH = 262144  # MOE_MAX_WIDTH
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
@@ -65,6 +67,10 @@ class Unit:
     """The keys that transformers loads too, by their tensors' names under the module."""
     size_bytes: int = 0
     """About what it will take when packed."""
+    expert_bytes: int = 0
+    """The part of that which is routed experts."""
+    probe: Callable[[torch.dtype, torch.device], LayerPlan] | None = None
+    """Of a unit with routed experts."""
 
 
 class _Lazy:
@@ -81,13 +87,23 @@ def _options(dtype: torch.dtype, device: torch.device, chosen: Options) -> Optio
     return options_for(dtype, device) | chosen
 
 
-def _block_loader(open_checkpoint: Callable[[], Checkpoint], index: int, chosen: Options) -> Any:
+def _layer_loader(load: Callable[[Options], Layer], chosen: Options, offload: Offload) -> Any:
+    return lambda dtype, device: runners.MoE(
+        load(_options(dtype, device, chosen) | {"expert_cache": offload.cache_for(dtype, device)})
+    )
+
+
+def _layer_prober(probe: Callable[[Options], LayerPlan], chosen: Options) -> Any:
+    return lambda dtype, device: probe(_options(dtype, device, chosen))
+
+
+def _load_block(open_checkpoint: Callable[[], Checkpoint], index: int, options: Options) -> Layer:
     # A checkpoint for each layer, since the files stay mapped for as long as it is open.
-    return lambda dtype, device: runners.MoE(open_checkpoint().load(index, **_options(dtype, device, chosen)))
+    return open_checkpoint().load(index, **options)
 
 
-def _experts_loader(stored: StoredExperts, top_k: int, chosen: Options) -> Any:
-    return lambda dtype, device: runners.MoE(stored.prepare(top_k, _options(dtype, device, chosen)))
+def _probe_block(checkpoint: Checkpoint, index: int, options: Options) -> LayerPlan:
+    return checkpoint.probe(index, **options)
 
 
 def _linear_loader(weight: Quantized, bias: str | None, shape: tuple[int, ...], chosen: Options) -> Any:
@@ -127,9 +143,10 @@ class Plan:
         settings: Settings,
         open_checkpoint: Callable[[], Checkpoint] | None,
         chosen: Options,
+        offload: Offload,
         keywords: dict[str, Any],
     ) -> None:
-        self._store, self._chosen = store, chosen
+        self._store, self._chosen, self._offload = store, chosen, offload
         self._modules: dict[str, nn.Module] = dict(model.named_modules())
         self._quantized = find_quantized(store, settings)
         self.units: dict[str, Unit] = {}
@@ -143,7 +160,9 @@ class Plan:
         self._choose_linears(rest, {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()})
         self._read_experts()
         for unit in self.units.values():
-            unit.size_bytes = self._size_bytes(unit)
+            unit.size_bytes = self._size_bytes(unit.keys)
+            apart = [key for key in unit.keys if unit.kind is not PackedExperts and "shared" in key]
+            unit.expert_bytes = unit.size_bytes - self._size_bytes(apart) if unit.probe else 0
             assert unit.source
             unit.source = replace(unit.source, stored_dtypes=self._stored_dtypes(unit))
 
@@ -172,7 +191,8 @@ class Plan:
             home = type(self._modules[match[1]]).__module__.split(".") if match else []
             if not match or home[:2] != ["transformers", "models"] or home[2] not in _BLOCKS:
                 return {}
-            source = Source(self._store, _block_loader(open_checkpoint, int(match[2]), self._chosen))
+            load = functools.partial(_load_block, open_checkpoint, int(match[2]))
+            source = Source(self._store, _layer_loader(load, self._chosen, self._offload))
             blocks[match[1]] = Unit(match[1], self._modules[match[1]], _BLOCKS[home[2]], source=source)
             indices.append(int(match[2]))
         try:
@@ -181,6 +201,8 @@ class Plan:
             return {}
         if checkpoint.moe_layers != tuple(indices):
             return {}
+        for unit, index in zip(blocks.values(), indices, strict=True):
+            unit.probe = _layer_prober(functools.partial(_probe_block, checkpoint, index), self._chosen)
         return {path: blocks[path] for path, index in zip(blocks, indices, strict=True) if _reads(checkpoint, index)}
 
     def _give_to_unit(self, key: str) -> bool:
@@ -259,7 +281,9 @@ class Plan:
             if unit.kind is PackedExperts:
                 stored = StoredExperts(path, unit.module, unit.keys, self._names, self._store, self._quantized)
                 top_k = find_top_k(path, unit.module, self._modules[path.rpartition(".")[0]])
-                unit.source = Source(self._store, _experts_loader(stored, top_k, self._chosen))
+                load = functools.partial(stored.prepare, top_k)
+                unit.source = Source(self._store, _layer_loader(load, self._chosen, self._offload))
+                unit.probe = _layer_prober(functools.partial(stored.probe, top_k), self._chosen)
                 if type(unit.module) not in checked:
                     stored.check(unit.module)
                     checked.add(type(unit.module))
@@ -269,9 +293,9 @@ class Plan:
         types = {(name, self._store.tensors[key].dtype) for name, key in keys if key not in self._quantized}
         return frozenset((name, _FLOATS[dtype]) for name, dtype in types if dtype in _FLOATS)
 
-    def _size_bytes(self, unit: Unit) -> int:
+    def _size_bytes(self, keys: list[str]) -> int:
         total = 0.0
-        for key in unit.keys:
+        for key in keys:
             matrix = self._quantized.get(key)
             for stored in (self._store.tensors[part] for part in (matrix.parts.values() if matrix else [key])):
                 bits = re.search(r"\d+", stored.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key
 
-from .. import FormatError, Layer, Matrix, Options, UnsupportedError
+from .. import FormatError, Layer, Matrix, Options, Plan, UnsupportedError
 from ._experts import Layout, exact_options, find_activation
 from ._files import Store
 from ._formats import ROUNDING, Quantized, dequantize
@@ -142,6 +142,12 @@ class StoredExperts:
 
     def prepare(self, top_k: int, options: Options, count: int | None = None) -> Layer:
         """Of the first `count` experts, or of all."""
+        return Layer.from_weights(*self._matrices(count), top_k=top_k, activation=self.activation, **options)
+
+    def probe(self, top_k: int, options: Options) -> Plan:
+        return Layer.probe(*self._matrices(None), top_k=top_k, activation=self.activation, **options)
+
+    def _matrices(self, count: int | None) -> tuple[Any, Any, Any]:
         gate: Any
         up: Any
         down: Any
@@ -153,7 +159,7 @@ class StoredExperts:
                 gate, up, down = self._layout.split(*self._stacks(self._plain_stacks()))
                 if count:
                     gate, up, down = (None if x is None else [x[i] for i in range(count)] for x in (gate, up, down))
-        return Layer.from_weights(gate, up, down, top_k=top_k, activation=self.activation, **options)
+        return gate, up, down
 
     def _values(self, key: str, projection: str) -> Tensor:
         if key in self._quantized:
