@@ -3,6 +3,7 @@ project(moe VERSION 1.1.0 DESCRIPTION "Runs quantized Mixture-of-Experts layers"
 
 set(MOE_PLUGINS "" CACHE STRING "Plugins to build, such as cpu;reference. Empty: all whose toolchain is found.")
 set(MOE_NCCL AUTO CACHE STRING "Build libmoe_nccl: ON, OFF, or AUTO for when there are a CUDA plugin and nccl.h")
+set(MOE_GGML AUTO CACHE STRING "Build libggml-moe for this source of llama.cpp; OFF; or AUTO for the pinned, if fetched")
 option(MOE_TESTS "Build the tests, if CMocka is found" ${PROJECT_IS_TOP_LEVEL})
 option(MOE_WERROR "Treat warnings as errors" OFF)
 
@@ -18,6 +19,9 @@ add_subdirectory(core)
 moe_add_plugins()
 if(MOE_NCCL)
   add_subdirectory(hosts/nccl)
+endif()
+if(MOE_GGML AND NOT SKBUILD)
+  add_subdirectory(hosts/ggml)
 endif()
 include(cmake/install.cmake)
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,0 +1,121 @@
+#include "backend.h"
+
+#include "fallback.h"
+#include "run.h"
+#include "runtime.h"
+
+#include <inttypes.h>
+
+typedef struct context {
+    runner runner;
+    fallback fallback;
+    backlog backlog;
+    uint64_t subgraphs; /* computed so far */
+} context;
+
+static const char *get_name(ggml_backend_t backend)
+{
+    return ggml_backend_dev_name(backend->device);
+}
+
+static void free_backend(ggml_backend_t backend)
+{
+    context *c = backend->context;
+    if (c->subgraphs || c->fallback.products)
+        LOG_INFO("computed %" PRIu64 " expert subgraphs, and left %" PRIu64 " products to ggml\n", c->subgraphs,
+                 c->fallback.products);
+    if (c->runner.gpu_runs)
+        LOG_INFO("used the GPU for %" PRIu64 " of them\n", c->runner.gpu_runs);
+    runner_free(&c->runner);
+    fallback_free(&c->fallback);
+    backlog_clear(&c->backlog);
+    free(c);
+    free(backend);
+}
+
+/* The scheduler shows each of our splits before any is computed. Nothing is changed. */
+static void preview(ggml_backend_t backend, ggml_cgraph *graph)
+{
+    context *c = backend->context;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const ggml_tensor *node = graph->nodes[i];
+        expert_subgraph subgraph;
+        if (subgraph_match(graph, i, &subgraph)) {
+            backlog_add(&c->backlog, &subgraph.recipe);
+            i = subgraph.end - 1;
+        } else if (node->op == GGML_OP_MUL_MAT_ID && !node_is_idle(node)) {
+            backlog_remove(&c->backlog, node->src[0]);
+        }
+    }
+}
+
+#ifdef MOE_GGML_HAS_OPTIMIZE_PARAMS
+static void optimize(ggml_backend_t backend, ggml_cgraph *graph, struct ggml_backend_graph_optimize_params *params)
+{
+    (void)params;
+    preview(backend, graph);
+}
+#else
+#define optimize preview
+#endif
+
+static enum ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph)
+{
+    context *c = backend->context;
+    int done = 0;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        expert_subgraph subgraph;
+        const layer *l = NULL;
+        if (i >= done && !node_is_idle(graph->nodes[i]) && subgraph_match(graph, i, &subgraph) &&
+            !node_is_idle(subgraph.output))
+            l = layer_for(&subgraph.recipe, &c->backlog);
+        if (!l)
+            continue;
+        const enum ggml_status status = fallback_compute(&c->fallback, graph, done, i, c->runner.num_threads);
+        if (status != GGML_STATUS_SUCCESS)
+            return status;
+        moe_error error;
+        const moe_status result = runner_run(&c->runner, l, &subgraph, &error);
+        if (result != MOE_OK) {
+            LOG_ERROR("%s: %s\n", subgraph.output->name, error.message);
+            return result == MOE_ERROR_MEMORY ? GGML_STATUS_ALLOC_FAILED : GGML_STATUS_FAILED;
+        }
+        c->subgraphs++;
+        done = subgraph.end;
+    }
+    return fallback_compute(&c->fallback, graph, done, graph->n_nodes, c->runner.num_threads);
+}
+
+/* Work is complete when `compute` returns. */
+static void pass_event(ggml_backend_t backend, ggml_backend_event_t event)
+{
+    (void)backend;
+    (void)event;
+}
+
+ggml_backend_t backend_create(ggml_backend_dev_t device)
+{
+    static ggml_guid guid = {0x6d, 0x6f, 0x65, 0x9c, 0x41, 0xd7, 0x4b, 0x0e,
+                             0xa3, 0x58, 0x17, 0xf2, 0xc6, 0x8d, 0x35, 0xb9};
+    const struct ggml_backend_i table = {.get_name = get_name,
+                                         .free = free_backend,
+                                         .graph_compute = compute,
+                                         .graph_optimize = optimize,
+                                         .event_record = pass_event,
+                                         .event_wait = pass_event};
+    ggml_backend_t backend = malloc(sizeof *backend);
+    context *c = malloc(sizeof *c);
+    if (!backend || !c) {
+        free(backend);
+        free(c);
+        return NULL;
+    }
+    *c = (context){.runner.num_threads = GGML_DEFAULT_N_THREADS, .fallback.repacks = !runtime_get()->their_gpu};
+    *backend = (struct ggml_backend){.guid = &guid, .iface = table, .device = device, .context = c};
+    return backend;
+}
+
+void backend_set_threads(ggml_backend_t backend, int num_threads)
+{
+    ((context *)backend->context)->runner.num_threads = num_threads > 0 ? num_threads : GGML_DEFAULT_N_THREADS;
+}
