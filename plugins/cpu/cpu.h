@@ -11,6 +11,7 @@
 typedef struct cpu_op {
     const moe_op_config *config;
     const cpu_kernels *kernels;
+    uint32_t threads; /* the most that a job may use */
     cpu_projection gate;
     cpu_projection up; /* also the matrix of a linear op, and the router's */
     cpu_projection down;
@@ -29,7 +30,7 @@ static inline bool cpu_rounds_inputs(const moe_op_config *config, const moe_form
 
 static inline void cpu_run_job(const cpu_op *op, const cpu_job *job)
 {
-    cpu_parallel_for(op->config->device->compute_units, job);
+    cpu_parallel_for(op->threads, job);
 }
 
 /* The life of one kind of op. Sizes are the same for every instruction set and thread count. */

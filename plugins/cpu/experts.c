@@ -190,7 +190,7 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
 /* Whether the thread that finishes a batch's activations encodes them, while they are in the cache. */
 static bool encodes_at_once(const pass *run)
 {
-    return run->batches.count * MOST_THREADS_PER_BATCH >= run->op->config->device->compute_units;
+    return run->batches.count * MOST_THREADS_PER_BATCH >= run->op->threads;
 }
 
 static void activate_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
@@ -322,8 +322,7 @@ static void run_experts(const cpu_op *op, const moe_op_args *args)
     for (; run.first_token < args->num_tokens; run.first_token += step) {
         run.tokens = MOE_MIN(step, args->num_tokens - run.first_token);
         sort_pairs(&run);
-        cpu_job_series(op->config->device->compute_units, cpu_panels_ns(&run.batches, &op->down.layout), run_pass,
-                       &run);
+        cpu_job_series(op->threads, cpu_panels_ns(&run.batches, &op->down.layout), run_pass, &run);
     }
 }
 

@@ -86,15 +86,17 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
     if (status != MOE_OK)
         return status;
     cpu_op *op = *prepared;
-    *op = (cpu_op){.config = config, .kernels = kernels};
+    *op = (cpu_op){.config = config, .kernels = kernels, .threads = config->device->compute_units};
     return table_of(config->kind)->prepare(op, source, error);
 }
 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
 {
     (void)error;
-    const cpu_op *op = prepared;
-    table_of(op->config->kind)->run(op, args);
+    cpu_op op = *(const cpu_op *)prepared;
+    if (args->num_threads && args->num_threads < op.threads)
+        op.threads = args->num_threads;
+    table_of(op.config->kind)->run(&op, args);
     return MOE_OK;
 }
 
