@@ -57,7 +57,8 @@ static int run_case(void)
 static const char *run(const char *gpu, const char *device, const char *cache)
 {
     static process ended;
-    const model_shape shape = small_shape();
+    model_shape shape = small_shape();
+    shape.experts = 32; /* so that the CPU gets some of a prompt's, and all in decode */
     assert_true(write_model(MODEL, &shape));
     assert_int_equal(setenv("MOE_GGML_DEVICE", device, 1) | setenv("MOE_EXPERT_CACHE", cache, 1), 0);
     process_free(&ended);
@@ -89,6 +90,43 @@ static void refuses_settings_that_it_cannot_follow(void **state)
     assert_left(run("", "", "8GiB"), "MOE_EXPERT_CACHE is \"8GiB\", but there is no GPU");
 }
 
+static const char *run_emulated(const char *cache)
+{
+    assert_int_equal(setenv("MOE_PLUGIN_PATH", MOE_EMULATED_GPU, 1), 0);
+    const char *log = run("CUDA0", "CUDA0", cache);
+    assert_int_equal(unsetenv("MOE_PLUGIN_PATH"), 0);
+    return log;
+}
+
+static void assert_gpu_runs(const char *log, int count)
+{
+    char line[64];
+    (void)snprintf(line, sizeof line, "used the GPU for %d of them", count);
+    assert_contains(log, "on cpu and emulated");
+    assert_contains(log, work_line(SUBGRAPHS, 0));
+    assert_contains(log, line);
+}
+
+static void streams_the_prompt_and_decodes_on_the_cpu(void **state)
+{
+    (void)state;
+    const char *log = run_emulated("");
+    assert_contains(log, "keeps 0 of 64 experts on CUDA0");
+    assert_gpu_runs(log, LAYERS);
+}
+
+static void keeps_experts_on_the_gpu_if_asked_to(void **state)
+{
+    (void)state;
+    const char *log = run_emulated("75%");
+    assert_lacks(log, "keeps 0 of");
+    assert_gpu_runs(log, SUBGRAPHS);
+    log = run_emulated("100%");
+    assert_contains(log, "keeps 64 of 64");
+    assert_gpu_runs(log, SUBGRAPHS);
+    assert_left(run_emulated("lots"), "leaves the experts to ggml: MOE_EXPERT_CACHE is lots: ");
+}
+
 int main(int argc, char **argv)
 {
     if (argc > 1) {
@@ -97,6 +135,8 @@ int main(int argc, char **argv)
     }
     const struct CMUnitTest tests[] = {
         scratch_test(leaves_experts_to_a_gpu_that_it_cannot_use),
+        scratch_test(streams_the_prompt_and_decodes_on_the_cpu),
+        scratch_test(keeps_experts_on_the_gpu_if_asked_to),
         scratch_test(refuses_settings_that_it_cannot_follow),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
