@@ -2,8 +2,8 @@
 
 set(llama ${PROJECT_SOURCE_DIR}/.toolchains/ggml)
 set(libraries ${llama}/build/bin)
-if(CMAKE_C_FLAGS MATCHES "-fsanitize=thread")
-  moe_skip_test(ggml_llama "TSan cannot follow the OpenMP of llama.cpp")
+if(CMAKE_C_FLAGS MATCHES "-fsanitize")
+  moe_skip_test(ggml_llama "llama.cpp is not built with sanitizers")
   return()
 elseif(NOT TARGET moe_ggml OR NOT TARGET moe_cpu OR NOT EXISTS ${libraries}/libllama.so OR NOT MOE_GGML STREQUAL AUTO)
   moe_skip_test(ggml_llama "it needs the cpu plugin, and the pinned llama.cpp: run ./dev setup")
