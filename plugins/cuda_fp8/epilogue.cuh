@@ -169,6 +169,26 @@ struct tile_results : tile_place {
         }
     }
 
+    // Unrolled whole, this spills registers. They cannot be indexed, so the sums move through the loop's body instead.
+    MOE_DEVICE void activate_situ()
+    {
+        constexpr int step = 8;
+#pragma unroll 1
+        for (int done = 0; done < 64; done += step) {
+            float results[step];
+#pragma unroll
+            for (int i = 0; i < step; i++)
+                results[i] = situ(args.glu, sums[0][0][i], sums[1][0][i]);
+#pragma unroll
+            for (int i = 0; i < 64; i++) {
+                const int next = (i + step) % 64;
+                sums[0][i / 32][i % 32] = next > i ? sums[0][next / 32][next % 32] : results[next % step];
+                if (next > i)
+                    sums[1][i / 32][i % 32] = sums[1][next / 32][next % 32];
+            }
+        }
+    }
+
     MOE_DEVICE void activate(const job &j)
     {
         const bool gated = operands.epilogue == FP8_GATED;
@@ -178,6 +198,8 @@ struct tile_results : tile_place {
                 float &gate = sums[0][i / 32][i % 32];
                 gate = times_sigmoid(gate, gate) * sums[1][i / 32][i % 32];
             }
+        } else if (args.glu.is_situ) {
+            activate_situ();
         } else if (gated) {
 #pragma unroll
             for (int i = 0; i < 64; i++)

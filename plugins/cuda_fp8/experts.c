@@ -45,10 +45,9 @@ const char *fp8_experts_probe(const moe_op_config *config, moe_error *reason)
     if (moe_input_group(gate) != moe_input_group(up) || gate->input_scale_type != up->input_scale_type ||
         has_stored_scale(gate) != has_stored_scale(up))
         return "gate and up declare different input scales; it quantizes their input once";
-    if (e->activation.function == MOE_SITU ||
-        (!has_glu_form(e->activation.function) && (gated || e->activation.function != MOE_RELU2)))
+    if (!has_glu_form(e->activation.function) && (gated || e->activation.function != MOE_RELU2))
         return cuda_host->refuse(reason,
-                                 "activation function %d is not in its epilogue, which has SiLU, the tanh GELU "
+                                 "activation function %d is not in its epilogue, which has SiLU, SiTU, the tanh GELU "
                                  "and the ungated squared ReLU",
                                  (int)e->activation.function);
     return routing_probe(e, reason);
