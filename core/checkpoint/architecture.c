@@ -10,10 +10,11 @@
 #define TOP_K_SPELLINGS                                                                                                \
     "num_experts_per_tok|num_experts_per_token|experts_per_token|moe_topk|moe_top_k|moe_k|top_k_experts"
 #define TOP_K TOP_K_SPELLINGS "|ffn_config.moe_top_k"
-#define WIDTH "moe_intermediate_size|intermediate_size|ffn_config.ffn_hidden_size"
+#define WIDTH "moe_intermediate_size|intermediate_size|expert_ffn_hidden_size|ffn_config.ffn_hidden_size"
 #define SHARED_COUNT "n_shared_experts|num_shared_experts|moe_num_shared_experts"
 #define SHARED_WIDTH                                                                                                   \
-    "shared_expert_intermediate_size|shared_intermediate_size|moe_shared_expert_intermediate_size|share_expert_dim"
+    "shared_expert_intermediate_size|shared_intermediate_size|moe_shared_expert_intermediate_size|share_expert_dim|"   \
+    "shared_experts_intermediate_size"
 #define SCALING                                                                                                        \
     "routed_scaling_factor|route_scale|router_scaling_factor|moe_routed_scaling_factor|moe_router_scaling_factor"
 
@@ -82,7 +83,8 @@ static void mark_by_kind(moe_json kinds, moe_outline *outline)
 static void mark_by_rule(const moe_family *family, const moe_fields *fields, moe_outline *outline)
 {
     const uint32_t first = optional_count(
-        moe_field(fields, "first_k_dense_replace|num_dense_layers|moe_layer_start_index|moe_layer_num_skipped"),
+        moe_field(fields,
+                  "first_k_dense_replace|num_dense_layers|moe_layer_start_index|moe_layer_num_skipped|dense_mlp_idx"),
         INT32_MAX, family->dense_layers);
     const int64_t last = moe_json_integer(moe_field(fields, "moe_layer_end_index"), -1, INT32_MAX, -1);
     const uint32_t from_one = period(fields, "decoder_sparse_step|moe_layer_interval|interleave_moe_layer_step");
@@ -107,7 +109,7 @@ static moe_json layer_kinds(const moe_fields *fields)
 static uint32_t count_layers(const moe_fields *fields, moe_json kinds)
 {
     /* Nemotron-H has only the list of its layers. */
-    const moe_json count = moe_size_field(fields, "num_hidden_layers|n_layers");
+    const moe_json count = moe_size_field(fields, "num_hidden_layers|n_layers|num_layers");
     if (count.value || !kinds.value || moe_has_field(fields, "num_hidden_layers"))
         return moe_json_count(count, MOE_MAX_LAYERS);
     const size_t listed =
@@ -185,7 +187,8 @@ static void read_activations(const moe_family *family, const moe_fields *fields,
         moe_field(fields, "hidden_act|hidden_activation|mlp_hidden_act|activation_function|ffn_config.ffn_act_fn.name");
     const moe_json limit = moe_field(fields, "swiglu_limit");
     const bool is_gated = !moe_has_field(fields, "mlp_hidden_act");
-    moe_activation activation = {.function = read_function(name, is_gated ? MOE_SILU : MOE_RELU2),
+    const bool is_situ = family->flags & MOE_FAMILY_SITU && moe_json_is(name, "situ");
+    moe_activation activation = {.function = is_situ ? MOE_SITU : read_function(name, is_gated ? MOE_SILU : MOE_RELU2),
                                  .flags = is_gated ? 0 : MOE_ACTIVATION_UNGATED};
     if (moe_has_field(fields, "swiglu_limit") && !moe_json_is_infinite(limit))
         activation.limit = moe_json_positive(limit);
@@ -265,8 +268,12 @@ static void read_shared(const moe_family *family, const moe_fields *fields, moe_
 void moe_read_architecture(const moe_family *family, const moe_fields *fields, uint32_t layer,
                            moe_architecture *architecture)
 {
-    *architecture = (moe_architecture){MOE_INIT(moe_layer_config, .flags = 0), MOE_INIT(moe_router, .flags = 0),
-                                       MOE_INIT(moe_shared_expert, .flags = 0), MOE_INIT(moe_latent, .flags = 0)};
+    *architecture = (moe_architecture){MOE_INIT(moe_layer_config, .flags = 0),
+                                       MOE_INIT(moe_router, .flags = 0),
+                                       MOE_INIT(moe_shared_expert, .flags = 0),
+                                       MOE_INIT(moe_latent, .flags = 0),
+                                       0,
+                                       0};
     read_sizes(fields, layer, &architecture->config);
     read_activations(family, fields, architecture);
     read_router(family, fields, architecture);

@@ -11,6 +11,10 @@ typedef struct moe_architecture {
     moe_router router;
     moe_shared_expert shared;
     moe_latent latent;
+    /* The last so many experts are the family's shared ones, which take part in the router's normalization. Every token
+     * picks them, by a choice bias that outweighs any score, and the config's num_experts and top_k count them. */
+    uint32_t fixed_experts;
+    uint32_t halves_shared; /* its gate has no tensor: it is a row of zeros, whose sigmoid is a half */
 } moe_architecture;
 
 /* How a family's publisher names the three matrices of an expert. Quantizers write their rules against these names. */
@@ -22,6 +26,7 @@ typedef enum moe_naming_kind {
     MOE_NAMING_STEP,     /* gate_proj, a stack */
     MOE_NAMING_ARIA,     /* experts.fc1 */
     MOE_NAMING_DBRX,     /* experts.mlp.w1 */
+    MOE_NAMING_INKLING,  /* experts.w13_weight, whose gate rows are at even places */
     MOE_NUM_NAMINGS
 } moe_naming_kind;
 
@@ -36,7 +41,8 @@ enum {
     MOE_FAMILY_BLOCK_BIAS = 1 << 6,
     MOE_FAMILY_ANY_TEXT_MODEL = 1 << 7,    /* a wrapper whose text model is this one only if it names no other */
     MOE_FAMILY_GATE_BIAS_CHOOSES = 1 << 8, /* the router's tensor "bias" is the choice bias, and not the logits' */
-    MOE_FAMILY_FP4_EXPERTS = 1 << 9        /* under quant_method fp8, unless expert_dtype says otherwise */
+    MOE_FAMILY_FP4_EXPERTS = 1 << 9,       /* under quant_method fp8, unless expert_dtype says otherwise */
+    MOE_FAMILY_SITU = 1 << 10              /* hidden_act may be "situ" */
 };
 
 /* What a family's router does, unless a field says otherwise. */
@@ -46,21 +52,25 @@ typedef struct moe_family_router {
     float norm_epsilon;
 } moe_family_router;
 
+/* Completes or refuses a layer whose usual fields have been read. */
+typedef void moe_adjustment(const moe_fields *fields, uint32_t index, moe_architecture *layer);
+
 /* Names come as [0] published and [1] as transformers holds them in memory. */
 typedef struct moe_family {
     const char *model_types; /* separated by '|' */
     const char *fields;      /* see fields.h */
     moe_family_router routing;
-    uint32_t flags;        /* MOE_FAMILY_* */
-    uint32_t dense_layers; /* at the start, unless a field says otherwise */
-    /* Completes or refuses a layer whose usual fields have been read. May be NULL. */
-    void (*adjust)(const moe_fields *fields, uint32_t layer, moe_architecture *architecture);
+    uint32_t flags;         /* MOE_FAMILY_* */
+    uint32_t dense_layers;  /* at the start, unless a field says otherwise */
+    moe_adjustment *adjust; /* may be NULL */
 
     const char *prefixes[2]; /* up to the layer's number */
     const char *blocks[2];   /* "" if the router and the experts are modules of the layer itself */
     moe_naming_kind naming;
     const char *router;
-    const char *shared; /* NULL if the family has no shared expert */
+    const char *shared;    /* NULL if the family has no shared expert */
+    const char *latent[2]; /* the projections in and out, where there may be any */
+    const char *sum_norm;  /* likewise */
 } moe_family;
 
 /* Fills in the family of a model_type, with the usual values in the members that its row leaves out. False if there is

@@ -70,11 +70,13 @@ static void resolve_schemes(moe_matcher *matcher, moe_model_layer *layer, const 
     const moe_role first = moe_first_projection(architecture);
     for (uint32_t expert = 0; expert < architecture->config.num_experts && !fault->status; expert++)
         for (moe_role role = first; role <= MOE_ROLE_DOWN; role++)
-            layer->schemes[moe_matrix_index(role, expert)] = moe_matcher_find(matcher, role, expert);
+            layer->schemes[moe_matrix_index(role, expert)] =
+                expert < moe_first_fixed(architecture) ? moe_matcher_find(matcher, role, expert)
+                                                       : moe_matcher_find(matcher, MOE_ROLE_SHARED_GATE + role, 0);
     if (architecture->shared.intermediate_size)
         for (moe_role role = MOE_ROLE_SHARED_GATE + first; role <= MOE_ROLE_SHARED_DOWN; role++)
             layer->schemes[role] = moe_matcher_find(matcher, role, 0);
-    if (architecture->shared.flags & MOE_SHARED_GATED)
+    if (architecture->shared.flags & MOE_SHARED_GATED && !architecture->halves_shared)
         layer->schemes[MOE_ROLE_SHARED_WEIGHT] = moe_matcher_find(matcher, MOE_ROLE_SHARED_WEIGHT, 0);
     layer->schemes[MOE_ROLE_ROUTER] = moe_matcher_find(matcher, MOE_ROLE_ROUTER, 0);
     if (architecture->latent.size)
@@ -168,5 +170,6 @@ void moe_model_layer_free(moe_model_layer *layer)
     free(layer->schemes);
     free(layer->matrices);
     free(layer->files);
+    free(layer->choice_bias);
     free(layer);
 }

@@ -28,6 +28,7 @@ typedef struct moe_model_layer {
     const moe_scheme **schemes;
     moe_matrix *matrices;
     const moe_mapping **files;
+    float *choice_bias; /* with fixed experts, for which no tensor has one */
 } moe_model_layer;
 
 /* From the JSON files alone. NULL with a fault. */

@@ -13,6 +13,7 @@ static const struct {
     [MOE_NAMING_STEP] = {{"gate_proj", "up_proj", "down_proj"}, "."},
     [MOE_NAMING_ARIA] = {{"fc1", "fc1", "fc2"}, ".experts."},
     [MOE_NAMING_DBRX] = {{"w1", "v1", "w2"}, ".experts.mlp."},
+    [MOE_NAMING_INKLING] = {{"w13_weight", "w13_weight", "w2_weight"}, ".experts."},
 };
 
 moe_place moe_usual_place(const moe_family *family, uint32_t layer, int which)
@@ -51,8 +52,15 @@ void moe_name_expert(const moe_place *place, moe_naming_kind naming, moe_role ro
 static void name_shared(const moe_place *place, moe_role projection, char *name)
 {
     const moe_family *family = place->family;
-    const bool beside = family->flags & MOE_FAMILY_SHARED_BESIDE;
-    const moe_naming_kind naming = family->naming == MOE_NAMING_GRANITE ? MOE_NAMING_GRANITE : MOE_NAMING_USUAL;
+    if (family->naming == MOE_NAMING_INKLING) {
+        moe_name_module(
+            place, projection == MOE_ROLE_DOWN ? "shared_experts.shared_w2_weight" : "shared_experts.shared_w13_weight",
+            name);
+        return;
+    }
+    const bool beside = family->flags & MOE_FAMILY_SHARED_BESIDE || !place->block[0];
+    const moe_naming_kind naming =
+        family->naming == MOE_NAMING_GRANITE || !place->block[0] ? family->naming : MOE_NAMING_USUAL;
     (void)snprintf(name, MOE_NAME_BYTES, "%s%u.%s%s%s.%s", place->prefix, place->layer, beside ? "" : place->block,
                    beside ? "" : ".", family->shared, namings[naming].projections[projection]);
 }
@@ -66,5 +74,5 @@ void moe_name_single(const moe_place *place, moe_role role, char *name)
     else if (role == MOE_ROLE_ROUTER)
         moe_name_module(place, place->family->router, name);
     else
-        moe_name_module(place, role == MOE_ROLE_LATENT_IN ? "fc1_latent_proj" : "fc2_latent_proj", name);
+        moe_name_module(place, place->family->latent[role - MOE_ROLE_LATENT_IN], name);
 }

@@ -21,6 +21,11 @@ static inline size_t moe_num_matrices(const moe_architecture *architecture)
     return moe_matrix_index(MOE_ROLE_GATE, architecture->config.num_experts);
 }
 
+static inline uint32_t moe_first_fixed(const moe_architecture *architecture)
+{
+    return architecture->config.num_experts - architecture->fixed_experts;
+}
+
 /* The first projection that experts have: MOE_ROLE_UP if they are not gated. */
 static inline moe_role moe_first_projection(const moe_architecture *architecture)
 {

@@ -90,7 +90,7 @@ moe_found_module moe_search_router(const moe_store *store, const moe_family *fam
     for (const moe_layer_name *name = names; name < names + count; name++) {
         const part first = part_at(name->name + name->rest);
         const char *block = word_of(part_after(first), routers) ? word_of(first, blocks) : NULL;
-        if (!family->blocks[0][0])
+        if (!family->blocks[0][0] && (!block || !family->blocks[1][0]))
             block = word_of(first, routers) ? "" : NULL;
         const char *last_dot = strrchr(name->name, '.');
         if (!block || !word_of(part_at(last_dot + 1), code_parts) || last_dot - name->name >= MOE_NAME_BYTES)
@@ -121,11 +121,11 @@ enum {
 
 static int projection_of(part one)
 {
-    static const char *const words[][5] = {
+    static const char *const words[][8] = {
         [MOE_ROLE_GATE] = {"gate_proj", "w1", "linear_gate"},
         [MOE_ROLE_UP] = {"up_proj", "w3", "v1"},
-        [MOE_ROLE_DOWN] = {"down_proj", "w2", "output_linear", "fc2"},
-        [FUSED] = {"gate_up_proj", "w13", "input_linear", "fc1"},
+        [MOE_ROLE_DOWN] = {"down_proj", "w2", "output_linear", "fc2", "w2_weight", "shared_w2", "shared_w2_weight"},
+        [FUSED] = {"gate_up_proj", "w13", "input_linear", "fc1", "w13_weight", "shared_w13", "shared_w13_weight"},
     };
     int projection = 0;
     while (projection < NO_PROJECTION && !word_of(one, words[projection]))
@@ -202,7 +202,7 @@ static void note(const moe_store *store, moe_found_module *noted, moe_found_modu
 void moe_search_experts(const moe_store *store, const moe_place *place, const moe_architecture *architecture,
                         moe_found_module *modules, moe_fault *fault)
 {
-    const uint32_t experts = architecture->config.num_experts;
+    const uint32_t experts = moe_first_fixed(architecture);
     const size_t prefix_length = strlen(place->prefix);
     moe_found_module stacks[MOE_NUM_PROJECTIONS] = {0};
     size_t count = 0;

@@ -112,7 +112,8 @@ static void view_projection(const loader *load, moe_module *module, const expert
     module->cols = is_down ? shape->inner : shape->outer;
     moe_matrix *matrix = view_matrix(load, module, index, shape->has_bias);
     if (module->is_fused) {
-        const bool interleaved = load->model->family.flags & MOE_FAMILY_INTERLEAVED;
+        const bool interleaved = load->model->family.flags & MOE_FAMILY_INTERLEAVED ||
+                                 (load->model->family.naming == MOE_NAMING_INKLING && strstr(module->name, "w13"));
         matrix->rows = shape->inner;
         matrix->row_step = interleaved ? 2 : 1;
         matrix->first_row = projection == MOE_ROLE_GATE ? 0 : interleaved ? 1 : shape->inner;
@@ -170,6 +171,15 @@ static void view_vector(const loader *load, moe_role role, const char *name, uin
     view_tensor(load, role, &module, MOE_DTYPE_NONE);
 }
 
+/* A vector that belongs to the block, and that some publishers put in the layer. */
+static void view_vector_near(const loader *load, moe_role role, const char *name, uint32_t length)
+{
+    loader beside = *load;
+    beside.place.block = "";
+    const moe_module module = named_module(&beside, name, 1, length);
+    view_vector(moe_store_has(module.store, module.name) ? &beside : load, role, name, length);
+}
+
 /* If there is none, it is the family's usual name, which is then reported as missing. */
 static const char *choice_bias_name(const loader *load)
 {
@@ -180,26 +190,53 @@ static const char *choice_bias_name(const loader *load)
                                         "gate.moe_statics.e_score_correction_bias",
                                         "expert_bias",
                                         "gate.expert_bias",
-                                        "router_bias"};
+                                        "router_bias",
+                                        "router.e_score_correction_bias"};
     for (size_t i = MOE_COUNT_OF(names); i-- > 0;) {
         const moe_module module = named_module(load, names[i], 0, 0);
         if (moe_store_has(module.store, module.name))
             return names[i];
     }
+    if (load->layer->architecture.router.flags & MOE_ROUTER_CHOOSE_BY_LOGIT)
+        return "moe.router.expert_bias";
     return load->model->family.flags & MOE_FAMILY_GATE_BIAS_CHOOSES ? "gate.bias" : names[0];
+}
+
+/* Inkling stores a choice bias for its routed experts alone, and one scale for all. */
+static void view_fixed_experts(const loader *load)
+{
+    static const float unbeatable = 1e30F;
+    moe_model_layer *layer = load->layer;
+    const uint32_t experts = layer->architecture.config.num_experts, routed = moe_first_fixed(&layer->architecture);
+    moe_matrix *bias = &layer->matrices[MOE_ROLE_CHOICE_BIAS], *scales = &layer->matrices[MOE_ROLE_EXPERT_SCALES];
+    view_vector(load, MOE_ROLE_EXPERT_SCALES, "gate.global_scale", 1);
+    layer->choice_bias = moe_allocated(load->blank.fault, calloc(experts, sizeof *layer->choice_bias));
+    if (load->blank.fault->status || !layer->choice_bias)
+        return;
+    for (uint32_t expert = 0; expert < experts; expert++)
+        layer->choice_bias[expert] =
+            expert < routed ? moe_load_float(bias->codes.type, bias->codes.data, expert) : unbeatable;
+    bias->codes = (moe_array){.data = layer->choice_bias, .col_stride_bytes = sizeof(float), .type = MOE_F32};
+    bias->format.element = MOE_F32;
+    scales->codes.col_stride_bytes = 0;
+    bias->cols = scales->cols = experts;
 }
 
 static void view_beside_router(const loader *load)
 {
-    const moe_layer_config *config = &load->layer->architecture.config;
-    const moe_router *router = &load->layer->architecture.router;
+    const moe_architecture *parts = &load->layer->architecture;
+    const moe_layer_config *config = &parts->config;
+    const moe_router *router = &parts->router;
+    const uint32_t biased = moe_first_fixed(parts) + config->num_identity_experts;
     if (router->flags & MOE_ROUTER_CHOICE_BIAS)
-        view_vector(load, MOE_ROLE_CHOICE_BIAS, choice_bias_name(load), config->num_experts);
+        view_vector_near(load, MOE_ROLE_CHOICE_BIAS, choice_bias_name(load), biased);
     if (router->num_image_tokens)
         view_vector(load, MOE_ROLE_IMAGE_BIAS, "gate.bias_vl", config->num_experts);
     if (router->flags & MOE_ROUTER_INPUT_SCALES)
         view_vector(load, MOE_ROLE_ROUTER_SCALES, "router.scale", config->hidden_size);
-    if (router->flags & MOE_ROUTER_EXPERT_SCALES)
+    if (parts->fixed_experts)
+        view_fixed_experts(load);
+    else if (router->flags & MOE_ROUTER_EXPERT_SCALES)
         view_vector(load, MOE_ROLE_EXPERT_SCALES, "router.per_expert_scale", config->num_experts);
     if (config->flags & MOE_LAYER_NORMALIZE_INPUT)
         view_vector(load, MOE_ROLE_INPUT_NORM, "pre_feedforward_layernorm_2.weight", config->hidden_size);
@@ -227,8 +264,15 @@ static void view_shared(const loader *load)
         moe_module module = single_module(load, MOE_ROLE_SHARED_GATE + role);
         view_projection(load, &module, &shape, role, MOE_ROLE_SHARED_GATE + role);
     }
-    if (parts->shared.flags & MOE_SHARED_GATED)
+    static const float zero = 0;
+    if (parts->halves_shared) {
+        load->layer->matrices[MOE_ROLE_SHARED_WEIGHT] =
+            MOE_INIT(moe_matrix, .rows = 1, .cols = shape.outer, .format.element = MOE_F32,
+                     .codes = {.data = &zero, .type = MOE_F32});
+        load->layer->files[MOE_ROLE_SHARED_WEIGHT] = load->layer->files[MOE_ROLE_SHARED_UP]; /* each matrix has one */
+    } else if (parts->shared.flags & MOE_SHARED_GATED) {
         view_single(load, MOE_ROLE_SHARED_WEIGHT, 1, shape.outer, false);
+    }
 }
 
 /* ---- Routed experts ---- */
@@ -237,7 +281,7 @@ static void view_shared(const loader *load)
 static void name_missing(const loader *load, moe_role role, uint32_t expert, moe_module *module)
 {
     const moe_naming_kind naming = load->model->family.naming;
-    const uint32_t experts = load->layer->architecture.config.num_experts;
+    const uint32_t experts = moe_first_fixed(&load->layer->architecture);
     moe_name_expert(&load->place, naming, role, expert, module->name);
     module->stack = moe_naming_has_stacks(naming) ? experts : 0;
     for (uint32_t other = 0; other < experts; other++) {
@@ -252,17 +296,35 @@ static void name_missing(const loader *load, moe_role role, uint32_t expert, moe
     }
 }
 
+static moe_module fixed_module(const loader *load, moe_role role, uint32_t expert)
+{
+    const moe_architecture *parts = &load->layer->architecture;
+    load->found[moe_matrix_index(role, expert)] = load->found[MOE_ROLE_SHARED_GATE + role];
+    moe_module module = single_module(load, MOE_ROLE_SHARED_GATE + role);
+    module.expert = expert - moe_first_fixed(parts);
+    module.stack = parts->fixed_experts;
+    return module;
+}
+
 static moe_module expert_module(const loader *load, moe_role role, uint32_t expert)
 {
+    const moe_architecture *parts = &load->layer->architecture;
+    if (expert >= moe_first_fixed(parts))
+        return fixed_module(load, role, expert);
     moe_module module = load->blank;
     const moe_found_module *found = &load->found[moe_matrix_index(role, expert)];
     module.expert = expert;
-    module.stack = found->number ? 0 : load->layer->architecture.config.num_experts;
+    module.stack = found->number ? 0 : moe_first_fixed(parts);
     if (found->tensor)
         memcpy(module.name, found->tensor, found->length);
     else
         name_missing(load, role, expert, &module);
     module.is_flat = module.stack && (load->model->family.flags & MOE_FAMILY_FLAT_STACKS);
+    /* transformers gives identity experts places in one of its stacks, and never reads those. */
+    const uint32_t ids = module.stack + parts->config.num_identity_experts;
+    const moe_file_tensor *codes = module.stack && ids > module.stack ? moe_module_codes(&module) : NULL;
+    if (codes && codes->rank == 3 && codes->shape[0] == ids)
+        module.stack = ids;
     return module;
 }
 
@@ -341,7 +403,7 @@ static void view_layer(loader *load)
     load->found[MOE_ROLE_ROUTER] =
         moe_search_router(load->blank.store, &load->model->family, load->layer->index, &load->place, load->blank.fault);
     moe_search_experts(load->blank.store, &load->place, parts, load->found, load->blank.fault);
-    view_single(load, MOE_ROLE_ROUTER, config->num_experts, config->hidden_size,
+    view_single(load, MOE_ROLE_ROUTER, config->num_experts + config->num_identity_experts, config->hidden_size,
                 parts->router.flags & MOE_ROUTER_LOGIT_BIAS);
     view_beside_router(load);
     view_experts(load);
@@ -352,6 +414,9 @@ static void view_layer(loader *load)
         view_single(load, MOE_ROLE_LATENT_IN, parts->latent.size, config->hidden_size, has_bias);
         view_single(load, MOE_ROLE_LATENT_OUT, config->hidden_size, parts->latent.size, has_bias);
     }
+    if (config->flags & MOE_LAYER_NORMALIZE_SUM)
+        view_vector_near(load, MOE_ROLE_SUM_NORM, load->model->family.sum_norm,
+                         parts->latent.size ? parts->latent.size : config->hidden_size);
 }
 
 moe_model_layer *moe_model_layer_load(const moe_model *model, const moe_model_layer *described, moe_store *store,

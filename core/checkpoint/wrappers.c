@@ -20,9 +20,14 @@ moe_json moe_innermost(const moe_text_model *model, const char *key)
     return moe_json_get(model->path[0], key);
 }
 
+/* LongCat is published without a model_type. */
 static const char *type_of(moe_json config)
 {
-    const moe_json type = moe_json_get(config, "model_type");
+    const moe_json type = moe_json_get(config, "model_type"), classes = moe_json_get(config, "architectures");
+    if (!type.value && moe_json_has_type(classes, json_type_array) &&
+        moe_json_has_type(moe_json_at(classes, 0), json_type_string) &&
+        moe_json_is(moe_json_at(classes, 0), "LongcatFlashForCausalLM|LongcatFlashNgramForCausalLM"))
+        return "longcat_flash";
     return moe_json_has_type(type, json_type_string) ? moe_json_text(type, "") : "";
 }
 
@@ -86,7 +91,8 @@ void moe_find_text_model(moe_json root, moe_text_model *model)
     descend(root, model);
     if (root.fault->status)
         return;
-    moe_json_text(moe_json_required(moe_outermost(model, "model_type")), "");
+    if (!type_of(root)[0])
+        moe_json_text(moe_json_required(moe_outermost(model, "model_type")), "");
     const moe_json text = model->path[model->depth - 1];
     const moe_family *family = NULL;
     for (uint32_t i = 0; i < model->depth && (!family || (family->flags & MOE_FAMILY_ANY_TEXT_MODEL)); i++) {

@@ -21,7 +21,9 @@ moe_status batch_read_token_ids(batch *tokens, const moe_router *router, const m
     tokens->token_ids = allocate(tokens->tokens, sizeof *tokens->token_ids);
     for (uint32_t token = 0; token < tokens->tokens; token++) {
         const float id = moe_load_float(MOE_F32, tensor.data, token);
-        if (!(id >= 0 && id < (float)limit) || id != floorf(id))
+        const float among_images = id - (float)router->first_image_token;
+        const bool is_image = among_images >= 0 && among_images < (float)router->num_image_tokens;
+        if (!(is_image || (id >= 0 && id < (float)limit)) || id != floorf(id))
             return report(error, MOE_ERROR_FORMAT, "%s: token_ids[%u] is %g; it must be a whole number below %u", path,
                           token, id, limit);
         tokens->token_ids[token] = (int32_t)id;

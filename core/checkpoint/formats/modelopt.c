@@ -40,12 +40,18 @@ static const algorithm algorithms[] = {
 static void view(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     (void)layout;
-    moe_view_scaled_weight(module, MOE_SCALE_PARTS, matrix);
-    moe_view_global_scale(module, "weight_scale_2|weight_global_scale", matrix);
+    /* The last of each list is Inkling's. It stores the input's largest magnitude, which FP4 in FP8 blocks scales to
+     * this. */
+    static const char input_parts[] = "input_scale|input_global_scale|weight.input_amax";
+    static const float nvfp4_range = 6.0F * 448;
+    moe_view_scaled_weight(module, MOE_SCALE_PARTS "|weight.scale", matrix);
+    moe_view_global_scale(module, "weight_scale_2|weight_global_scale|weight.scale2", matrix);
     /* Weight-only recipes are exported under the same quant_algo, and only the tensors tell. */
-    if ((matrix->format.flags & MOE_FORMAT_STATIC_INPUT) && !moe_module_find(module, "input_scale|input_global_scale"))
+    if ((matrix->format.flags & MOE_FORMAT_STATIC_INPUT) && !moe_module_find(module, input_parts))
         moe_keep_input(&matrix->format);
-    moe_view_input_scale(module, "input_scale|input_global_scale", matrix);
+    moe_view_input_scale(module, input_parts, matrix);
+    if (module->stack && moe_module_find(module, "weight.input_amax"))
+        matrix->input_scale /= nvfp4_range;
 }
 
 static const algorithm *find_algorithm(moe_json name)

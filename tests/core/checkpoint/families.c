@@ -160,13 +160,37 @@ static void the_tensors_choose_between_two_readings(void **state)
     assert_contains(error.message, "open it again");
 }
 
+/* Their publishers' configs differ from those that transformers writes. */
+static void inkling_and_longcat_as_published(void **state)
+{
+    (void)state;
+    moe_layer_config config =
+        config_of("'model_type':'inkling_mm_model','text_config':{'num_hidden_layers':4,'dense_mlp_idx':2,"
+                  "'intermediate_size':2048,'dense_intermediate_size':16384}",
+                  NVFP4 ",'exclude_modules':['model.llm.layers.2.mlp.shared_experts']");
+    assert_int_equal(config.intermediate_size, 2048);
+    assert_true(config.num_experts == 256 + 2 && config.top_k == 6 + 2 && !config.shared);
+    assert_int_equal(expert_format(&config, 255)->up.element, MOE_FP4_E2M1);
+    assert_int_equal(expert_format(&config, 256)->up.element, MOE_BF16);
+
+    config = config_of(
+        "'architectures':['LongcatFlashForCausalLM'],'zero_expert_num':128,'zero_expert_type':'identity'", NULL);
+    assert_true(config.num_experts == 512 && config.num_identity_experts == 128 && config.top_k == 12);
+    assert_string_equal(moe_checkpoint_get_info(model_open("."))->model_type, "longcat_flash");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        scratch_test(which_layers_have_experts),       scratch_test(routers_and_widths),
-        scratch_test(groups_rank_by_the_familys_rule), scratch_test(activations_and_latents),
-        scratch_test(absent_and_null_fields),          scratch_test(the_tensors_choose_between_two_readings),
-        scratch_test(hunyuan_has_sizes_by_layer),      scratch_test(a_text_config_may_hold_the_quantization),
+        scratch_test(which_layers_have_experts),
+        scratch_test(routers_and_widths),
+        scratch_test(groups_rank_by_the_familys_rule),
+        scratch_test(activations_and_latents),
+        scratch_test(absent_and_null_fields),
+        scratch_test(the_tensors_choose_between_two_readings),
+        scratch_test(hunyuan_has_sizes_by_layer),
+        scratch_test(inkling_and_longcat_as_published),
+        scratch_test(a_text_config_may_hold_the_quantization),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

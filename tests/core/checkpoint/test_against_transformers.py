@@ -35,7 +35,7 @@ FAMILIES = {fixture.model.model_type: fixture for fixture in reversed(families.F
 # The fields that are changed one at a time. All the others are changed together.
 ABOUT_THE_BLOCK = re.compile(
     r"expert|moe|mlp|ffn|rout|top_?k|n_group$|dense|sparse|swiglu|act(ivation|$|_fn)|intermediate_size|use_bias"
-    r"|^hidden_size|d_model|num_hidden_layers|n_layers|layers_block_type"
+    r"|^hidden_size|d_model|num_hidden_layers|num_layers|n_layers|layers_block_type"
 )
 
 # Keys that some family follows. In each of the others they must change nothing, or be refused.

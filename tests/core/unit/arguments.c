@@ -62,6 +62,14 @@ TEST(invalid_configs_name_the_field)
     assert_invalid(m->router.num_groups = 3, MOE_ERROR_ARGUMENT, "does not divide the 4 experts");
     assert_invalid((m->router.num_groups = 4, m->router.top_groups = 1), MOE_ERROR_ARGUMENT, "keeps 1 groups of 1");
     assert_invalid(m->router.scoring = (moe_scoring)7, MOE_ERROR_UNSUPPORTED, "router.scoring 7");
+    assert_invalid(m->config.activation.up_cap = 2, MOE_ERROR_ARGUMENT, "only MOE_SITU has caps");
+    assert_invalid(m->config.activation = ((moe_activation){.function = MOE_SITU, .limit = 7}), MOE_ERROR_ARGUMENT,
+                   "has no limit");
+    assert_invalid(m->config.activation.flags = MOE_ACTIVATION_LIMIT_AFTER, MOE_ERROR_ARGUMENT, "with a limit");
+    assert_invalid(m->router.logit_cap = 1e-40F, MOE_ERROR_ARGUMENT, "it must be 0, or a normal number");
+    assert_invalid(m->router.flags = MOE_ROUTER_CHOOSE_BY_LOGIT, MOE_ERROR_ARGUMENT, "needs MOE_ROUTER_CHOICE_BIAS");
+    assert_invalid(m->config.flags = MOE_LAYER_NORMALIZE_SUM, MOE_ERROR_ARGUMENT, "sum_norm_epsilon is 0");
+    assert_invalid(m->config.num_identity_experts = 4093, MOE_ERROR_ARGUMENT, "it must be from 0 to 4092");
 }
 
 #define assert_bad_view(change, words)                                                                                 \

@@ -11,6 +11,7 @@ import torch
 # Shared experts fused, apart and gated; groups, blocks and activation order; biases; fewer experts than ranks.
 NAMES = ["deepseek-v3", "ct-int4-kimi-k2.5", "ct-int4-actorder", "fp8-block", "fp8-tensor", "gpt-oss-mxfp4", "llama4"]
 NAMES += ["gemma4", "deepseek-v4-by-token"]  # an input norm, and token ids
+NAMES += ["kimi-k3", "axk1", "longcat"]  # a norm on the latent sum and on the output, and identity experts
 
 
 def torchrun(ranks, device):

@@ -1,4 +1,4 @@
-"""DeepSeek V4's routers and Gemma 4's block, built from a host's own tensors, against transformers' outputs."""
+"""Blocks with arithmetic of their own, built from a host's own tensors, against transformers' outputs."""
 
 # mypy: allow-untyped-defs
 
@@ -44,11 +44,36 @@ def deepseek(name):
     return matrices | own | {"shared": shared, "activation": moe.Activation(limit=10)}
 
 
+def kimi():
+    stored = {name.removesuffix(".weight"): tensor for name, tensor in tensors_of("kimi-k3", "moe.").items()}
+    names = {"gate": "w1", "up": "w3", "down": "w2"}
+    return {role: [stored[f"experts.{i}.{x}"] for i in range(5)] for role, x in names.items()} | {
+        "top_k": 3,
+        "activation": moe.Activation("situ", gate_cap=1.5, up_cap=2),
+        "router": moe.Router(stored["gate"], choice_bias=stored["gate.e_score_correction_bias"]),
+        "routing": moe.Routing(scoring="sigmoid", normalize=True, scaling=2.446),
+        "shared": moe.SharedExpert(*(stored[f"shared_experts.{role}_proj"] for role in names)),
+        "latent": (stored["routed_expert_down_proj"], stored["routed_expert_up_proj"]),
+        "sum_norm": stored["routed_expert_norm"],
+        "sum_norm_epsilon": 1e-5,
+    }
+
+
+def longcat():
+    stored = tensors_of("longcat", "mlp.")
+    return {role: [stored[f"experts.{i}.{role}_proj.weight"] for i in range(5)] for role in ("gate", "up", "down")} | {
+        "top_k": 3,
+        "router": moe.Router(stored["router.classifier.weight"], choice_bias=stored["router.e_score_correction_bias"]),
+        "routing": moe.Routing(scaling=6),
+        "num_identity_experts": 3,
+    }
+
+
 def arguments_of(name):
-    return (gemma() if name == "gemma4" else deepseek(name)) | {"dtype": "f32"}
+    return {"gemma4": gemma, "kimi-k3": kimi, "longcat": longcat}.get(name, lambda: deepseek(name))() | {"dtype": "f32"}
 
 
-NAMES = ["gemma4", "deepseek-v4-by-token", "deepseek-v4.1"]
+NAMES = ["gemma4", "deepseek-v4-by-token", "deepseek-v4.1", "kimi-k3", "longcat"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -74,6 +99,19 @@ def test_set_router_replaces_every_vector(name):
         layer.set_router(router.weight)
     layer.set_router(router, input_norm=norm)
     assert_close(MoE(layer)(input, token_ids=token_ids(name)), expected)
+
+
+def test_ranks_add_their_sums_before_a_norm():
+    input, expected = example("kimi-k3")
+    ranks = [moe.Layer.from_weights(**arguments_of("kimi-k3"), tp=(rank, 2)) for rank in range(2)]
+    sums = sum(layer.sum(input, torch.empty(len(input), layer.sum_size)) for layer in ranks)
+    assert_close(sum(layer.run(input, torch.empty_like(input), sums=sums) for layer in ranks), expected)
+    with pytest.raises(moe.ArgumentError, match="split over ranks and normalizes their sum"):
+        ranks[0].run(input, torch.empty_like(input))
+    with pytest.raises(moe.ArgumentError, match="the sums overlap"):
+        ranks[0].sum(input, input.view(-1)[: sums.numel()].view(sums.shape))
+    with pytest.raises(moe.ArgumentError, match="the layer has no sum_norm"):
+        moe.Layer.from_weights(**arguments_of("longcat")).sum(input, sums)
 
 
 def test_token_ids_are_checked_and_compile():
