@@ -40,6 +40,19 @@ def test_a_quantized_model_runs_whole(plain, family, method, tmp_path):
     assert_close(logits(model), logits(theirs(source)), TOLERANCE)
 
 
+@pytest.mark.parametrize("family", list(tiny.QUANTIZED)[:10])
+def test_each_of_the_most_downloaded_families_plain_and_quantized(family, tmp_path):
+    plain = tiny.save(
+        family, tmp_path / "plain", **{"top_k_experts" if family == "gemma4" else "num_experts_per_tok": 4}
+    )
+    quantized = tiny.quantize(plain, tmp_path / "q", tiny.QUANTIZED[family])
+    expected = logits(theirs(plain))
+    for folder in plain, quantized:
+        model = from_pretrained(folder, device_map="cuda", **HALF)
+        assert is_on_gpu(model) and bool(packed_linears(model)) == (folder is quantized)
+        assert_close(logits(model), expected, TOLERANCE)
+
+
 def test_a_model_moves_generates_and_gives_router_logits(plain):
     model, original = from_pretrained(plain["qwen3_moe"], **HALF).cuda(), theirs(plain["qwen3_moe"])
     assert is_on_gpu(model)

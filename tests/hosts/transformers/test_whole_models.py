@@ -2,9 +2,11 @@
 
 # mypy: allow-untyped-defs
 
+import copy
 import json
 import re
 import shutil
+from unittest import mock
 
 import moe_runtime as moe
 import pytest
@@ -13,37 +15,24 @@ import torch
 import transformers
 from moe_runtime.torch import MoE
 from moe_runtime.transformers import from_pretrained
+from safetensors.torch import save_file
 from support import MANIFEST, assert_close, example, folder, token_ids
-from tiny import QUANTIZED_TOLERANCE, backends, logits, packed_linears, theirs
+from tiny import QUANTIZED, QUANTIZED_TOLERANCE, backends, logits, packed_linears, theirs
 
-# The most downloaded families first. Every method has a turn.
-QUANTIZED = {
-    "qwen3_5_moe": "modelopt",
-    "gemma4": "awq",
-    "gpt_oss": "compressed-tensors",
-    "qwen3_moe": "gptq",
-    "deepseek_v4": "fp8",
-    "nemotron_h": "modelopt",
-    "glm5_next": "fp8",
-    "deepseek_v3": "awq",
-    "glm_moe_dsa": "fp8",
-    "deepseek_v32": "compressed-tensors",
-    "qwen3_next": "fp8",
-    "qwen4_exp": "gptq",
-    "laguna": "modelopt",
-    "lfm2_moe": "compressed-tensors",
-}
 WHOLE_BLOCKS = ["deepseek_v2", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "granitemoe", "granitemoehybrid"]
 WHOLE_BLOCKS += ["granitemoeshared", "hunyuan_v1_moe", "llama4_text", "minimax_m2", "mixtral", "olmoe", "phimoe"]
 WHOLE_BLOCKS += ["qwen2_moe", "qwen3_vl_moe", "qwen3_5_moe", "gpt_oss", "qwen3_moe", "nemotron_h", "deepseek_v3"]
 WHOLE_BLOCKS += ["glm_moe_dsa", "deepseek_v32", "qwen3_next"]
 WHOLE_BLOCKS += ["glm5_next", "qwen4_exp", "lfm2_moe", "hy_v3", "minimax_m3_vl_text", "deepseek_v4"]
-OTHERS = ["inkling_text"]
+WHOLE_BLOCKS += ["gemma4", "inkling_text", "longcat_flash", "axk1", "jamba", "jetmoe", "aria_text", "step3p7"]
+OTHERS = ["zaya", "ernie4_5_vl_moe"]
 
 
-def holders(model):
-    """The last part of the name of each module that holds an MoE layer."""
-    return {name.split(".")[-2] for name, module in model.named_modules() if isinstance(module, MoE)}
+def has_routers(model):
+    """Whether the packed layers do their own routing."""
+    layers = [module.layer for module in model.modules() if isinstance(module, MoE)]
+    (answer,) = {any(part.kind == "router" for part in layer.plan.parts) for layer in layers}
+    return answer
 
 
 @pytest.mark.parametrize("family", dict.fromkeys([*QUANTIZED, *WHOLE_BLOCKS, *OTHERS]))
@@ -51,7 +40,7 @@ def test_a_family_gives_transformers_logits_and_router_logits(family, tmp_path):
     original = theirs(tiny.save(family, tmp_path))
     model, report = from_pretrained(tmp_path, output_loading_info=True)
     assert type(model) is type(original) and set(backends(model)) == {"cpu"} and not any(report.values())
-    assert (holders(model) != {"experts"}) == (family in WHOLE_BLOCKS)
+    assert has_routers(model) == (family in WHOLE_BLOCKS)
     assert model.state_dict().keys() == original.state_dict().keys()
     assert_close(logits(model), logits(original))
     actual, expected = (x.model(tiny.TOKENS, use_cache=False, output_router_logits=True) for x in (model, original))
@@ -71,8 +60,6 @@ def test_quantized_attention_runs_on_the_linear_op(family, tmp_path):
     assert_close(logits(model), logits(theirs(plain)), QUANTIZED_TOLERANCE)
 
 
-# Their experts are in modules of other kinds, which the host does not take over.
-WITHOUT_STACKS = ("aria", "dbrx", "jetmoe")
 QUANTIZED_FIXTURES = [name for name, entry in MANIFEST.items() if entry["weight_type"] not in ("bf16", "f16", "f32")]
 
 
@@ -81,40 +68,91 @@ def test_every_fixture_becomes_a_block_of_its_model(name, whole):
     """The producers' own files, read by the library and by the host. transformers fills the rest at random."""
     entry = MANIFEST[name]
     keywords = {"dtype": torch.float32, "disable_mmap": not whole}
-    if entry["model_type"] not in transformers.CONFIG_MAPPING or entry["model_type"].startswith(WITHOUT_STACKS):
-        with pytest.raises(moe.UnsupportedError, match=r"does not have|has no experts that moe-runtime can run"):
+    if entry["model_type"] not in transformers.CONFIG_MAPPING:
+        with pytest.raises(moe.UnsupportedError, match="does not have"):
             from_pretrained(folder(name), **keywords)
         return
     if not whole and ("llama4" in entry["model_type"] or name.startswith(("quark-int4", "quark-uint4"))):
         with pytest.raises(moe.UnsupportedError, match=r"moe-runtime does not know|packed integers of quark"):
             from_pretrained(folder(name), **keywords)
         return
-    if entry["model_type"] == "diffusion_gemma":
-        with pytest.raises(moe.UnsupportedError, match="is tied to other experts"):
-            from_pretrained(folder(name), **keywords)
-        return
     model = from_pretrained(folder(name), **keywords)
-    assert backends(model) == ["cpu"]
-    if entry["model_type"] == "gemma4":
-        # Its block is no module, so transformers' router and norm stay.
-        layer = next(module for module in model.modules() if hasattr(module, "router"))
+    assert backends(model) == ["cpu"] and has_routers(model) == whole
+    if "gemma" in entry["model_type"]:  # its block is no module
         input, expected = example(name)
-        _, weights, ids = layer.router(input)
-        assert_close(layer.experts(layer.pre_feedforward_layernorm_2(input), ids, weights), expected)
+        assert_close(next(module for module in model.modules() if isinstance(module, MoE))(input), expected)
         return
-    # Jamba's block picks the experts itself, and Granite's shared expert is beside the block.
-    assert (holders(model) != {"experts"}) == (whole and entry["model_type"] not in ("jamba", "granitemoe_swa"))
     path = next(path for path, module in model.named_modules() if isinstance(module, MoE))
     path = path.removesuffix(".packed").removesuffix(".experts")
     input, expected = example(name)
     block, routed = model.get_submodule(path), []
+    ids = token_ids(name)
+    if name == "deepseek-v4-vision":  # transformers' router knows no image tokens
+        is_text = ids < model.config.vocab_size
+        input, expected, ids = input[is_text], expected[is_text], ids[is_text]
     if beside := getattr(model.get_submodule(path.rpartition(".")[0]), "shared_mlp", None):
         expected = expected - beside(input)
     for _ in "by our router", "by transformers' router":
-        output = block(input[None], *([] if token_ids(name) is None else [token_ids(name)[None]]))
+        output = block(input[None], *([] if ids is None else [ids[None]]))
         assert_close((output[0] if isinstance(output, tuple) else output).view(expected.shape), expected)
         (block.gate if hasattr(block, "gate") else block.router).register_forward_hook(lambda *_: routed.append(True))
     assert routed
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_diffusion_gemma_packs_the_experts_that_its_halves_share_once(is_whole, tmp_path):
+    original = theirs(tiny.save("diffusion_gemma", tmp_path))
+    model, report = from_pretrained(tmp_path, output_loading_info=True, disable_mmap=not is_whole)
+    assert backends(model) == ["cpu", "cpu"] and has_routers(model) == is_whole and not any(report.values())
+    assert model.num_parameters() == original.num_parameters()
+    actual, expected = (x(tiny.TOKENS, decoder_input_ids=tiny.TOKENS + 7) for x in (model, original))
+    assert_close(actual.logits, expected.logits)
+
+
+def test_gemma_4_runs_its_own_router_only_if_that_is_watched(tmp_path):
+    original = theirs(tiny.save("gemma4", tmp_path))
+    model = from_pretrained(tmp_path)
+    layer, their_layer = (x.model.language_model.layers[0] for x in (model, original))
+    with mock.patch.object(type(their_layer.router), "forward", side_effect=AssertionError):
+        actual = logits(model)
+    assert_close(actual, logits(original))
+    assert_close(logits(torch.compile(model, backend="eager", fullgraph=True)), actual)
+    for x in layer, their_layer:
+        x.router.register_forward_hook(lambda _, __, output: (output[0], -output[1], output[2]))
+    assert not torch.allclose(logits(model), actual, atol=0.01)
+    assert_close(logits(copy.deepcopy(model)), logits(original))
+
+    norm = layer.pre_feedforward_layernorm_2
+    changes = (
+        lambda: norm.weight.mul_(2),
+        lambda: layer.router.per_expert_scale.zero_(),
+        lambda: setattr(layer, "router", their_layer.router),
+        lambda: norm.register_forward_hook(print),
+        lambda: norm.half(),
+        lambda: layer.experts(torch.ones(1, 64), torch.ones(1, 2, dtype=torch.long), torch.ones(1, 2)),
+    )
+    for change in changes:
+        with pytest.raises(moe.UnsupportedError, match="is packed by moe-runtime"):
+            change()
+    assert model.half().dtype == norm.weight.dtype == torch.float16 and layer.experts.layer.dtype == "f16"
+
+
+def test_ernie_vl_has_experts_of_its_own_for_images(tmp_path):
+    models = from_pretrained(tiny.save("ernie4_5_vl_moe", tmp_path)), theirs(tmp_path)
+    input, is_image = torch.randn(1, 8, 256), torch.arange(8)[None] % 2
+    assert len(backends(models[0])) == 4
+    assert_close(*(model.model.language_model.layers[0].mlp(input, is_image)[0] for model in models))
+
+
+def test_a_block_that_cannot_be_packed_whole_or_in_part_is_refused(tmp_path):
+    with pytest.raises(moe.UnsupportedError, match="mlp can be packed only whole"):
+        from_pretrained(tiny.save("jetmoe", tmp_path), disable_mmap=True)
+
+
+def test_experts_with_a_limit_after_silu_run_apart_from_their_block(tmp_path):
+    model = from_pretrained(tiny.save("step3p7", tmp_path), disable_mmap=True)
+    assert not has_routers(model)
+    assert_close(logits(model), logits(theirs(tmp_path)))
 
 
 def test_matrices_that_the_model_reads_itself_are_dequantized(tmp_path):
@@ -172,6 +210,42 @@ def test_deepseek_v4_as_published_has_fp4_experts_under_fp8(tmp_path):
     model = from_pretrained(quantized)
     assert stored and packed_linears(model)
     assert_close(logits(model), logits(theirs(plain)), QUANTIZED_TOLERANCE)
+
+
+def test_inkling_as_published_in_nvfp4(tmp_path):
+    """Its gate and up rows are interleaved, its scales have names of their own, and its shared experts stay plain."""
+    block, prefix = tiny.build("inkling_text").model.layers[0].mlp, "model.llm.layers.0.mlp."
+    gate, routed, shared = block.gate, block.experts, block.shared_experts
+    stored = {
+        "gate.weight": gate.weight,
+        "gate.bias": gate.e_score_correction_bias,
+        "gate.global_scale": gate.global_scale,
+    }
+    stored["shared_experts.shared_w13_weight"] = torch.stack([shared.gate_proj, shared.up_proj], 2).flatten(1, 2)
+    stored["shared_experts.shared_w2_weight"] = shared.down_proj
+    interleaved = torch.arange(64).view(2, 32).T.flatten()
+    for name, stack, rows in ("w13", routed.gate_up_proj, interleaved), ("w2", routed.down_proj, slice(None)):
+        parts, values = zip(*(tiny.METHODS["modelopt"][0](matrix[rows]) for matrix in stack), strict=True)
+        stack[:, rows] = torch.stack(values)
+        for ending, part in ("", "weight"), (".scale", "weight_scale"), (".scale2", "weight_scale_2"):
+            stored[f"experts.{name}_weight{ending}"] = torch.stack([each[part] for each in parts])
+        stored[f"experts.{name}_weight.input_amax"] = torch.tensor([6.0])
+    save_file({prefix + name: tensor.contiguous() for name, tensor in stored.items()}, tmp_path / "model.safetensors")
+    quantization = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    config = {
+        "model_type": "inkling_mm_model",
+        "text_config": block.config.to_dict(),
+        "quantization_config": quantization,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    input = torch.randn(8, 64)
+    exact, rounded = (
+        moe.Checkpoint(tmp_path).load(0, dtype="f32", backend="reference", quantize_inputs=x) for x in (False, True)
+    )
+    assert [(part.num_experts, part.quantizes_inputs) for part in rounded.plan.parts[:2]] == [(4, True), (2, False)]
+    assert_close(MoE(exact)(input), block(input))
+    assert_close(MoE(rounded)(input), block(input), 0.35)  # what FP4 inputs cost, if their scale is right
 
 
 def test_a_setting_that_the_library_refuses_is_left_to_transformers_router(tmp_path):

@@ -60,12 +60,47 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen4_exp": HYBRID
     | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
     | {"indexer_budget": 16, "indexer_compress_ratio": 4},
-    # The library refuses this setting, so that Laguna can stand for the families whose router stays transformers'.
-    "laguna": {"moe_router_logit_softcapping": 5.0},
+    # transformers ignores this key and the library refuses it, so Laguna stands for those that keep their router.
+    "laguna": {"scoring_func": "softmax"},
+    "diffusion_gemma": {"top_k_experts": 2, "global_head_dim": 32},
+    "longcat_flash": {
+        "num_layers": 2,
+        "expert_ffn_hidden_size": 32,
+        "ffn_hidden_size": 32,
+        "zero_expert_num": 2,
+        "head_dim": 16,
+    },
+    "axk1": LATENT,
+    "jamba": {"expert_layer_period": 1, "expert_layer_offset": 0, "attn_layer_offset": 0, "use_mamba_kernels": False},
+    "step3p7": {
+        "swiglu_limits": [0, 0.5],
+        "swiglu_limits_shared": [0.5, 0],
+        "share_expert_dim": 32,
+        "sliding_window": 8,
+    },
+    "ernie4_5_vl_moe": {"moe_intermediate_size": [32, 64], "hidden_size": 256, "head_dim": None},
+    "zaya": {"num_experts_per_tok": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "llama4_text": {"intermediate_size_mlp": 32},
     "granitemoehybrid": {"layer_types": ["full_attention"] * 2},
     "inkling_text": {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 32},
+}
+# The most downloaded families first. Every method has a turn.
+QUANTIZED = {
+    "qwen3_5_moe": "modelopt",
+    "gemma4": "awq",
+    "gpt_oss": "compressed-tensors",
+    "qwen3_moe": "gptq",
+    "deepseek_v4": "fp8",
+    "nemotron_h": "modelopt",
+    "glm5_next": "fp8",
+    "deepseek_v3": "awq",
+    "glm_moe_dsa": "fp8",
+    "deepseek_v32": "compressed-tensors",
+    "qwen3_next": "fp8",
+    "qwen4_exp": "gptq",
+    "laguna": "modelopt",
+    "lfm2_moe": "compressed-tensors",
 }
 
 
@@ -79,6 +114,8 @@ def make_config(family: str, **fields: Any) -> Any:
     text = {key: value for key, value in text.items() if value is not None}
     if default.get_text_config() is not default:
         vision = default.vision_config and _sizes_for(default.vision_config, VISION)
+        if family == "diffusion_gemma":  # it has no default, and cannot do without
+            vision = _sizes_for(transformers.Gemma4VisionConfig(), VISION | {"num_key_value_heads": 1, "head_dim": 16})
         text = {"text_config": text, "vision_config": vision}
     return transformers.AutoConfig.for_model(family, **text)
 
@@ -94,7 +131,7 @@ def build(family: str, **fields: Any) -> Any:
     model = auto_class(config).from_config(config, dtype=torch.float32).eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, :2])
+            tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, : tensor.shape[1]])
         elif tensor.is_floating_point() and (tensor.ndim > 1 or name.endswith("bias")):
             tensor.normal_(std=0.15)
     return model

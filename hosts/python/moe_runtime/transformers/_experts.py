@@ -101,4 +101,14 @@ def find_activation(experts: nn.Module, name: str) -> Activation:
                 ours = ours * (up.clamp(-bound, bound) + offset)
             if torch.allclose(theirs, ours, rtol=1e-6, atol=1e-6):
                 return Activation(function, alpha, limit, offset)
+        for limit in filter(None, limits if layout.has_gate else ()):
+            ours = functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+            if torch.allclose(theirs, ours, rtol=1e-6, atol=1e-6):
+                return Activation(limit=limit, limit_after=True)
+        inner = [item for module in experts.modules() for item in vars(module).items()]
+        caps = {float(value) for key, value in inner if "cap" in key and type(value) in (int, float) and value > 0}
+        for first, second in itertools.product(caps if layout.has_gate else (), repeat=2):
+            ours = first * torch.tanh(gate / first) * torch.sigmoid(gate) * second * torch.tanh(up / second)
+            if torch.allclose(theirs.to(ours.dtype), ours, rtol=1e-6, atol=1e-6):
+                return Activation("situ", gate_cap=first, up_cap=second)
     raise UnsupportedError(f"{name} has an activation of its own, which moe-runtime does not implement")

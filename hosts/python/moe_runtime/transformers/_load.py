@@ -20,7 +20,6 @@ from transformers.utils import logging
 from .. import ArgumentError, Checkpoint, DeviceError, ExpertCache, FileError, Options, UnsupportedError
 from ._files import Store, find_quantization, find_weights
 from ._formats import Settings, check_settings
-from ._locks import own_tensors
 from ._modules import check_placement, guard
 from ._offload import Offload
 from ._plan import Plan, Unit
@@ -120,7 +119,7 @@ def _checkpoint_opener(name: str, files: list[str], config: Any, keywords: dict[
     if is_elsewhere or keywords.get("key_mapping") or keywords.get("disable_mmap"):
         return None
     fields = config.to_dict()
-    if fields["model_type"] in ("granitemoeshared", "granitemoehybrid"):
+    if fields["model_type"] in ("granitemoeshared", "granitemoehybrid", "granitemoe_swa"):
         # Their shared expert is a module beside the block, and each of the two must give its own output.
         fields["model_type"] = "granitemoe"
     folder = os.path.abspath(os.path.dirname(files[0]))
@@ -128,21 +127,12 @@ def _checkpoint_opener(name: str, files: list[str], config: Any, keywords: dict[
     return functools.partial(Checkpoint, folder, variant=keywords.get("variant"), config=text)
 
 
-def _tensors(unit: Unit) -> dict[str, tuple[Any, str, Tensor]]:
-    """Each tensor under a unit by its name there, with its module and its name in that."""
-    return {
-        f"{prefix}.{name}".lstrip("."): (module, name, tensor)
-        for prefix, module in unit.module.named_modules()
-        for name, tensor in own_tensors(module).items()
-    }
-
-
 def _put(module: Any, name: str, tensor: Tensor | None) -> None:
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor
 
 
 def _find_device(unit: Unit, device_map: dict[str, Any] | None, dtype: torch.dtype) -> torch.device:
-    names = [f"{unit.path}.{name}" for name in _tensors(unit)]
+    names = [f"{unit.root}.{name}" for name in unit.module.tensors()]
     places = {f"cuda:{x}" if isinstance(x, int) else str(x) for x in expand_device_map(device_map, names).values()}
     if len(places) > 1:
         raise UnsupportedError(f"device_map splits {unit.path} over {sorted(places)}, but it is packed on one device")
@@ -197,12 +187,13 @@ class _Loading:
         rest = sum(each.numel() * each.element_size() for each in model.parameters() if id(each) not in inside)
         experts = sum(unit.expert_bytes for unit in self._units)
         self._offload.decide(experts, rest + sum(unit.size_bytes for unit in self._units) - experts)
+        self._packed_names |= self._plan.aliases
         for unit in self._units:
             check_placement(unit.path, self._dtype, torch.device("cpu"))
             # Before accelerate wraps `forward`.
-            unit.kind.adopt(unit.module)
-            packed = {name: held[2] for name, held in _tensors(unit).items() if not unit.kind.keeps_values(name)}
-            self._packed_names |= {f"{unit.path}.{name}" for name in packed}
+            unit.adopt()
+            packed = {name: held[2] for name, held in unit.module.tensors().items() if not unit.kind.keeps_values(name)}
+            self._packed_names |= {f"{unit.root}.{name}" for name in packed}
             # device_map="auto" sizes a module by its weights' elements.
             size = max(unit.size_bytes - unit.expert_bytes, 1) if self._offload.is_on else unit.size_bytes
             share = ElementSize(size / sum(tensor.numel() for tensor in packed.values()))
@@ -231,12 +222,12 @@ class _Loading:
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
         lacking = report.missing_and_mismatched()
         for unit in self._units:
-            for name in sorted(lacking & {f"{unit.path}.{name}" for name in _tensors(unit)}):
+            for name in sorted(lacking & {f"{unit.root}.{name}" for name in unit.module.tensors()}):
                 # The router would run on random weights here, and on none or others in the packed layer.
                 raise UnsupportedError(f"the checkpoint has no tensor of the shape of {name}")
         report = self._class._finalize_model_loading(model, load_config, report)
         # accelerate comes next, and would move or offload whatever it finds.
-        self._hidden = [held for unit in self._units for held in _tensors(unit).values()]
+        self._hidden = [held for unit in self._units for held in unit.module.tensors().values()]
         for module, name, _ in self._hidden:
             _put(module, name, None)
 
@@ -261,7 +252,7 @@ class _Loading:
         with logging.tqdm(total=total, desc="Packing weights", unit="B", unit_scale=True) as bar, torch.device("cpu"):
             # The experts come last, so that a cache of size "auto" finds what the rest has left.
             for unit in sorted(self._units, key=lambda unit: self._offload.is_on and unit.probe is not None):
-                unit.module.pack(unit.path, unit.source, self._dtype, self._devices[unit.path])
+                unit.module.pack(unit.root, unit.source, self._dtype, self._devices[unit.path])
                 done += unit.size_bytes
                 bar.update(unit.size_bytes)
                 if progress:

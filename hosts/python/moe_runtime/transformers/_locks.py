@@ -45,6 +45,11 @@ def _subclass(mixin: type, original: type) -> type:
     return type(original.__name__, (mixin, original), {})
 
 
+def mix_in(mixin: type, module: nn.Module) -> None:
+    classes: Any = mixin, type(module)
+    module.__class__ = _subclass(*classes)
+
+
 def placement_after(convert: Any, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.device]:
     """What `Module._apply(convert)` would make of a tensor. All casts and moves of a module go through that."""
     result = convert(torch.empty(0, dtype=dtype, device=device))
@@ -70,8 +75,7 @@ class Locked(nn.Module):
 
     @classmethod
     def adopt(cls, module: nn.Module) -> Self:
-        classes: Any = cls, type(module)
-        module.__class__ = _subclass(*classes)
+        mix_in(cls, module)
         assert isinstance(module, cls)
         return module
 

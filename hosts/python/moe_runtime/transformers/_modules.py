@@ -1,4 +1,4 @@
-"""The modules that run a packed layer: a whole MoE block, routed experts, or a dense matrix.
+"""The modules that run a packed layer: routed experts, or a dense matrix. _blocks.py has whole MoE blocks.
 
 Each is transformers' own module with one of these classes mixed in. So the model keeps its tree, its names and its
 classes, and whatever looks for a weight finds a sealed tensor and is refused, where it would otherwise find nothing.
@@ -7,7 +7,7 @@ classes, and whatever looks for a weight finds a sealed tensor and is refused, w
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,9 +16,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from transformers.utils.output_capturing import _active_collector
 
-from .. import ArgumentError, UnsupportedError
+from .. import UnsupportedError
 from ..torch import MoE
 from ._files import Store
 from ._locks import Locked, check_state_dict, own_tensors, placement_after
@@ -56,6 +55,7 @@ class Packed(Locked):
     """The module that holds a packed layer, as its child `packed`. A cast or a move packs it again from its files."""
 
     _source: Source
+    _path: str
     _runner: Any
     _dtype: torch.dtype
     _device: torch.device
@@ -69,11 +69,23 @@ class Packed(Locked):
         """Whether the tensor of this name, under this module, is still loaded and can be read."""
         return False
 
+    def parts(self) -> Iterator[tuple[str, nn.Module]]:
+        """The modules whose work the layer does, by their names under the `path` that `pack` is given."""
+        yield from self.named_modules()
+
+    def tensors(self) -> dict[str, tuple[Any, str, Tensor]]:
+        """Each of their tensors by such a name, with its module and its name in that."""
+        return {
+            f"{prefix}.{name}".lstrip("."): (module, name, tensor)
+            for prefix, module in self.parts()
+            for name, tensor in own_tensors(module).items()
+        }
+
     def pack(self, path: str, source: Source, dtype: torch.dtype, device: torch.device) -> None:
-        self._source = source
-        self._replace_layer(path, dtype, device, lambda tensor: tensor.to(device))
-        for name, module in self.named_modules():
-            if module is self or (name != "packed" and not isinstance(module, Locked)):
+        self._source, self._path = source, path
+        self._replace_layer(dtype, device, lambda tensor: tensor.to(device))
+        for name, module in self.parts():
+            if module is self or (module is not self._runner and not isinstance(module, Locked)):
                 locked = self if module is self else Locked.adopt(module)
                 locked.lock(f"{path}.{name}".rstrip("."), is_called=self._calls(module))
 
@@ -93,9 +105,9 @@ class Packed(Locked):
 
     def _check_unrounded(self, wanted: torch.dtype) -> None:
         """transformers would cast the rounded weights, while the files give them as they were before."""
-        tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        tensors = self.tensors()
         for name, stored in self._source.stored_dtypes:
-            held = tensors[name].dtype if name in tensors else self._dtype
+            held = tensors[name][2].dtype if name in tensors else self._dtype
             if held not in (stored, torch.float32):
                 raise UnsupportedError(
                     f"{self._label} cannot be cast to {wanted}: its weights were rounded from {stored} to {held}, and "
@@ -104,16 +116,12 @@ class Packed(Locked):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         if placement := self.wanted_placement(fn):
-            self._replace_layer(self._label, *placement, fn)
+            self._replace_layer(*placement, fn)
         return self
 
-    def _replace_layer(self, path: str, dtype: torch.dtype, device: torch.device, convert: Any) -> None:
+    def _replace_layer(self, dtype: torch.dtype, device: torch.device, convert: Any) -> None:
         runner = self._source.prepare(dtype, device)
-        tensors = [
-            (f"{prefix}.{name}".lstrip("."), module, name, tensor)
-            for prefix, module in self.named_modules()
-            for name, tensor in own_tensors(module).items()
-        ]
+        path, tensors = self._path, [(label, *held) for label, held in self.tensors().items()]
         elements = sum(tensor.numel() for label, _, _, tensor in tensors if not self.keeps_values(label))
         for label, module, name, tensor in tensors:
             if self.keeps_values(label):
@@ -158,124 +166,6 @@ class PackedExperts(Packed):
         ids, weights = functional.pad(top_k_index, padding, value=-1), functional.pad(top_k_weights, padding)
         pairs = zip(ids.split(top_k, -1), weights.split(top_k, -1), strict=True)
         return torch.stack([self._run(hidden_states, *routing) for routing in pairs]).sum(0)
-
-
-class PackedBlock(Packed):
-    """Router, experts and shared expert in one layer. transformers' router runs only if someone wants its output."""
-
-    _router: nn.Module
-
-    @staticmethod
-    def keeps_values(name: str) -> bool:
-        return name.startswith(("gate.", "router.")) or "." not in name
-
-    def pack(self, path: str, source: Source, dtype: torch.dtype, device: torch.device) -> None:
-        self.__dict__["_router"] = self._modules.get("gate") or self._modules["router"]
-        super().pack(path, source, dtype, device)
-
-    def _calls(self, module: nn.Module) -> bool:
-        return module is self or module is self._router
-
-    def train(self, mode: bool = True) -> Any:
-        if mode and self._label:
-            for module in self, self._router:
-                for name, value in vars(module).items():
-                    if "jitter" in name and value:
-                        refuse(self._label, f"put in training mode, where {name} would add noise")
-        return super().train(mode)
-
-    def _is_observed(self) -> bool:
-        """transformers leaves its recording hooks in place for good, so they count only while they record."""
-        if "router_logits" in (_active_collector.get() or ()):
-            return True
-        router = self._router
-        for hook in router._forward_hooks.values():
-            if getattr(hook, "__name__", "") != "output_capturing_hook":
-                return True
-        # accelerate wraps `forward` too, only to move the input.
-        return len(router._forward_pre_hooks) > 0 or ("forward" in router.__dict__ and not hasattr(router, "_hf_hook"))
-
-    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The ids, the weights, and what the block returns beside its output."""
-        # Some blocks hold their router's bias, and pass it.
-        bias = [getattr(self, name) for name in ("e_score_correction_bias", "expert_bias") if hasattr(self, name)]
-        first, weights, last = self._router(tokens, *bias)
-        return first if last.is_floating_point() else last, weights, weights
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-    def _run_observed(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
-        tokens = input.reshape(-1, input.shape[-1])
-        ids, weights, scores = self._route(tokens.to(self._device))
-        return self._run(tokens, ids, weights).view(input.shape), scores
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        return self._run_observed(hidden_states)[0] if self._is_observed() else self._run(hidden_states)
-
-
-class PackedScalingBlock(PackedBlock):
-    """The block, and not its router, scales the routed experts."""
-
-    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        ids, weights, scores = super()._route(tokens)
-        return ids, weights.float() * self.routed_scaling_factor, scores
-
-
-class PackedTokenBlock(PackedBlock):
-    """DeepSeek V4's block, which is given the token ids that its first layers route by."""
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-    def _run_observed_with(self, input: Tensor, input_ids: Tensor) -> Any:
-        tokens = input.reshape(-1, input.shape[-1])
-        _, weights, ids = self._router(tokens.to(self._device), input_ids.to(self._device))
-        return self._run(tokens, ids, weights).view(input.shape)
-
-    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
-        if not self.is_hash:
-            return super().forward(hidden_states)
-        if input_ids is None:
-            raise ArgumentError(f"{self._label} routes by token id, so the model needs input_ids")
-        if self._is_observed():
-            return self._run_observed_with(hidden_states, input_ids)
-        return self._run(hidden_states, None, None, None, input_ids)
-
-
-class PackedAfmoeBlock(PackedBlock):
-    """Its router takes a batch of sequences."""
-
-    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        return super()._route(tokens[None])
-
-
-class PackedScoringBlock(PackedBlock):
-    """gpt-oss's block, which also returns the router's scores. Decoder layers drop them, so they are made on demand."""
-
-    def _scores_width(self) -> int:
-        return int(self.layer.top_k)
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        if self._is_observed():
-            return self._run_observed(hidden_states)
-        if torch.compiler.is_compiling():
-            return self._run(hidden_states), None
-        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
-        shape = torch.Size((len(tokens), self._scores_width()))
-        read: Any = lambda: self._route(tokens.to(self._device))[2]  # noqa: E731
-        return self._run(hidden_states), Sealed("the router's output", shape, self._dtype, self._device, read)
-
-
-class PackedLlama4Block(PackedScoringBlock):
-    """Its router gives a score for every expert, and the block returns flat tokens and the logits."""
-
-    def _scores_width(self) -> int:
-        return int(self.layer.num_experts)
-
-    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        scores, logits = self._router(tokens)
-        weights, ids = scores.topk(self.layer.top_k)
-        return ids, weights, logits
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        return super().forward(hidden_states.reshape(-1, hidden_states.shape[-1]))
 
 
 class _Guard:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -39,6 +40,11 @@ class Names:
         return name in self.weights or not self._containers.isdisjoint(ancestors(name)) or None
 
     def _rename(self, stored: str, converters: list[Any]) -> tuple[str, str | None]:
+        # ERNIE 4.5 VL numbers the experts of two blocks in one run, which transformers cuts only when it has them all.
+        if self._config.model_type == "ernie4_5_vl_moe" and (match := re.search(r"\.mlp\.experts\.(\d+)\.", stored)):
+            is_for_images, index = divmod(int(match[1]), self._config.text_config.moe_num_experts)
+            block = "vision_moe" if is_for_images else "text_moe"
+            stored, converters = stored.replace(match[0], f".mlp.{block}.experts.{index}."), []
         name, pattern = rename_source_key(stored, self._renamings, converters, self._prefix, self)  # type: ignore[arg-type, unused-ignore]
         return (stored, None) if name not in self.weights and stored in self.weights else (name, pattern)
 

@@ -16,37 +16,15 @@ from torch import Tensor, nn
 from .. import Checkpoint, FormatError, Layer, Linear, Matrix, Options, UnsupportedError
 from .. import Plan as LayerPlan
 from .. import torch as runners
+from ._blocks import BLOCKS, GEMMA_NORM, INDIVISIBLE, PackedGemmaBlock
 from ._experts import holds_experts, options_for
 from ._files import Store
 from ._formats import ROUNDING, Quantized, Settings, dequantize, find_quantized
-from ._modules import (
-    Packed,
-    PackedAfmoeBlock,
-    PackedBlock,
-    PackedExperts,
-    PackedLinear,
-    PackedLlama4Block,
-    PackedScalingBlock,
-    PackedScoringBlock,
-    PackedTokenBlock,
-    Source,
-)
+from ._modules import Packed, PackedExperts, PackedLinear, Source
 from ._names import Names, ancestors
 from ._offload import Offload
 from ._routed import StoredExperts, find_top_k
 
-# The folders of transformers.models whose block takes the tokens alone and computes what `Checkpoint.load` does.
-_PLAIN_BLOCKS = """
-    axk2 cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe flex_olmo
-    glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa granitemoe granitemoehybrid granitemoeshared
-    hunyuan_v1_moe hy_v3 hy_v4 kimi_linear lfm2_moe mellum mimo_v2_flash minimax minimax_m2 mistral4 mixtral
-    nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_exp
-    solar_open
-"""
-_BLOCKS: dict[str, type[PackedBlock]] = dict.fromkeys(_PLAIN_BLOCKS.split(), PackedBlock)
-_BLOCKS |= dict.fromkeys(("laguna", "minimax_m3_vl", "step3p7"), PackedScalingBlock)
-_BLOCKS |= {"afmoe": PackedAfmoeBlock, "gpt_oss": PackedScoringBlock, "llama4": PackedLlama4Block}
-_BLOCKS["deepseek_v4"] = PackedTokenBlock
 # The options that are about routed experts, and not about a dense matrix.
 _FOR_EXPERTS = ("backend", "quantize", "keep_shared_apart")
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -71,6 +49,24 @@ class Unit:
     """The part of that which is routed experts."""
     probe: Callable[[torch.dtype, torch.device], LayerPlan] | None = None
     """Of a unit with routed experts."""
+    holders: list[nn.Module] = field(default_factory=list)
+    """The decoder layers that call Gemma's experts. DiffusionGemma's encoder and decoder each have one."""
+
+    @property
+    def root(self) -> str:
+        """What the names of its tensors are under."""
+        return self.path.rpartition(".")[0] if self.kind is PackedGemmaBlock else self.path
+
+    @property
+    def members(self) -> list[str]:
+        beside = ("router", GEMMA_NORM) if self.kind is PackedGemmaBlock else ()
+        return [self.path, *(f"{self.root}.{name}" for name in beside)]
+
+    def adopt(self) -> None:
+        packed = self.kind.adopt(self.module)
+        if isinstance(packed, PackedGemmaBlock):
+            for layer in self.holders:
+                packed.take_over(layer)
 
 
 class _Lazy:
@@ -133,8 +129,24 @@ def _is_split(path: str, device_map: object) -> bool:
     return bool(inner) and len(inner | {outer} - {None}) > 1
 
 
+def _find_twins(model: Any, paths: list[str]) -> dict[str, str]:
+    """The experts whose weights are all tied to those of others, and those others."""
+    twins = {}
+    for path in paths:
+        tied = {name: to for name, to in model.all_tied_weights_keys.items() if name.rpartition(".")[0] == path}
+        sources = {to.rpartition(".")[0] for to in tied.values()}
+        if tied and (len(sources) > 1 or len(tied) != len(model.get_submodule(path).state_dict())):
+            raise UnsupportedError(f"{path} is tied in part to other experts, and packed ones cannot be")
+        if tied:
+            twins[path] = sources.pop()
+    return twins
+
+
 class Plan:
-    """`units` are packed. `state_dict` is what is left for transformers to load."""
+    """`units` are packed. `state_dict` is what is left for transformers to load.
+
+    `aliases` are the second names of packed weights that two modules share.
+    """
 
     def __init__(
         self,
@@ -152,8 +164,10 @@ class Plan:
         self.units: dict[str, Unit] = {}
         self.state_dict: dict[str, _Lazy] = {}
         self.dequantized: list[str] = []
+        self.aliases: set[str] = set()
         self._choose_experts(model, open_checkpoint, keywords.get("device_map"))
-        self._names = Names(model, keywords.get("key_mapping"), self.units)
+        self._owners = {path: unit for unit in self.units.values() for path in unit.members}
+        self._names = Names(model, keywords.get("key_mapping"), self._owners)
         parts = {key for matrix in self._quantized.values() for key in matrix.parts.values()}
         keys = [*self._quantized, *(key for key in store.tensors if key not in parts)]
         rest = [key for key in keys if not self._give_to_unit(key)]
@@ -167,33 +181,56 @@ class Plan:
             unit.source = replace(unit.source, stored_dtypes=self._stored_dtypes(unit))
 
     def _choose_experts(self, model: Any, open_checkpoint: Callable[[], Checkpoint] | None, device_map: object) -> None:
-        paths = [path for path, module in self._modules.items() if holds_experts(module)]
+        paths = [
+            path if holds_experts(module) else f"{path}.experts"
+            for path, module in self._modules.items()
+            if holds_experts(module) or type(module).__name__ in INDIVISIBLE
+        ]
         if not paths:
             raise UnsupportedError(
                 f"{model.config.model_type}: {type(model).__name__} has no experts that moe-runtime can run"
             )
-        if tied := next((name for name in model.all_tied_weights_keys if name.rpartition(".")[0] in paths), None):
-            raise UnsupportedError(
-                f"{model.config.model_type}: {tied} is tied to other experts, and packed ones cannot be"
-            )
+        twins = _find_twins(model, paths)
+        paths = [path for path in paths if path not in twins]
         blocks = self._whole_blocks(paths, open_checkpoint) if open_checkpoint else {}
         for path in paths:
-            block = blocks.get(path.rpartition(".")[0])
-            unit = block if block and not _is_split(block.path, device_map) else None
-            unit = unit or Unit(path, self._modules[path], PackedExperts)
+            unit = blocks.get(path)
+            if not unit or _is_split(unit.root, device_map):
+                if not holds_experts(self._modules.get(path, nn.Module())):
+                    raise UnsupportedError(
+                        f"{path.rpartition('.')[0]} can be packed only whole, from files that the library maps, with a "
+                        "config that it reads, and on one device"
+                    )
+                unit = Unit(path, self._modules[path], PackedExperts)
             self.units[unit.path] = unit
+        for twin, path in twins.items():
+            if path not in self.units:
+                raise UnsupportedError(f"{twin} is tied to the experts of another block, which are packed with it")
+            self._share(twin.rpartition(".")[0], self.units[path])
+
+    def _share(self, holder: str, unit: Unit) -> None:
+        """Gives the module at `holder` the unit's modules, in place of its own, whose weights are tied to them."""
+        for path in unit.members:
+            name = path.rpartition(".")[2]
+            setattr(self._modules[holder], name, self._modules[path])
+            self.aliases |= {f"{holder}.{name}.{key}" for key in self._modules[path].state_dict()}
+        unit.holders.append(self._modules[holder])
 
     def _whole_blocks(self, paths: list[str], open_checkpoint: Callable[[], Checkpoint]) -> dict[str, Unit]:
-        """Those that the library reads, if it finds the same blocks as transformers built."""
+        """By the paths of their experts: those that the library reads, if it finds the same as transformers built."""
         blocks, indices = {}, []
         for path in paths:
-            match = re.fullmatch(r"((?:.*\.)?layers\.(\d+)\.\w+)\.experts", path)
+            match = re.fullmatch(r"((?:.*\.)?(?:layers|blocks)\.(\d+)(\.\w+)?)\.experts", path)
             home = type(self._modules[match[1]]).__module__.split(".") if match else []
-            if not match or home[:2] != ["transformers", "models"] or home[2] not in _BLOCKS:
+            if not match or home[:2] != ["transformers", "models"] or home[2] not in BLOCKS:
                 return {}
             load = functools.partial(_load_block, open_checkpoint, int(match[2]))
             source = Source(self._store, _layer_loader(load, self._chosen, self._offload))
-            blocks[match[1]] = Unit(match[1], self._modules[match[1]], _BLOCKS[home[2]], source=source)
+            kind, block = BLOCKS[home[2]], self._modules[match[1]]
+            if kind is PackedGemmaBlock:
+                blocks[path] = Unit(path, self._modules[path], kind, source=source, holders=[block])
+            else:
+                blocks[path] = Unit(match[1], block, kind, source=source)
             indices.append(int(match[2]))
         try:
             checkpoint = open_checkpoint()
@@ -207,7 +244,7 @@ class Plan:
 
     def _give_to_unit(self, key: str) -> bool:
         def owner(name: str) -> Unit | None:
-            return next((self.units[path] for path in ancestors(name) if path in self.units), None)
+            return next((self._owners[path] for path in ancestors(name) if path in self._owners), None)
 
         name = self._names.renamed(key)
         if not (unit := owner(name)):
@@ -215,7 +252,7 @@ class Plan:
             unit = owner(name)
         if not unit:
             return False
-        if name in self._names.weights and unit.kind.keeps_values(inner := name[len(unit.path) + 1 :]):
+        if name in self._names.weights and unit.kind.keeps_values(inner := name[len(unit.root) + 1 :]):
             unit.kept[inner] = key
             return False
         unit.keys.append(key)
