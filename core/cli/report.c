@@ -1,5 +1,5 @@
 /* One file that says how a device did. It is meant for hardware that we have never run, so whatever touches the device
- * does so in a worker, and the file is written again after each stage. It names no host, user or plugin's path. */
+ * does so in a worker, and the file is written again after each stage. */
 #include "session.h"
 #include "verify.h"
 #include "verify/conformance.h"
@@ -96,7 +96,7 @@ static void survey(void *context, FILE *channel)
         json_object *entry = append_object(list);
         put_text(entry, "name", backend->name);
         put_text(entry, "platform", backend->platform < 0 ? NULL : moe_platform_name((moe_platform)backend->platform));
-        put_text(entry, "reason", obstacle);
+        put_text(entry, "reason", backend->path ? obstacle : "not installed"); /* without the folders searched */
         if (obstacle)
             continue;
         const moe_device_info *info = moe_device_get_info(session_device(current, (moe_platform)backend->platform));
