@@ -45,10 +45,8 @@ foreach(suite kernels fp4 fp8)
   endforeach()
 endforeach()
 
-set(gfx1100_models *fp4*)
-set(gfx1201_models *fp8*)
 foreach(arch gfx942 gfx950 gfx1100 gfx1201)
-  add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4 ${${arch}_models}
+  add_test(NAME rocm_models_${arch} COMMAND ${emulate} $<TARGET_FILE:test_models> hip_mxfp4
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(rocm_models_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
 endforeach()
