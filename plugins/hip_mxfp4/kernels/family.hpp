@@ -19,7 +19,7 @@ using Sums = f32x8;
 #else
 using Sums = f32x4;
 #endif
-constexpr u32 sum_quads = sizeof(Sums) / sizeof(f32x4);
+constexpr u32 sum_quads = GCN_RDNA ? 2 : 1; // runs of four
 
 // The slices whose 16-bit operands a lane supplies. RDNA 3 wants both halves of a wave to hold the same, and all of it.
 constexpr u32 operand_slices = GCN_RDNA == 3 ? 2 : 1;
