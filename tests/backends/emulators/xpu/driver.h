@@ -36,7 +36,7 @@ enum {
     COMPUTE_ORDINAL = 1, /* queue group 0 only copies */
     MAX_LOCAL_BYTES = 65536,
     MAX_ARGUMENTS = 24,
-    MAX_ARGUMENT_BYTES = 64
+    MAX_ARGUMENT_BYTES = 128
 };
 
 #define MEMORY_BYTES (UINT64_C(16) << 30)
