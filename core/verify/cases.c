@@ -230,6 +230,9 @@ static void add_routers(case_list *list, const char *format)
         .router = MOE_INIT(moe_router, .format = find_format("int8-channel")));
     ADD("router/long-hidden", .experts = 5, .hidden = 4224, .intermediate = 32, .tokens = {1, 9, 130},
         .routing = ROUTING_HIDDEN_STATES, .router = ROUTER());
+    /* With many tokens, a GPU chooses in another way. */
+    ADD("router/many-tokens-ties", .experts = 70, .top_k = 6, .hidden = 32, .intermediate = 32, .tokens = {300},
+        .routing = ROUTING_TIED_LOGITS, .router = ROUTER(.num_groups = 7, .top_groups = 3, .group_top = 1));
     ADD("router/overridden-by-ids", .router = ROUTER(.scaling = 2.5F));
     add_family_routers(list, format);
 }

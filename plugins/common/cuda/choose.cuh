@@ -228,6 +228,33 @@ struct chooser {
         __syncthreads();
     }
 
+    static MOE_DEVICE uint64_t warp_greatest(uint64_t own)
+    {
+        const uint32_t high = __reduce_max_sync(all_lanes, static_cast<uint32_t>(own >> 32));
+        return uint64_t{high} << 32 | __reduce_max_sync(all_lanes, own >> 32 == high ? static_cast<uint32_t>(own) : 0);
+    }
+
+    // For a block of one warp, in place of the two steps above: it takes longer, but far fewer instructions. Each lane
+    // holds the best of a bucket, and the whole warp looks for the next in the bucket that has just won.
+    MOE_DEVICE void pick_in_turn() const
+    {
+        uint64_t best = 0;
+#pragma unroll 4
+        for (uint32_t e = lane; e < args.experts; e += 32)
+            best = max(best, order(e));
+#pragma unroll 1
+        for (uint32_t pair = 0; pair < args.top_k; pair++) {
+            const uint64_t top = warp_greatest(best);
+            const uint32_t winner = ~static_cast<uint32_t>(top), e = winner % 32 + 32 * lane;
+            const uint64_t next = warp_greatest(e < args.experts && order(e) < top ? order(e) : 0);
+            if (lane == winner % 32) {
+                best = next;
+                notes.chosen[pair] = winner;
+            }
+        }
+        __syncwarp();
+    }
+
     MOE_DEVICE float sparsemixer_weight(uint32_t chosen) const
     {
         const float m = logits[chosen];
@@ -303,7 +330,7 @@ MOE_DEVICE void look_up_token(const choose_args &args, uint32_t token, uint8_t *
 
 // `sums` are those of the router's rows and then the shared gate's. `scratch` is shared memory: CHOOSE_FIXED_BYTES, and
 // CHOOSE_BYTES_PER_EXPERT for each expert. An extended kernel has looked the token up already, if there is a table.
-template <bool Extended>
+template <bool Extended, bool MayBeOneWarp = false>
 MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const float *sums, token_traits traits,
                                  const float *biases, uint8_t *scratch)
 {
@@ -324,8 +351,12 @@ MOE_DEVICE void choose_for_token(const choose_args &args, uint32_t token, const 
     c.read_logits(sums);
     if (!Extended || !args.token_table || traits.is_image) {
         c.find_keys();
-        c.list_candidates();
-        c.rank_candidates();
+        if (MayBeOneWarp && blockDim.x == 32) {
+            c.pick_in_turn();
+        } else {
+            c.list_candidates();
+            c.rank_candidates();
+        }
     }
     if (threadIdx.x < 32)
         c.write_pairs();

@@ -43,8 +43,8 @@ if(MOE_WERROR)
   list(APPEND options -Werror=all-warnings)
 endif()
 
-set(sources batch.c cache.c cache_kernels.cu combine.cu device.c gather_arrays.cu gemv.c identity.cu launch.c pipeline.c rates.cu route.c route.cu sort.cu
-  staging.c)
+set(sources batch.c cache.c cache_kernels.cu combine.cu device.c gather_arrays.cu gemv.c identity.cu launch.c pipeline.c
+  rates.cu route.c route.cu router_logits.cu sort.cu staging.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 add_library(moe_cuda STATIC ${sources})
 target_include_directories(moe_cuda PUBLIC ${PROJECT_SOURCE_DIR}/plugins)

@@ -61,11 +61,13 @@ void batch_sort(batch *b, uintptr_t workspace, weight_tiles first)
 {
     carve(b, workspace);
     const uint32_t pairs = b->routing.tokens * b->routing.top_k, threads = b->rows <= FEW_ROWS ? 256 : 1024;
-    const uint32_t block_pairs = MOE_MIN((uint32_t)moe_round_up(pairs / 64 + 1, 128), threads);
+    const uint32_t block_pairs = pairs ? MOE_MIN((uint32_t)moe_round_up(pairs / 64 + 1, 128), threads) : 0;
+    /* Without routed pairs there is nothing to count, and the blocks only share the writing of the rows. */
+    const uint64_t blocks = pairs ? moe_ceil_div(pairs, block_pairs) : moe_ceil_div(b->rows, threads);
     const sort_args args = {.routing = b->routing,
                             .sorted = b->sorted,
                             .tile_rows = b->tiling.tile_tokens,
-                            .blocks = MOE_MAX((uint32_t)moe_ceil_div(pairs, block_pairs), 1),
+                            .blocks = MOE_MAX((uint32_t)blocks, 1),
                             .block_pairs = block_pairs,
                             .num_counters = counter_count(b),
                             .counters = b->counters,

@@ -3,8 +3,11 @@
 #include "base/numeric.h"
 
 enum {
-    FEW_TOKENS = 256,    /* up to here, small blocks keep more of the GPU busy */
-    FUSED_TOKENS = 32,   /* and up to here, one launch does both steps */
+    MAX_SPLITS = 16,      /* of router_logits: with more, adding them up costs what they gain */
+    INVARIANT_SPLITS = 4, /* for every batch alike, a compromise between one token and thousands */
+    ONE_WARP_EXPERTS =
+        32 * 32,         /* one warp can choose among this many: a bucket for each lane, which it reads at once */
+    FUSED_TOKENS = 32,   /* up to here, one launch does both steps */
     FUSED_ROWS = 1536,   /* whose shared memory this bounds */
     BATCH_TOKENS = 16384 /* bounds the workspace */
 };
@@ -33,8 +36,8 @@ static router_matrix describe_matrix(const moe_op_config *config)
 {
     const moe_route_config *route = config->route;
     return (router_matrix){.planes = count_planes(config),
-                           .rows = (uint32_t)moe_round_up(router_rows(route) + route->shared_gate, LOGITS_LARGE_ROWS),
-                           .stride = (uint32_t)moe_round_up(route->hidden_size, LOGITS_STEP_COLS)};
+                           .rows = (uint32_t)moe_round_up(router_rows(route) + route->shared_gate, LOGITS_TILE_ROWS),
+                           .stride = (uint32_t)moe_round_up(route->hidden_size, FUSED_STEP_COLS)};
 }
 
 enum {
@@ -42,17 +45,17 @@ enum {
     BIASES
 };
 
-/* A tile is LOGITS_LARGE_ROWS rows of one plane. Each plane holds what the ones before it rounded away. */
+/* A tile is LOGITS_TILE_ROWS rows of one plane. Each plane holds what the ones before it rounded away. */
 static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error *error)
 {
     const cuda_route *self = context;
     const moe_route_config *route = self->config->route;
     const moe_dtype dtype = self->config->dtype;
     const uint32_t experts = router_rows(route), cols = route->hidden_size;
-    const uint32_t top = tile->index * LOGITS_LARGE_ROWS % self->matrix.rows;
-    const uint32_t plane = tile->index * LOGITS_LARGE_ROWS / self->matrix.rows;
+    const uint32_t top = tile->index * LOGITS_TILE_ROWS % self->matrix.rows;
+    const uint32_t plane = tile->index * LOGITS_TILE_ROWS / self->matrix.rows;
     float *values = tile->scratch, *biases = tile->to[BIASES];
-    for (uint32_t row = top; row < MOE_MIN(top + LOGITS_LARGE_ROWS, experts + route->shared_gate); row++) {
+    for (uint32_t row = top; row < MOE_MIN(top + LOGITS_TILE_ROWS, experts + route->shared_gate); row++) {
         MOE_TRY(cuda_host->read_values(tile->source, row < experts ? MOE_ROLE_ROUTER : MOE_ROLE_SHARED_WEIGHT, 0,
                                        row < experts ? row : 0, 1, values, error));
         uint16_t *to = (uint16_t *)tile->to[PLANES] + (size_t)(row - top) * self->matrix.stride;
@@ -71,8 +74,8 @@ static moe_status pack_tile(const void *context, const moe_tile *tile, moe_error
 static moe_packer describe_packer(const cuda_route *route)
 {
     const router_matrix *m = &route->matrix;
-    const uint32_t tiles = m->planes * m->rows / LOGITS_LARGE_ROWS;
-    const uint64_t tile_bytes = sizeof(uint16_t) * LOGITS_LARGE_ROWS * m->stride;
+    const uint32_t tiles = m->planes * m->rows / LOGITS_TILE_ROWS;
+    const uint64_t tile_bytes = sizeof(uint16_t) * LOGITS_TILE_ROWS * m->stride;
     /* One more than is needed, so that a shared gate alone still has some. */
     const uint64_t bias_bytes = sizeof(float) * (2 * router_rows(route->config->route) + 1);
     return MOE_INIT(moe_packer, .tiles = tiles,
@@ -88,23 +91,51 @@ const char *cuda_route_probe(const moe_op_config *config, moe_error *reason)
     return NULL;
 }
 
+/* Enough that each multiprocessor has a block, if each split then has two chunks. */
+static uint32_t count_splits(const moe_op_config *config, const router_matrix *m, uint32_t tokens)
+{
+    const uint32_t most = MOE_MIN(m->planes * m->stride / (2 * LOGITS_CHUNK_COLS), MAX_SPLITS);
+    const uint32_t tiles = m->rows / LOGITS_TILE_ROWS * (uint32_t)moe_ceil_div(tokens, LOGITS_TILE_TOKENS);
+    const uint32_t wanted =
+        config->needs & MOE_NEEDS_BATCH_INVARIANCE ? INVARIANT_SPLITS : config->device->compute_units / tiles;
+    return MOE_MAX(MOE_MIN(wanted, most), 1);
+}
+
+/* The most that splits x tokens comes to in a batch of up to so many. */
+static uint64_t most_sums(const moe_op_config *config, const router_matrix *m, uint32_t tokens)
+{
+    const uint64_t filling = (uint64_t)config->device->compute_units * LOGITS_TILE_TOKENS * LOGITS_TILE_ROWS / m->rows;
+    const uint64_t all_split = (uint64_t)tokens * count_splits(config, m, 1);
+    return config->needs & MOE_NEEDS_BATCH_INVARIANCE ? all_split : MOE_MAX(MOE_MIN(all_split, filling), tokens);
+}
+
+static uint32_t choice_bytes(uint32_t experts)
+{
+    return (uint32_t)moe_round_up(CHOOSE_FIXED_BYTES + CHOOSE_BYTES_PER_EXPERT * experts, 16);
+}
+
+static uint32_t choose_shared_bytes(const cuda_route *route)
+{
+    return choice_bytes(router_rows(route->config->route)) + (uint32_t)sizeof(float) * route->matrix.rows;
+}
+
 void cuda_route_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes)
 {
     const router_matrix m = describe_matrix(config);
     const moe_packer packer = describe_packer(&(cuda_route){.config = config, .matrix = m});
     sizes->slot_bytes = (m.rows ? moe_packer_bytes(&packer) : 0) + route_extras_bytes(config);
     const uint64_t packet_bytes = PACKET_BYTES_PER_ROW * FUSED_MAX_SPLITS * MOE_MIN(num_tokens, FUSED_TOKENS);
-    sizes->workspace_bytes = m.rows * MOE_MAX(sizeof(float) * MOE_MIN(num_tokens, BATCH_TOKENS), packet_bytes);
+    const uint64_t sums = m.rows ? most_sums(config, &m, MOE_MIN(num_tokens, BATCH_TOKENS)) : 0;
+    sizes->workspace_bytes = m.rows * MOE_MAX(sizeof(float) * sums, packet_bytes);
 }
 
 static moe_status load_kernels(cuda_route *route, moe_error *error)
 {
     cuda_queue queue = cuda_begin(route->config->device->index, NULL, false);
     cuda_load(&queue, identity_kernel(route->config->dtype), 0);
-    cuda_load(&queue, logits_kernel(route->config->dtype, 0), 0);
-    cuda_load(&queue, logits_kernel(route->config->dtype, 1), 0);
+    cuda_load(&queue, logits_kernel(route->config->dtype), LOGITS_SHARED_BYTES);
     cuda_load(&queue, fused_route_kernel(route->config->dtype, is_extended(route->config)), 0);
-    route->pdl = cuda_load(&queue, choose_kernel(route->config->dtype, is_extended(route->config)), 0);
+    route->pdl = cuda_load(&queue, choose_kernel(route->config->dtype, is_extended(route->config)), CHOOSE_MAX_BYTES);
     return cuda_end(&queue, "loading the routing kernels", error);
 }
 
@@ -125,8 +156,8 @@ moe_status cuda_route_prepare(const moe_op_config *config, moe_source *source, c
 static void launch_fused(const cuda_route *route, fused_route_args args, cuda_queue *queue)
 {
     const router_matrix *m = &route->matrix;
-    const uint32_t whole = (uint32_t)moe_ceil_div(args.logits.tokens, LOGITS_SMALL_TOKENS) * args.row_blocks;
-    const uint32_t most_splits = MOE_MIN(m->stride / (2 * FUSED_WARPS * LOGITS_STEP_COLS), FUSED_MAX_SPLITS);
+    const uint32_t whole = (uint32_t)moe_ceil_div(args.logits.tokens, FUSED_BLOCK_TOKENS) * args.row_blocks;
+    const uint32_t most_splits = MOE_MIN(m->stride / (2 * FUSED_WARPS * FUSED_STEP_COLS), FUSED_MAX_SPLITS);
     args.splits = MOE_MAX(MOE_MIN(route->config->device->compute_units / whole, most_splits), 1);
     const cuda_shape shape = {{whole * args.splits + args.logits.tokens},
                               32 * FUSED_WARPS,
@@ -134,15 +165,27 @@ static void launch_fused(const cuda_route *route, fused_route_args args, cuda_qu
     cuda_launch(queue, fused_route_kernel(route->config->dtype, is_extended(route->config)), shape, &args);
 }
 
+static void launch_choose(const cuda_route *route, choose_args args, uint32_t tokens, cuda_queue *queue)
+{
+    const moe_op_config *config = route->config;
+    /* Several warps are quicker for a token, as long as the device has nothing else for them to do. */
+    const bool idle = tokens <= 2 * config->device->compute_units && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE);
+    const bool wide = idle || config->needs & MOE_NEEDS_INPUT_NORM || args.experts > ONE_WARP_EXPERTS;
+    args.sums_at = choice_bytes(args.experts);
+    const cuda_shape shape = {{tokens}, wide ? CHOOSE_MAX_THREADS : 32, choose_shared_bytes(route)};
+    cuda_launch(queue, choose_kernel(config->dtype, is_extended(config)), shape, &args);
+}
+
 static void launch_batch(const cuda_route *route, const moe_op_args *args, uint64_t first, uint32_t tokens,
-                         const choose_args *choose, cuda_queue *queue)
+                         choose_args choose, cuda_queue *queue)
 {
     const moe_op_config *config = route->config;
     const moe_route_config *r = config->route;
-    const bool large = tokens > FEW_TOKENS;
-    const uint32_t block_rows = large ? LOGITS_LARGE_ROWS : LOGITS_SMALL_ROWS;
-    const uint32_t begin = args->expert_ids && !args->logits ? 0 : router_rows(r),
-                   end = router_rows(r) + r->shared_gate;
+    const uint32_t begin = args->expert_ids && !args->logits ? 0 : router_rows(r);
+    const uint32_t end = router_rows(r) + r->shared_gate;
+    const bool fuses = tokens <= MOE_MIN(FUSED_TOKENS, config->device->compute_units / 2) &&
+                       route->matrix.rows <= FUSED_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE);
+    const uint32_t block_rows = fuses ? FUSED_BLOCK_ROWS : LOGITS_TILE_ROWS;
     const logits_args logits = {.matrix = route->matrix,
                                 .input = (const uint16_t *)args->input + first * r->hidden_size,
                                 .sums = args->workspace,
@@ -150,23 +193,20 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
                                 .cols = r->hidden_size,
                                 .first_row = begin / block_rows * block_rows};
     const uint32_t row_blocks = (uint32_t)moe_ceil_div(end - logits.first_row, block_rows);
-    if (begin != end && tokens <= MOE_MIN(FUSED_TOKENS, config->device->compute_units / 2) &&
-        route->matrix.rows <= FUSED_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE)) {
-        launch_fused(route, (fused_route_args){logits, *choose, args->workspace, .row_blocks = row_blocks}, queue);
+    if (begin != end && fuses) {
+        launch_fused(route, (fused_route_args){logits, choose, args->workspace, .row_blocks = row_blocks}, queue);
         return;
     }
-    const cuda_shape shape = {
-        {(uint32_t)moe_ceil_div(tokens, large ? LOGITS_LARGE_TOKENS : LOGITS_SMALL_TOKENS), row_blocks},
-        32 * LOGITS_WARPS,
-        0};
-    if (begin != end)
-        cuda_launch(queue, logits_kernel(config->dtype, large), shape, &logits);
-    const uint32_t threads = config->needs & MOE_NEEDS_INPUT_NORM
-                                 ? CHOOSE_MAX_THREADS
-                                 : (uint32_t)MOE_MIN(moe_round_up(end, 32), CHOOSE_MAX_THREADS);
-    cuda_launch(queue, choose_kernel(config->dtype, is_extended(config)),
-                (cuda_shape){{tokens}, threads, CHOOSE_FIXED_BYTES + CHOOSE_BYTES_PER_EXPERT * choose->experts},
-                choose);
+    if (begin != end) {
+        choose.splits = count_splits(config, &route->matrix, tokens);
+        choose.first_row = logits.first_row;
+        choose.end_row = end;
+        const cuda_shape shape = {{row_blocks, (uint32_t)moe_ceil_div(tokens, LOGITS_TILE_TOKENS), choose.splits},
+                                  LOGITS_THREADS,
+                                  LOGITS_SHARED_BYTES};
+        cuda_launch(queue, logits_kernel(config->dtype), shape, &logits);
+    }
+    launch_choose(route, choose, tokens, queue);
 }
 
 static norm_args describe_norm(const cuda_route *route, const moe_op_args *args, uint64_t first)
@@ -224,7 +264,7 @@ moe_status cuda_route_run(const cuda_route *route, const moe_op_args *args, moe_
             choose.image_bias = route->extras.image_bias;
             choose.token_ids = args->token_ids ? args->token_ids + first : NULL;
         }
-        launch_batch(route, args, first, tokens, &choose, &queue);
+        launch_batch(route, args, first, tokens, choose, &queue);
     }
     return cuda_end(&queue, "launching the routing kernels", error);
 }

@@ -7,19 +7,22 @@
 MOE_BEGIN_DECLS
 
 enum {
-    LOGITS_WARPS = 8,
-    LOGITS_STEP_COLS = 32,
-    /* Rows x tokens of a block, for few tokens and for many. */
-    LOGITS_SMALL_ROWS = 16,
-    LOGITS_SMALL_TOKENS = 8,
-    LOGITS_LARGE_ROWS = 64,
-    LOGITS_LARGE_TOKENS = 32,
+    LOGITS_THREADS = 128,
+    LOGITS_TILE_ROWS = 64,
+    LOGITS_TILE_TOKENS = 128,
+    LOGITS_CHUNK_COLS = 64,
+    LOGITS_STAGES = 4, /* they fit the 99 KiB of a GeForce, and twice in an H100 */
+    LOGITS_SHARED_BYTES = LOGITS_STAGES * (LOGITS_TILE_ROWS + LOGITS_TILE_TOKENS) * LOGITS_CHUNK_COLS * 2,
     CHOOSE_FIXED_BYTES = 1024, /* of shared memory */
     CHOOSE_BYTES_PER_EXPERT = 10,
+    CHOOSE_MAX_BYTES = 64 << 10, /* enough for MOE_MAX_EXPERTS, and their sums */
     CHOOSE_MAX_THREADS = 128,
     IDENTITY_THREADS = 128,
     IDENTITY_COLS = 8,
     FUSED_WARPS = 16,
+    FUSED_STEP_COLS = 32,
+    FUSED_BLOCK_ROWS = 16,
+    FUSED_BLOCK_TOKENS = 8,
     FUSED_MAX_SPLITS = 4,
     FUSED_BYTES_PER_ROW = CHOOSE_BYTES_PER_EXPERT + 12, /* a sum and two biases */
     PACKET_BYTES_PER_ROW = 8
@@ -30,15 +33,15 @@ enum {
 typedef struct router_matrix {
     const uint16_t *data; /* [planes][rows][stride], padded with zeros */
     uint32_t planes;
-    uint32_t rows;   /* a multiple of LOGITS_LARGE_ROWS */
-    uint32_t stride; /* a multiple of LOGITS_STEP_COLS */
+    uint32_t rows;   /* a multiple of LOGITS_TILE_ROWS */
+    uint32_t stride; /* a multiple of FUSED_STEP_COLS */
 } router_matrix;
 
-/* Launch with token blocks x row blocks. */
+/* Launch with tiles of rows x tiles of tokens x splits. */
 typedef struct logits_args {
     router_matrix matrix;
     const uint16_t *input;
-    float *sums; /* [tokens][matrix.rows] */
+    float *sums; /* [tokens][splits][matrix.rows] */
     uint32_t tokens;
     uint32_t cols;
     uint32_t first_row;
@@ -61,6 +64,10 @@ typedef struct choose_args {
     float *weights;
     float *shared_weights; /* NULL if there is no shared gate */
     uint32_t sums_stride;
+    uint32_t splits;
+    uint32_t first_row; /* this and the next: the rows that have sums */
+    uint32_t end_row;
+    uint32_t sums_at; /* in shared memory, after the choice's own */
     uint32_t experts;
     uint32_t top_k;
     moe_router router;
@@ -98,7 +105,7 @@ const void *identity_kernel(moe_dtype type);
 
 /* The extended kernels also implement ROUTE_EXTRA_NEEDS. They are apart so that no other family pays for that. */
 const void *fused_route_kernel(moe_dtype type, int extended);
-const void *logits_kernel(moe_dtype type, int large);
+const void *logits_kernel(moe_dtype type);
 const void *choose_kernel(moe_dtype type, int extended);
 
 MOE_END_DECLS
