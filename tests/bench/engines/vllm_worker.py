@@ -1,6 +1,7 @@
 """Runs inside vLLM's worker, which imports it as an extension before it loads the model."""
 
 import collections
+import dataclasses
 import itertools
 from typing import Any
 
@@ -27,7 +28,7 @@ def _tile(tensor: Tensor, pool: Tensor) -> None:
 
 def _fill(loader: Any, model: nn.Module, model_config: Any) -> None:
     """vLLM's dummy weights leave codes empty and activations near zero, which is faster than any real model."""
-    device = next(model.parameters()).device
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     torch.manual_seed(0)
     nibbles = torch.randint(1, 16, (2, POOL), dtype=torch.uint8, device=device)  # -7 to 7, whose mean is zero
     pools = {
@@ -105,7 +106,9 @@ class Extension:
     def facts(self) -> dict[str, Any]:
         methods = [getattr(module, "quant_method", None) for module in self._modules().values()]
         on_gpu = torch.cuda.is_initialized()
+        cache = next((method.block.cache for method in methods if method and hasattr(method, "block")), None)
         return {
+            "cache": cache and dataclasses.asdict(cache.info()),
             "device": torch.cuda.get_device_name() if on_gpu else "CPU",
             "blocks": sum(method.block.runs > 0 for method in methods if method and hasattr(method, "block")),
             "projections": sum(method.dense.runs > 0 for method in methods if method and hasattr(method, "dense")),

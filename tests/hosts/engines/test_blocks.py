@@ -240,6 +240,34 @@ def test_settings_that_need_vllms_kernels(arguments, reason):
     assert_left(reason, **arguments)
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"": {"lora_config": LoRAConfig()}}, "--enable-lora"),
+        ({"parallel_config": {"enable_eplb": True}}, "--enable-eplb"),
+        ({"model_config": {"enable_sleep_mode": True}}, "--enable-sleep-mode"),
+    ],
+)
+def test_an_expert_cache_that_cannot_be_had_is_an_error(monkeypatch, changes, reason):
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "25%")
+    with pytest.raises(moe_runtime.UnsupportedError, match=f"MOE_EXPERT_CACHE=25%: {reason}"):
+        Fixture("mixtral", load=False, config_changes=changes)
+
+
+def test_a_senseless_cache_size_is_an_error_before_loading(monkeypatch):
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "lots")
+    with pytest.raises(moe_runtime.Error, match=r"MOE_EXPERT_CACHE=lots: .*8GiB" if ON_GPU else "MOE_EXPERT_CACHE=lots: "):
+        Fixture("mixtral", load=False)
+
+
+def test_an_automatic_cache_leaves_room_for_the_longest_sequence():
+    config = Fixture("mixtral", load=False).config
+    text = config.model_config.hf_text_config
+    per_token = text.num_hidden_layers * 2 * text.num_key_value_heads * config.model_config.get_head_size()
+    config.cache_config.kv_cache_memory_bytes = None
+    assert sys.modules["moe_runtime.vllm._cache"]._kv_cache_bytes(config) == 64 * per_token * config.model_config.dtype.itemsize
+
+
 def test_what_would_fail_later_is_left(monkeypatch):
     monkeypatch.setattr("moe_runtime.vllm._model.check_device", lambda device: None)
     monkeypatch.delenv("MOE_BACKEND", raising=False)

@@ -19,6 +19,7 @@ GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph
 COMPILED = {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 8, 32]}}
 COMPILED_FORMATS = ("ct-int4",)
 RELOADED_FORMATS = ("ct-int4", "fp8-block", "gpt-oss-mxfp4")
+CACHED_FORMATS = RELOADED_FORMATS
 # vLLM 0.26 does not reload gpt-oss's attention sinks, so that model does not survive sleep at level 2.
 SLEEPING_FORMATS = ("ct-int4", "fp8-block")
 
@@ -64,6 +65,10 @@ def engines(tmp_path_factory):
             }
         # A worker extension leaves unquantized weights to vLLM, unless a backend is named.
         engines.start(name, name, options, **({"MOE_BACKEND": "cuda_marlin"} if name == "bf16" else {}))
+    for name in CACHED_FORMATS:
+        other = {"other": str(engines.folder / f"{name}-other")}
+        options = COMPILED if name in COMPILED_FORMATS else GRAPHS
+        engines.start(f"{name}.cached", name, options | other, MOE_EXPERT_CACHE="0" if "fp8" in name else "50%")
     engines.start("other.stock", "ct-int4-other", GRAPHS, VLLM_PLUGINS="")
     engines.start("dummy", "ct-nvfp4", GRAPHS | {"load_format": "dummy"})
     engines.start("invariant", "ct-int4", GRAPHS | {"attention_backend": "FLASH_ATTN"}, VLLM_BATCH_INVARIANT="1")
@@ -101,6 +106,16 @@ def test_sleep_and_reloads_keep_the_graphs_right(engines, name):
     assert errors(ours["other"], ours["decode"]).median() > 1
     assert name not in SLEEPING_FORMATS or torch.equal(ours["other after sleep"], ours["other"])
     assert torch.equal(ours["reloaded"], ours["decode"])
+
+
+@pytest.mark.parametrize("name", CACHED_FORMATS)
+def test_an_expert_cache_gives_the_resident_logits(engines, name):
+    cached, resident = engines[f"{name}.cached"], engines[name]
+    cache = cached["ran"]["cache"]
+    assert cache["resident_experts"] < cache["experts"] and cache["computed_misses"] + cache["fetched_misses"] > 0
+    assert "an expert cache of" in cached["log"] and cached["calls while decoding"] == 0
+    for part in "prefill", "decode", "other", "reloaded":
+        assert_close(cached[part], resident[part], FP8_TOLERANCE if "fp8" in name else TOLERANCE)
 
 
 def test_a_reload_gives_what_a_start_gives(engines):

@@ -1,5 +1,7 @@
 """An extension of vLLM's worker, through which a test learns what ran."""
 
+import dataclasses
+
 import torch
 
 
@@ -12,5 +14,6 @@ class Extension:
             "calls": sum(block.runs for block in blocks),
             "backends": sorted({block.layer.backend for block in blocks}),
             "projections": sum(method.dense.runs > 0 for method in methods if hasattr(method, "dense")),
+            "cache": dataclasses.asdict(blocks[0].cache.info()) if blocks and blocks[0].cache else None,
             "reserved": torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0,
         }

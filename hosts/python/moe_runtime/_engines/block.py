@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .. import Activation, Layer, Matrix, Options, Plan, Router, Routing, SharedExpert, UnsupportedError
+from .. import Activation, ExpertCache, Layer, Matrix, Options, Plan, Router, Routing, SharedExpert, UnsupportedError
 from ..torch import MoE
 
 Piece = Literal["gate_up", "down", "shared_gate_up", "shared_down"]
@@ -44,6 +44,8 @@ class Block:
         self.name, self.experts = name, experts
         self.fusion: Fusion | None = None
         """It may be set until the first piece is offered."""
+        self.cache: ExpertCache | None = None
+        """So may this."""
         self.layer: Layer | None = None
         self.runs = 0
         """Calls from Python: a graph counts when it is captured."""
@@ -60,7 +62,8 @@ class Block:
             return
         pieces, self._pending = self._pending, {}
         if self.layer is None:
-            self.layer = Layer.from_weights(**self._weights(pieces, self.fusion), **self._settings(self.fusion))
+            weights, settings = self._weights(pieces, self.fusion), self._settings(self.fusion)
+            self.layer = Layer.from_weights(**weights, **settings, expert_cache=self.cache)
             self._module = MoE(self.layer)
         else:
             self.layer.set_weights(**self._weights(pieces, self.fusion, reloading=True))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from .. import Error, Plan, UnsupportedError, __version__
+from .settings import cache_size
 
 # The GPUs on which a whole engine was measured to gain. Their architecture is not enough: an H20 has it too, with a
 # seventh of the arithmetic.
@@ -24,8 +25,13 @@ def forced_backend() -> str:
     return os.environ.get("MOE_BACKEND", "")
 
 
+def asked_for() -> bool:
+    """Whether the user wants us even where no gain has been measured."""
+    return bool(forced_backend() or cache_size())
+
+
 def check_device(device: torch.device) -> None:
-    if forced_backend():
+    if asked_for():
         return
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
     if not _MEASURED_GPUS.search(name):
@@ -53,7 +59,7 @@ def accepted(probe: Callable[[], Plan], *, binding: bool = False) -> Plan:
 
 def check_gain(plan: Plan, inputs: str | None) -> None:
     """For a long prompt, an engine's FP8 products are faster than 16-bit ones."""
-    if not forced_backend() and (inputs or "").startswith("fp8") and not plan.parts[0].quantizes_inputs:
+    if not asked_for() and (inputs or "").startswith("fp8") and not plan.parts[0].quantizes_inputs:
         why = plan.parts[0].verdicts.get("cuda_fp8") or "it is not installed"
         raise Declined(f"cuda_fp8 does not take them ({why}); set MOE_BACKEND={plan.backend} to try that instead")
 
@@ -77,9 +83,9 @@ class Report:
         """Differs wherever the model's traced graph may, for the key of an engine's compile cache."""
         return hashlib.sha256(repr((__version__, sorted(self._taken.items()))).encode()).hexdigest()
 
-    def log(self) -> None:
+    def log(self, *more: str) -> None:
         if self._taken:
-            taken = "; ".join(f"{len(layers)} {what}" for what, layers in self._taken.items())
+            taken = "; ".join([*(f"{len(layers)} {what}" for what, layers in self._taken.items()), *more])
             self._logger.info("moe-runtime %s runs %s", __version__, taken)
         for reason, count in self._left.items():
             self._logger.warning("moe-runtime leaves %d MoE layers to %s: %s", count, self._engine, reason)

@@ -5,12 +5,12 @@ packed them for its own kernels. It keeps the communication and the graphs.
 """
 
 import functools
-import importlib.metadata
 import logging
 from types import ModuleType
 from typing import Any
 
 from .._engines.hooks import after_import
+from .._engines.settings import knows_release
 
 __all__ = ["register"]
 
@@ -28,14 +28,7 @@ def register() -> None:
 
 
 def _watch_loader(loader: ModuleType) -> None:
-    version = importlib.metadata.version("sglang")
-    if ".".join(version.split(".")[:2]) not in _VERSIONS:
-        logger.warning(
-            "moe-runtime leaves MoE layers to SGLang: it knows SGLang %s, and this is %s; upgrade moe-runtime or "
-            "install that release",
-            " and ".join(_VERSIONS),
-            version,
-        )
+    if not knows_release("SGLang", _VERSIONS, logger):
         return
     stock = loader._initialize_model
 

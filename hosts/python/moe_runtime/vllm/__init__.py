@@ -5,12 +5,12 @@ them for its own kernels. It keeps the communication, the compiler and the graph
 """
 
 import functools
-import importlib.metadata
 import logging
 from types import ModuleType
 from typing import Any
 
 from .._engines.hooks import after_import
+from .._engines.settings import knows_release
 
 __all__ = ["register"]
 
@@ -28,14 +28,7 @@ def register() -> None:
 
 
 def _watch_loader(loader: ModuleType) -> None:
-    version = importlib.metadata.version("vllm")
-    if ".".join(version.split(".")[:2]) not in _VERSIONS:
-        logger.warning(
-            "moe-runtime leaves MoE layers to vLLM: it knows vLLM %s, and this is %s; upgrade moe-runtime or install "
-            "one of those",
-            " and ".join(_VERSIONS),
-            version,
-        )
+    if not knows_release("vLLM", _VERSIONS, logger):
         return
     stock = loader.initialize_model
 

@@ -142,7 +142,7 @@ def take_around_experts(model: nn.Module, config: Any, loading: Loading) -> None
         # What is declined here still runs, in vLLM, and the log's line says which parts we have.
         try:
             _take_router(runner, getattr(module, _ROUTERS[_name(module)]), method)
-            if runner.shared_experts is not None:
+            if runner.shared_experts is not None and not loading.cached:  # a cache fuses none
                 _take_shared_expert(runner, method, loading)
         except Declined:
             continue

@@ -1,5 +1,6 @@
 """The method that stands in for vLLM's in a RoutedExperts layer."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -46,7 +47,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         return hidden_size, self._share.width
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
-        self._loader.create_weights(layer=layer, **arguments)
+        with torch.device("cpu") if self._loading.cached else contextlib.nullcontext():
+            self._loader.create_weights(layer=layer, **arguments)
         load_once_for_gate_and_up(layer, self.scheme)
         layer.get_expert_weights = self.block.slots
         if self._share.width * self.moe.tp_size != self._share.whole:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import Options, Plan, UnsupportedError
 from .._engines.parameters import release
-from .._engines.policy import Declined, forced_backend
+from .._engines.policy import Declined, asked_for
 from .._engines.schemes import Scheme, make_valid
 
 ADVICE = 'use vLLM\'s reload_weights or its weight transfer, or turn the plugin off with VLLM_PLUGINS=""'
@@ -20,11 +20,13 @@ class Loading:
     dummy: bool
     trained: bool
     """The engine is set up as trainers set it up, which write unquantized weights straight into the parameters."""
+    cached: bool
+    """The experts are for an expert cache, and so are loaded into host memory."""
     layer_bytes: float
     """The most that one layer's packed experts may take."""
 
     def check(self, scheme: Scheme, plan: Plan) -> None:
-        if forced_backend():
+        if asked_for():
             return
         advice = f"set MOE_BACKEND={plan.backend} to take them anyway"
         if self.trained and scheme.layout == "plain":

@@ -12,9 +12,10 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from .. import Options
+from .. import Options, UnsupportedError
 from .._engines.policy import Declined, Report, check_device
-from . import _reload, logger
+from .._engines.settings import cache_size
+from . import _cache, _reload, logger
 from ._blocks import hide_from_compiler, take_around_experts
 from ._experts import ExpertsMethod, take_experts
 from ._linear import take_projections
@@ -69,11 +70,15 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
     options: Options = {"device": device, "dtype": model_config.dtype, "batch_invariant": envs.VLLM_BATCH_INVARIANT}
     if device.type == "cpu":
         options["threads"] = torch.get_num_threads()
+    size = cache_size() if model_config is config.model_config else ""  # a draft model is small, and runs often
+    if size:
+        options.update(_cache.threads(config))
     parallel = config.parallel_config
     loading = Loading(
         options,
         dummy=config.load_config.load_format == "dummy",
         trained=bool(parallel.worker_extension_cls) or parallel.distributed_executor_backend == "external_launcher",
+        cached=bool(size),
         layer_bytes=_room_for_a_layer(config, model_config, device),
     )
     report = Report("vLLM", logger)
@@ -86,8 +91,12 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
         try:
             check_device(device)
             _check_settings(config, model_config)
+            if size:
+                _cache.check_settings(config)
             return take_experts(layer, make_stock, loading)
         except Declined as reason:
+            if size:
+                raise UnsupportedError(f"moe-runtime cannot follow MOE_EXPERT_CACHE={size}: {reason}") from None
             report.left(reason)
         return make_stock()
 
@@ -101,18 +110,21 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
     finally:
         RoutedExperts._get_quant_method = stock
 
-    methods = [m.quant_method for m in model.modules() if isinstance(getattr(m, "quant_method", None), ExpertsMethod)]
-    if methods:
+    layers: list[Any] = [m for m in model.modules() if isinstance(getattr(m, "quant_method", None), ExpertsMethod)]
+    notes = []
+    if layers:
         take_around_experts(model, config, loading)
         hide_from_compiler(model)
-        for method in methods:
-            report.took(method.block.name, method.describe())
+        for layer in layers:
+            report.took(layer.quant_method.block.name, layer.quant_method.describe())
+        if size:
+            notes.append(_cache.attach(size, layers, config, device))
         if config.kernel_config.linear_backend == "auto":
             take_projections(model, loading, report)
         _reload.watch()
         _enter_in_compile_key(report.digest())
     if get_tensor_model_parallel_rank() == 0:
-        report.log()
+        report.log(*notes)
     return model
 
 
