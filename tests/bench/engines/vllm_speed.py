@@ -21,7 +21,7 @@ from model_configs import MODELS
 
 SEQUENCES = (1, 8, 32, 128)
 SHORT, LONG, PROMPT = 16, 112, 32
-PREFILL_SEQUENCES, PREFILL_TOKENS = 4, 2048
+PREFILL_SEQUENCES, PREFILL_TOKENS, PREFILLS = 4, 2048, 3
 # Uniform routing gives 1 and a collapsed one experts / top_k, which is 8 or more. Trained models lie between.
 BUSIEST_EXPERT = 4.0
 
@@ -94,7 +94,8 @@ class Engine:
             (self._milliseconds(count, PROMPT, LONG) - self._milliseconds(count, PROMPT, SHORT)) / (LONG - SHORT)
             for count in self._options.sequences
         ]
-        return [*steps, self._milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1)]
+        # Now and then the host adds tens of milliseconds to one.
+        return [*steps, min(self._milliseconds(PREFILL_SEQUENCES, PREFILL_TOKENS, 1) for _ in range(PREFILLS))]
 
     def profile(self) -> dict[str, Any]:
         runs = {"decode": (self._options.sequences[0], 1, SHORT), "prefill": (PREFILL_SEQUENCES, PREFILL_TOKENS, 1)}
