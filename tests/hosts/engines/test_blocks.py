@@ -92,10 +92,10 @@ def test_every_expert_gets_the_largest_input_scale():
     assert made.call_args.kwargs["input_scale"].tolist() == [0.5, 0.5]
 
 
-@pytest.mark.parametrize("name", ["ct-int4-group", "awq"])
+@pytest.mark.parametrize("name", ["ct-int4-group", "awq", "fp8-block"])
 def test_dense_projection(name, monkeypatch):
     fixture = Fixture(name, load=False)
-    assert "2 dense projections" in fixture.log[0]
+    assert f"{1 if 'fp8' in name else 2} dense projections" in fixture.log[0]
     layer = fixture.model.model.layers[0].self_attn.o_proj
     for parameter in layer.parameters():
         parameter.data.random_(0, 2**31) if parameter.dtype is torch.int32 else parameter.data.fill_(1 / 64)
@@ -256,7 +256,9 @@ def test_an_expert_cache_that_cannot_be_had_is_an_error(monkeypatch, changes, re
 
 def test_a_senseless_cache_size_is_an_error_before_loading(monkeypatch):
     monkeypatch.setenv("MOE_EXPERT_CACHE", "lots")
-    with pytest.raises(moe_runtime.Error, match=r"MOE_EXPERT_CACHE=lots: .*8GiB" if ON_GPU else "MOE_EXPERT_CACHE=lots: "):
+    with pytest.raises(
+        moe_runtime.Error, match=r"MOE_EXPERT_CACHE=lots: .*8GiB" if ON_GPU else "MOE_EXPERT_CACHE=lots: "
+    ):
         Fixture("mixtral", load=False)
 
 
@@ -265,7 +267,10 @@ def test_an_automatic_cache_leaves_room_for_the_longest_sequence():
     text = config.model_config.hf_text_config
     per_token = text.num_hidden_layers * 2 * text.num_key_value_heads * config.model_config.get_head_size()
     config.cache_config.kv_cache_memory_bytes = None
-    assert sys.modules["moe_runtime.vllm._cache"]._kv_cache_bytes(config) == 64 * per_token * config.model_config.dtype.itemsize
+    assert (
+        sys.modules["moe_runtime.vllm._cache"]._kv_cache_bytes(config)
+        == 64 * per_token * config.model_config.dtype.itemsize
+    )
 
 
 def test_what_would_fail_later_is_left(monkeypatch):
@@ -305,7 +310,10 @@ def test_an_unknown_version(monkeypatch):
     loader = SimpleNamespace(initialize_model=print)
     with mock.patch.object(moe_runtime.vllm.logger, "warning") as warning:
         moe_runtime.vllm._watch_loader(loader)
-    assert loader.initialize_model is print and warning.call_count == 1 and "0.99.1" in warning.call_args.args
+    assert loader.initialize_model is print and warning.call_count == 1 and "0.99.1" in str(warning.call_args)
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "8GiB")
+    with pytest.raises(moe_runtime.UnsupportedError, match="cannot follow MOE_EXPERT_CACHE"):
+        moe_runtime.vllm._watch_loader(loader)
 
 
 def test_a_dense_model_is_not_looked_at():

@@ -218,7 +218,13 @@ def test_an_unknown_version(monkeypatch):
     loader = SimpleNamespace(_initialize_model=print)
     with mock.patch.object(moe_runtime.sglang.logger, "warning") as warning:
         moe_runtime.sglang._watch_loader(loader)
-    assert loader._initialize_model is print and "9.1.0" in warning.call_args.args
+    assert loader._initialize_model is print and "9.1.0" in str(warning.call_args)
+
+
+def test_an_expert_cache_is_refused(monkeypatch):
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "8GiB")
+    with pytest.raises(moe_runtime.UnsupportedError, match="no expert cache under SGLang"):
+        Fixture("mixtral")
 
 
 def test_registering_imports_neither_sglang_nor_torch():

@@ -11,8 +11,17 @@ from .schemes import Scheme
 _by_key: weakref.WeakValueDictionary[int, "Dense"] = weakref.WeakValueDictionary()
 
 
-def gains(scheme: Scheme) -> bool:
-    """Engines multiply FP8 weights by FP8 activations, at twice the rate of our linear op for a long prompt."""
+# On an H100, quantizing a long prompt's rows takes as long as FP8 saves in multiplying them by so many outputs.
+_FEW_OUTPUTS = 2048
+
+
+def gains(scheme: Scheme, outputs: int, *, quantizes_apart: bool) -> bool:
+    """Engines multiply FP8 weights by FP8 activations, at twice the rate of our linear op for a long prompt.
+
+    That is no gain for a narrow matrix if the engine `quantizes_apart`, in a launch of its own.
+    """
+    if scheme.inputs == "fp8-g128":
+        return quantizes_apart and outputs <= _FEW_OUTPUTS
     return scheme.is_integer and not scheme.ordered
 
 

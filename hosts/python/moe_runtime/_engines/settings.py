@@ -17,7 +17,8 @@ def knows_release(engine: str, releases: Sequence[str], logger: logging.Logger) 
     version = importlib.metadata.version(engine.lower())
     if ".".join(version.split(".")[:2]) in releases:
         return True
-    why = f"it knows {engine} {' and '.join(releases)}, and this is {version}; upgrade moe-runtime, or install a release that it knows"
+    why = f"it knows {engine} {' and '.join(releases)}, and this is {version}"
+    why += "; upgrade moe-runtime, or install a release that it knows"
     if cache_size():
         raise UnsupportedError(f"moe-runtime cannot follow MOE_EXPERT_CACHE: {why}")
     logger.warning("moe-runtime leaves MoE layers to %s: %s", engine, why)

@@ -85,4 +85,6 @@ def attach(size: str, layers: list[Any], config: Any, device: torch.device) -> s
     for method in methods:
         method.block.cache = cache
     _leave_experts_on_the_host()
-    return f"an expert cache of {info.device_bytes / 2**30:.2f} GiB, for {info.resident_experts} of {info.experts} experts"
+    return (
+        f"an expert cache of {info.device_bytes / 2**30:.2f} GiB, for {info.resident_experts} of {info.experts} experts"
+    )

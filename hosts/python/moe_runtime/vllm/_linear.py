@@ -82,6 +82,12 @@ class DenseMethod(_TakenMethod):
         return output if bias is None else output + bias
 
 
+def _quantizes_apart(name: str, layer: nn.Module) -> bool:
+    """A norm or an activation quantizes the other projections' inputs. With a key, attention may do so for this one."""
+    keys = (getattr(layer, key, None) for key in ("input_quant_key", "_input_quant_key"))
+    return name.endswith(".o_proj") and all(key is None for key in keys)
+
+
 def take_projections(model: nn.Module, loading: Loading, report: Report) -> None:
     layer: Any
     for name, layer in model.named_modules():
@@ -90,7 +96,7 @@ def take_projections(model: nn.Module, loading: Loading, report: Report) -> None
             continue
         try:
             method = DenseMethod(layer, loading)
-            if not gains(method.scheme):
+            if not gains(method.scheme, layer.output_size, quantizes_apart=_quantizes_apart(name, layer)):
                 continue
             matrix = method.matrix(layer)
             plan = accepted(functools.partial(method.dense.probe, matrix))
