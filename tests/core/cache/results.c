@@ -41,12 +41,7 @@ static bool check_format(const char *name, uint32_t hidden, uint32_t width)
     if (!rig_plan())
         return false;
     rig_load("0");
-    /* Few of its pairs count, which spares the emulator their arithmetic. */
-    batch prompt = rig_draw(PREFILL_TOKENS, ROUTING_UNIFORM);
-    for (uint32_t pair = 40; emulator && pair < 2 * PREFILL_TOKENS; pair++)
-        prompt.ids[pair] = -1;
-    rig_compare(0, &prompt);
-    batch_free(&prompt);
+    rig_check(0, PREFILL_TOKENS, ROUTING_UNIFORM, false);
     assert_int_equal(rig_info().fetched_misses, 6);
 
     /* The CPU does not round inputs as FP4 tensor cores want them, so it must stay out. */

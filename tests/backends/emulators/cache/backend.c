@@ -10,8 +10,8 @@ const moe_plugin *reference_plugin(const moe_host *host);
 const moe_host *emulated_host;
 static const moe_plugin *inner;
 
-static _Thread_local bool prepares_experts;
-static _Thread_local bool packs_on_device;
+static THREAD_LOCAL bool prepares_experts;
+static THREAD_LOCAL bool packs_on_device;
 
 typedef struct pack_args {
     moe_packer packer; /* the inner one */

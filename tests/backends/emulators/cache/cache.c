@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* A stream's clock moves only while it fetches or waits. */
-static _Thread_local double now_ns, clock_rate;
+static THREAD_LOCAL double now_ns, clock_rate;
 
 static void pause_briefly(void)
 {

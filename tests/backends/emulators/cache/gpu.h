@@ -7,6 +7,9 @@
 
 #include <stdbool.h>
 
+/* The C library would otherwise free a thread's variables on another thread, in a way that TSan takes for a race. */
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+
 MOE_API extern emulated_settings emulated_controls;
 extern const moe_host *emulated_host;
 extern const moe_device_table emulated_devices;
