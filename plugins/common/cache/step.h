@@ -35,6 +35,8 @@ enum {
 typedef struct cache_local {
     uint32_t uses, misses, listed, placed;
     uint32_t report, has_report, may_ask, moves, patience_us, verdict, is_first;
+    uint32_t timed_bank, timed_experts;
+    uint64_t timed_ns;
 } cache_local;
 
 #define FOR_LANES(i, count) for (uint32_t i = block_lane(); (i) < (count); (i) += block_lanes())
@@ -75,6 +77,9 @@ CACHE_FUNCTION void reserve_report(const moe_cache_step *step, cache_state *stat
 {
     const uint32_t posted = device_read(&state->posted), asked = device_read(&state->asked);
     uint32_t finished = device_read(&state->finished);
+    local->timed_bank = device_read(&state->timed_bank);
+    local->timed_experts = device_read(&state->timed_experts);
+    local->timed_ns = device_read(&state->timed_ns);
     if (posted - finished >= MOE_CACHE_REPORTS || !has_reached(finished, asked))
         state->finished = finished = host_acquire(&step->board->finished);
     local->report = posted + 1;
@@ -86,8 +91,7 @@ CACHE_FUNCTION void reserve_report(const moe_cache_step *step, cache_state *stat
 
 CACHE_FUNCTION void look_up(const moe_cache_step *step, cache_local *local, const uint32_t *pairs, uint32_t *routes)
 {
-    FOR_LANES(expert, step->num_experts)
-    {
+    FOR_LANES (expert, step->num_experts) {
         if (!pairs[expert])
             continue;
         const int32_t slot = step->slot_of_place ? device_read(step->slot_of_place + step->first_place + expert) : -1;
@@ -95,24 +99,22 @@ CACHE_FUNCTION void look_up(const moe_cache_step *step, cache_local *local, cons
         block_add(&local->uses, 1);
         block_add(&local->misses, slot < 0);
     }
-    FOR_LANES(i, (step->num_waves + step->late_waves) * step->wave_experts)
-    step->wave_sources[i] = step->wave_slots[i] = -1;
+    FOR_LANES (i, (step->num_waves + step->late_waves) * step->wave_experts)
+        step->wave_sources[i] = step->wave_slots[i] = -1;
 }
 
 /* Either destination may be NULL. */
 CACHE_FUNCTION void copy_input(const moe_cache_step *step, void *one, void *other)
 {
     const uint32_t bytes = tokens_bytes(step), whole = bytes / sizeof(piece);
-    FOR_LANES(i, whole)
-    {
+    FOR_LANES (i, whole) {
         const piece value = device_read((const piece *)step->input + i);
         if (one)
             ((piece *)one)[i] = value;
         if (other)
             ((piece *)other)[i] = value;
     }
-    FOR_LANES(i, bytes % sizeof(piece))
-    {
+    FOR_LANES (i, bytes % sizeof(piece)) {
         const uint64_t at = whole * sizeof(piece) + i;
         if (one)
             ((uint8_t *)one)[at] = ((const uint8_t *)step->input)[at];
@@ -129,15 +131,13 @@ CACHE_FUNCTION moe_cache_report *report_of(const moe_cache_step *step, const cac
 CACHE_FUNCTION void write_report(const moe_cache_step *step, cache_local *local, const uint32_t *pairs,
                                  const uint32_t *routes, moe_cache_ask ask)
 {
-    FOR_LANES(expert, local->has_report ? step->num_experts : 0)
-    {
+    FOR_LANES (expert, local->has_report ? step->num_experts : 0) {
         const moe_cache_use use = {(uint16_t)expert,
                                    (int16_t)(routes[expert] == ROUTE_MISSED ? -1 : (int)routes[expert]), pairs[expert]};
         if (use.pairs)
             report_of(step, local)->uses[block_add(&local->listed, 1)] = use;
     }
-    FOR_LANES(pair, ask == MOE_ASK_HELP ? step->num_tokens * step->top_k : 0)
-    {
+    FOR_LANES (pair, ask == MOE_ASK_HELP ? step->num_tokens * step->top_k : 0) {
         step->host_experts[pair] = expert_of(step, device_read(step->expert_ids + pair));
         step->host_weights[pair] = device_read(step->expert_weights + pair);
     }
@@ -153,9 +153,9 @@ CACHE_FUNCTION void send_report(const moe_cache_step *step, cache_state *state, 
     report->num_tokens = step->num_tokens;
     report->ask = ask;
     report->num_uses = local->uses;
-    report->timed_bank = device_read(&state->timed_bank);
-    report->timed_experts = device_read(&state->timed_experts);
-    report->timed_ns = device_read(&state->timed_ns);
+    report->timed_bank = local->timed_bank;
+    report->timed_experts = local->timed_experts;
+    report->timed_ns = local->timed_ns;
     state->timed_experts = 0;
     state->posted = local->report;
     if (ask != MOE_ASK_NOTHING)
@@ -204,8 +204,7 @@ CACHE_FUNCTION void evict(const moe_cache_step *step, int32_t slot)
 /* What the CPU has taken on is placed in the late waves, but not yet listed there. */
 CACHE_FUNCTION void place_misses(const moe_cache_step *step, cache_local *local, uint32_t *routes)
 {
-    FOR_LANES(i, local->moves)
-    {
+    FOR_LANES (i, local->moves) {
         const uint32_t move = host_read((const uint32_t *)&step->board->moves[i]);
         const uint32_t expert = move & 0xffff;
         const int32_t slot = (int16_t)(move >> 16);
@@ -215,8 +214,7 @@ CACHE_FUNCTION void place_misses(const moe_cache_step *step, cache_local *local,
     }
     block_sync();
     const uint32_t first = local->patience_us ? step->num_waves * step->wave_experts : local->moves;
-    FOR_LANES(expert, step->num_experts)
-    {
+    FOR_LANES (expert, step->num_experts) {
         if (routes[expert] == ROUTE_MISSED)
             routes[expert] = place_miss(step, local, expert, first + block_add(&local->placed, 1), -1);
         scratch_routes(step)[expert] = routes[expert];
@@ -227,8 +225,7 @@ CACHE_FUNCTION void place_misses(const moe_cache_step *step, cache_local *local,
 /* Writes the maps from `first` on. Those from `end` on are left empty. */
 CACHE_FUNCTION void write_maps(const moe_cache_step *step, const uint32_t *routes, uint32_t first, uint32_t end)
 {
-    FOR_LANES(id, step->num_ids)
-    {
+    FOR_LANES (id, step->num_ids) {
         const int32_t expert = expert_of(step, (int32_t)id);
         const uint32_t route = expert < 0 ? ROUTE_UNUSED : routes[expert];
         const uint32_t own = route >> ROUTE_SLOT_BITS <= step->joined_waves ? 0 : route >> ROUTE_SLOT_BITS;
@@ -253,10 +250,9 @@ CACHE_FUNCTION void note_step(const moe_cache_step *step, cache_state *state, co
  * entry for each expert. */
 CACHE_FUNCTION void cache_clear(const moe_cache_step *step, cache_local *local, uint32_t *pairs, uint32_t *routes)
 {
-    FOR_LANES(i, sizeof *local / sizeof(uint32_t))
-    ((uint32_t *)local)[i] = 0;
-    FOR_LANES(expert, step->num_experts)
-    {
+    if (block_lane() == 0)
+        memset(local, 0, sizeof *local);
+    FOR_LANES (expert, step->num_experts) {
         pairs[expert] = 0;
         routes[expert] = ROUTE_UNUSED;
     }
@@ -270,8 +266,7 @@ CACHE_FUNCTION void cache_post(const moe_cache_step *step, cache_state *state, c
     const int speaks = block_lane() + 1 == block_lanes();
     if (speaks)
         take_turn(step, state);
-    FOR_LANES(pair, step->num_tokens * step->top_k)
-    {
+    FOR_LANES (pair, step->num_tokens * step->top_k) {
         const int32_t expert = expert_of(step, device_read(step->expert_ids + pair));
         if (expert >= 0)
             block_add(pairs + expert, 1);
@@ -346,8 +341,7 @@ CACHE_FUNCTION void add_output(const moe_cache_step *step, uint32_t block, uint3
 CACHE_FUNCTION void fill_late_waves(const moe_cache_step *step)
 {
     const uint32_t *routes = scratch_routes(step);
-    FOR_LANES(expert, step->num_experts)
-    {
+    FOR_LANES (expert, step->num_experts) {
         const uint32_t route = routes[expert], wave = (route >> ROUTE_SLOT_BITS) - 1, slot = route & ROUTE_SLOT_MASK;
         if (wave - step->num_waves < step->late_waves) {
             step->wave_sources[wave * step->wave_experts + slot - step->first_transit] = (int32_t)expert;
@@ -396,8 +390,7 @@ CACHE_FUNCTION void cache_collect(const moe_cache_step *step, cache_state *state
 
 CACHE_FUNCTION void cache_end(const moe_cache_step *step, cache_state *state)
 {
-    FOR_LANES(i, step->num_waves * step->wave_experts)
-    {
+    FOR_LANES (i, step->num_waves * step->wave_experts) {
         const int32_t expert = device_read(step->wave_sources + i), slot = device_read(step->wave_slots + i);
         if ((uint32_t)slot < step->first_transit) {
             step->slot_of_place[step->first_place + (uint32_t)expert] = slot;

@@ -50,7 +50,7 @@ TEST(a_size_that_makes_no_sense_names_the_forms_that_do)
         assert_refused(rig_cache_config(sizes[i]), MOE_ERROR_ARGUMENT, "such as 8GiB or 500MB, a share");
     assert_in_range(estimate("64MiB").device_bytes, 62 << 20, 64 << 20);
     assert_int_equal(estimate("0.0625 gib").device_bytes, estimate("64MiB").device_bytes);
-    assert_in_range(estimate("50MB").device_bytes, 48000000, 50000000);
+    assert_in_range(estimate("100MB").device_bytes, 98000000, 100000000);
     const moe_cache_info half = estimate("50%");
     assert_in_range(half.device_bytes, half.expert_bytes / 2 - (2 << 20), half.expert_bytes / 2);
     assert_int_equal(estimate("0").resident_experts, 0);
