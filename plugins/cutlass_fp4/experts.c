@@ -85,6 +85,14 @@ static uint64_t row_bytes(const fp4_weights *w)
     return moe_block_row_bytes(w->kind, w->cols) + moe_block_count(w->kind, w->cols) + sizeof(uint16_t) * w->rows;
 }
 
+/* They must all be resident at once. An expert cache has kernels that stay on some multiprocessors meanwhile: one that
+ * fetches, and those of other streams that wait for this run to end. */
+static uint32_t most_gather_blocks(const moe_op_config *config)
+{
+    const uint32_t all = config->device->compute_units;
+    return config->needs & MOE_NEEDS_POOL ? all - all / 4 : all;
+}
+
 fp4_experts fp4_experts_describe(const moe_op_config *config)
 {
     const moe_experts_config *c = config->experts;
@@ -98,7 +106,7 @@ fp4_experts fp4_experts_describe(const moe_op_config *config)
     e.batch_limit =
         batch_limit(config, routing_pairs(&e.routing) * (row_bytes(&e.first.weights) + row_bytes(&e.down.weights)));
     /* So that the blocks of `gather` can all be resident. */
-    e.batch_limit = MOE_MIN(e.batch_limit, config->device->compute_units * (FP4_GATHER_THREADS / MOE_MAX(c->top_k, 1)));
+    e.batch_limit = MOE_MIN(e.batch_limit, most_gather_blocks(config) * (FP4_GATHER_THREADS / MOE_MAX(c->top_k, 1)));
     return e;
 }
 
@@ -300,7 +308,7 @@ static void gather(const fp4_experts *e, batch *b, const buffers *at, const moe_
                             .down = at->down,
                             .input = b->input,
                             .input_cols = e->first.cols,
-                            .block_tokens = (uint32_t)moe_ceil_div(r->tokens, e->config->device->compute_units),
+                            .block_tokens = (uint32_t)moe_ceil_div(r->tokens, most_gather_blocks(e->config)),
                             .num_groups = at->num_groups};
     if (run->input_codes) {
         const uint64_t skipped = (uint64_t)b->first_token * moe_block_row_bytes(kind, e->first.cols);
