@@ -224,13 +224,14 @@ static moe_status load_kernels(bank *b, moe_error *error)
     cuda_queue queue = cuda_begin(config->device->index, NULL, false);
     for (uint32_t i = 0; i <= b->num_first; i++) {
         const variant v = i < b->num_first ? b->first[i].variant : b->last.variant;
-        b->hopper = cuda_load(&queue, gemm_kernel(config->dtype, v, true), shared_bytes);
+        b->pdl = cuda_load(&queue, gemm_kernel(config->dtype, v, true), shared_bytes);
         cuda_load(&queue, gemm_kernel(config->dtype, v, false), shared_bytes);
         cuda_load(&queue, gemv_kernel(config->dtype, v, 1), shared_bytes);
         cuda_load(&queue, gemv_kernel(config->dtype, v, 2), shared_bytes);
     }
     if (!b->num_first)
         cuda_load(&queue, linear_kernel(config->dtype, b->last.variant), shared_bytes);
+    b->hopper = cuda_has_wgmma(&queue);
     cuda_load(&queue, gather_kernel(), 0);
     cuda_load(&queue, activate_kernel(config->dtype), 0);
     return cuda_end(&queue, "loading the kernels of cuda_marlin", error);

@@ -30,7 +30,8 @@ typedef struct bank {
     projection last;
     bool fused;   /* the first GEMM's epilogue applies the activation */
     bool gathers; /* the input's columns need reordering or padding */
-    bool hopper;
+    bool hopper;  /* the kernels have wgmma */
+    bool pdl;     /* they have programmatic dependent launch, and there is a GEMM for decode */
     uint32_t batch_limit; /* the most tokens that pass through the kernels at once */
 } bank;
 

@@ -3,10 +3,9 @@
 // The weights are the A operand and the tokens are N, so an expert with 3 tokens pads to 8, and each job has its own N.
 // A tile is 256 weight rows, a strip for each warp, with fp32 sums. There are two kernels:
 //
-//     prefill    up to 144 tokens on wgmma; before Hopper, up to 64 on mma.sync
-//     decode     Hopper only: up to 32 tokens on mma.sync. With so few, the latency of dequantizing is the limit, and
-//     this
-//                kernel is small enough for two blocks, and so twice the warps, on each multiprocessor.
+//     prefill    up to 144 tokens on Hopper's wgmma; elsewhere, up to 64 on mma.sync
+//     decode     on mma.sync: up to 32 tokens on Hopper, and 24 on Blackwell. With so few, the latency of dequantizing is
+//                the limit, and this kernel is small enough for two blocks, and so twice the warps, on a multiprocessor.
 #pragma once
 
 #include "common/cuda/partials.cuh"
@@ -167,11 +166,11 @@ struct job_sums {
     }
 };
 
-// Runs a job with the least N that holds it.
+// Runs a job with the least N that holds it. Only Hopper has an epilogue for each N, which is most of the time to compile.
 template <typename T, coding C, int Groups, bool Prefill, int N>
 MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j)
 {
-    constexpr int step = gemm_token_unit(MOE_HOPPER, Prefill);
+    constexpr int step = gemm_token_unit(Prefill);
     if constexpr (N < gemm_max_tokens(MOE_HOPPER, Prefill)) {
         if (j.rows > N)
             return run_job<T, C, Groups, Prefill, N + step>(args, r, jobs, j);
@@ -184,8 +183,10 @@ MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jo
     if constexpr (Prefill)
         loop.run_by_warpgroup();
     else
+        loop.template run_by_warp<N>();
+#else
+    loop.template run_least<step, step>();
 #endif
-        loop.run_by_warp();
     job_sums<T, N, MOE_HOPPER ? N - step : 0>{args, jobs.current(), warp, lane, loop.sums, loop.factors}.finish();
 }
 
@@ -201,7 +202,7 @@ MOE_DEVICE void run_block(const gemm_args &args)
         take_registers<Prefill ? 224 : 96>();
         job j;
         for (job_list jobs; r.next_job(jobs, j);) {
-            run_job<T, C, Groups, Prefill, MOE_HOPPER ? gemm_token_unit(true, Prefill) : max_tokens>(args, r, jobs, j);
+            run_job<T, C, Groups, Prefill, MOE_HOPPER ? gemm_token_unit(Prefill) : max_tokens>(args, r, jobs, j);
             __syncwarp();
             jobs.mark_stored();
         }
@@ -222,7 +223,7 @@ template <typename T, coding C, int Groups>
 __global__ __launch_bounds__(PIPELINE_THREADS,
                              2) void grouped_gemm_wna16_decode_sm90(const __grid_constant__ gemm_args args)
 {
-    if constexpr (MOE_HOPPER)
+    if constexpr (MOE_TMA)
         run_block<T, C, Groups, false>(args);
 }
 

@@ -51,16 +51,18 @@ enum {
     GEMM_BARRIER_BYTES = 128 /* 16 are used; the rest keeps what follows aligned */
 };
 
-/* The most tokens in a tile. */
+/* The most tokens in a tile. Only on Hopper do the warps that load give registers to those that hold sums. */
 LAYOUT_FUNCTION uint32_t gemm_max_tokens(int hopper, int prefill)
 {
-    return !hopper ? 64 : prefill ? (uint32_t)PIPELINE_MAX_TOKENS : 32;
+    if (hopper)
+        return prefill ? (uint32_t)PIPELINE_MAX_TOKENS : 32;
+    return prefill ? 64 : 24;
 }
 
 /* A tile's tokens are padded to a multiple of this. */
-LAYOUT_FUNCTION uint32_t gemm_token_unit(int hopper, int prefill)
+LAYOUT_FUNCTION uint32_t gemm_token_unit(int prefill)
 {
-    return hopper && prefill ? 16 : 8;
+    return prefill ? 16 : 8;
 }
 
 /* What a stage of the ring holds: see stage.cuh. */

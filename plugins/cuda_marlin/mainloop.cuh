@@ -56,6 +56,7 @@ struct mainloop {
 
     // ---- mma.sync ----
 
+    template <int Tokens>
     MOE_DEVICE void run_by_warp()
     {
         const uint32_t place = lane % 8 * PIPELINE_TOKEN_BYTES + (lane / 8 ^ lane % 8) * 16;
@@ -74,9 +75,7 @@ struct mainloop {
                 half_chunk a;
                 decode_half(a, first_step);
 #pragma unroll
-                for (uint32_t n = 0; n < N / 8; n++) {
-                    if (!MOE_HOPPER && 8 * n >= j.rows) // only Hopper has an instance for each N
-                        break;
+                for (uint32_t n = 0; n < Tokens / 8; n++) {
                     uint32_t b[4];
                     load_matrices(b, tokens + n * 8 * PIPELINE_TOKEN_BYTES + (place ^ 32 * first_step));
 #pragma unroll
@@ -86,6 +85,17 @@ struct mainloop {
             }
             barrier_arrive(empty);
         } while (left != 0);
+    }
+
+    // A branch within the loop would keep loads and dequantization from being scheduled among the products.
+    template <int Tokens, int Step>
+    MOE_DEVICE void run_least()
+    {
+        if constexpr (Tokens < N) {
+            if (j.rows > Tokens)
+                return run_least<Tokens + Step, Step>();
+        }
+        run_by_warp<Tokens>();
     }
 
     // ---- wgmma ----

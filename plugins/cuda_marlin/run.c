@@ -226,7 +226,7 @@ static void run_sorted(run *r, uintptr_t workspace)
 
 moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error)
 {
-    run r = {.b = b, .batch = batch_begin(b->config, &b->routing, args, b->hopper)};
+    run r = {.b = b, .batch = batch_begin(b->config, &b->routing, args, b->pdl)};
     uintptr_t workspace = 0;
     while (batch_next(&r.batch, args, b->batch_limit, &workspace)) {
         workspace = carve(b, r.batch.routing.tokens, workspace, &r.at);

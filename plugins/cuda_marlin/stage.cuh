@@ -29,7 +29,7 @@ struct run_of_bytes {
 
 MOE_DEVICE void fill_stage(uint32_t full, const run_of_bytes (&runs)[3], bool read_once)
 {
-#if MOE_HOPPER
+#if MOE_TMA
     if (threadIdx.x % 32 == 0) {
         barrier_arrive_expecting(full, runs[0].bytes + runs[1].bytes + runs[2].bytes);
 #pragma unroll
@@ -40,8 +40,7 @@ MOE_DEVICE void fill_stage(uint32_t full, const run_of_bytes (&runs)[3], bool re
 #else
 #pragma unroll
     for (const run_of_bytes &run : runs)
-        for (uint32_t at = threadIdx.x % 32 * 16; at < run.bytes; at += PIECE_BYTES)
-            copy_16(run.to + at, run.from + at);
+        copy_by_warp(run.to, run.from, run.bytes);
     barrier_arrive_after_copies(full);
 #endif
 }

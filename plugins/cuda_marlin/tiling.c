@@ -2,11 +2,30 @@
 #include "base/numeric.h"
 #include "cuda_marlin/bank.h"
 
+/* The shared memory for the stages of a block. */
+static uint64_t ring_room(const bank *b, bool prefill)
+{
+    const uint64_t reserved = 1024, shared_bytes = b->config->device->shared_memory_bytes;
+    return (prefill ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
+}
+
+/* In 99 KiB, two blocks do not each have two stages of 16-bit weights. */
+static bool decode_fits(const bank *b)
+{
+    for (uint32_t i = 0; i <= b->num_first; i++) {
+        const projection *p = i < b->num_first ? &b->first[i] : &b->last;
+        const uint64_t stage = gemm_stage_bytes(p->coding, p->packed.chunk_groups, gemm_max_tokens(b->hopper, false));
+        if (2 * stage > ring_room(b, false))
+            return false;
+    }
+    return true;
+}
+
 bool prefers_prefill(const bank *b, uint32_t tokens)
 {
     /* Past this, many experts would need a second decode tile, and so a second pass over their weights. */
-    const double most_decode_rows = 24;
-    return !b->hopper || b->config->needs & MOE_NEEDS_BATCH_INVARIANCE ||
+    const double most_decode_rows = 0.75 * gemm_max_tokens(b->hopper, false);
+    return !b->pdl || !decode_fits(b) || b->config->needs & MOE_NEEDS_BATCH_INVARIANCE ||
            routing_expert_rows(&b->routing, tokens) > most_decode_rows;
 }
 
@@ -22,7 +41,7 @@ static uint32_t wanted_tile_tokens(const bank *b, uint32_t tokens)
 
 tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
 {
-    const uint32_t unit = gemm_token_unit(b->hopper, prefill);
+    const uint32_t unit = gemm_token_unit(prefill);
     const uint32_t wanted = (uint32_t)moe_round_up(wanted_tile_tokens(b, tokens), unit);
     return (tiling){.blocks = b->config->device->compute_units * (prefill ? 1 : 2),
                     .tile_tokens = MOE_MIN(wanted, gemm_max_tokens(b->hopper, prefill)),
@@ -33,12 +52,10 @@ tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
  * serves the short chunks of 4-bit weights a little faster in bursts. */
 void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipeline)
 {
-    const uint64_t reserved = 1024, shared_bytes = b->config->device->shared_memory_bytes;
-    const uint64_t room = (prefill ? shared_bytes : (shared_bytes - reserved) / 2) - PIPELINE_JOBS_BYTES;
     const bool short_chunks = code_bits(c) == 4;
     const uint32_t prefill_stages = short_chunks ? PIPELINE_MAX_STAGES : 4, decode_stages = short_chunks ? 6 : 3;
     const uint32_t wanted = prefill ? prefill_stages : decode_stages, burst_stages = 4;
-    pipeline->stages = (uint32_t)MOE_MIN(room / pipeline->stage_bytes, wanted);
+    pipeline->stages = (uint32_t)MOE_MIN(ring_room(b, prefill) / pipeline->stage_bytes, wanted);
     pipeline->burst = !prefill && short_chunks && pipeline->stages == wanted ? burst_stages : 1;
 }
 

@@ -23,16 +23,14 @@ endif()
 find_package(CUDAToolkit REQUIRED)
 find_package(Threads REQUIRED)
 
-# Hopper has kernels of its own. Everything else runs the Ampere code, built for each later family that this nvcc
-# knows, and as PTX for those to come.
-set(portable sm_80 compute_80)
+# There are three builds of each kernel: Ampere's, Hopper's with wgmma, and one from plain compute_90. That one is
+# assembled for each Blackwell that this nvcc knows, and kept as PTX for GPUs to come, and for a Hopper to run in tests.
+set(later compute_90)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND portable sm_100 sm_120)
+  list(APPEND later sm_100 sm_120)
 endif()
-set(gencode -gencode=arch=compute_90a,code=sm_90a)
-foreach(code IN LISTS portable)
-  list(APPEND gencode -gencode=arch=compute_80,code=${code})
-endforeach()
+list(TRANSFORM later PREPEND -gencode=arch=compute_90,code=)
+set(gencode -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a ${later})
 set(MOE_CUDA_GENCODE "" CACHE STRING "nvcc's -gencode options, as a list. Empty: every architecture that we support.")
 if(MOE_CUDA_GENCODE)
   set(gencode ${MOE_CUDA_GENCODE})
@@ -43,8 +41,8 @@ if(MOE_WERROR)
   list(APPEND options -Werror=all-warnings)
 endif()
 
-set(sources batch.c cache.c cache_kernels.cu combine.cu device.c gather_arrays.cu gemv.c identity.cu launch.c pipeline.c
-  rates.cu route.c route.cu router_logits.cu sort.cu staging.c)
+set(sources batch.c cache.c cache_kernels.cu combine.cu device.c gather_arrays.cu gemv.c identity.cu launch.c marker.cu
+  pipeline.c rates.cu route.c route.cu router_logits.cu sort.cu staging.c)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 add_library(moe_cuda STATIC ${sources})
 target_include_directories(moe_cuda PUBLIC ${PROJECT_SOURCE_DIR}/plugins)

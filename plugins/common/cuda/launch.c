@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/numeric.h"
+#include "common/cuda/marker.h"
 
 const moe_host *cuda_host;
 
@@ -109,31 +110,38 @@ void cuda_launch(cuda_queue *queue, const void *kernel, cuda_shape shape, const 
     cuda_launch_with(queue, kernel, shape, NULL, argument);
 }
 
-static bool is_hopper_build(cuda_queue *queue, const void *kernel)
+static bool has_pdl(cuda_queue *queue, const void *kernel)
 {
     struct cudaFuncAttributes attributes = {0};
     CUDA_TRY(queue, cudaFuncGetAttributes(&attributes, kernel));
-    return attributes.ptxVersion == 90;
+    return attributes.ptxVersion >= 90;
 }
 
 moe_status cuda_pack(const moe_op_config *config, const void *kernel, uint32_t across, uint32_t down, uint32_t threads,
                      const moe_device_tiles *argument, moe_error *error)
 {
     /* A step of an expert cache launches packers that mostly have nothing to do, and should not wait for each. */
-    const bool pdl = argument->slots && cuda_arch(config->device) == 90;
+    const bool pdl = argument->slots && cuda_arch(config->device) >= 90;
     cuda_queue queue = cuda_begin(config->device->index, argument->stream, false);
-    queue.pdl = pdl && is_hopper_build(&queue, kernel);
+    queue.pdl = pdl && has_pdl(&queue, kernel);
     cuda_launch(&queue, kernel, (cuda_shape){{across, down, argument->num_slots}, threads, 0}, argument);
     return cuda_end(&queue, "packing weights on the GPU", error);
 }
 
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes)
 {
-    const bool hopper = is_hopper_build(queue, kernel);
+    const bool pdl = has_pdl(queue, kernel);
     if (shared_bytes)
         CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes));
     /* Kernels that overlap can share a multiprocessor only if they divide its cache alike. */
     CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                          cudaSharedmemCarveoutMaxShared));
-    return hopper;
+    return pdl;
+}
+
+bool cuda_has_wgmma(cuda_queue *queue)
+{
+    struct cudaFuncAttributes attributes = {0};
+    CUDA_TRY(queue, cudaFuncGetAttributes(&attributes, marker_kernel()));
+    return attributes.maxThreadsPerBlock == MARKER_WGMMA_THREADS;
 }

@@ -69,7 +69,10 @@ static inline cudaLaunchAttribute cuda_clusters_of(uint32_t blocks)
 }
 
 /* Loads a kernel now, so that no run has to, and lets it have `shared_bytes` of dynamic shared memory if that is not 0.
- * Returns whether the driver chose its Hopper build, which alone uses wgmma and programmatic dependent launch. */
+ * Returns whether the driver chose a build with bulk copies and programmatic dependent launch: Hopper's or later. */
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes);
+
+/* Whether the driver chooses the kernels that were built for sm_90a. */
+bool cuda_has_wgmma(cuda_queue *queue);
 
 #endif

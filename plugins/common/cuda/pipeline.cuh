@@ -3,6 +3,13 @@
 
 #include "common/cuda/scheduler.cuh"
 
+// What a warp does in place of a bulk copy, where there are none. `bytes` is a multiple of 16.
+MOE_DEVICE void copy_by_warp(uint32_t to, const uint8_t *from, uint32_t bytes)
+{
+    for (uint32_t at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16)
+        copy_16(to + at, from + at);
+}
+
 // Waits until the later stages of a burst are empty too, and returns how many they are.
 template <typename Ring>
 MOE_DEVICE uint32_t wait_for_burst(Ring r)
@@ -37,7 +44,7 @@ MOE_DEVICE void load_weights(Ring r, const Source &source)
         }
     }
     barrier_wait(r.empty(), r.parity ^ 1);
-    if (!MOE_HOPPER || threadIdx.x % 32 == 0)
+    if (!MOE_TMA || threadIdx.x % 32 == 0)
         barrier_arrive(r.full());
     wait_for_all_copies();
 }

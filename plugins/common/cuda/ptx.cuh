@@ -4,12 +4,18 @@
 
 #include <cstdint>
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+// Only sm_90a has wgmma. Blackwell's kernels are built from compute_90, which has Hopper's copy engine (TMA) and
+// programmatic dependent launch without it.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define MOE_HOPPER 1
-#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
-#error "Build for sm_90a, or from compute_80: the host code takes compute_90 to mean the Hopper kernels."
 #else
 #define MOE_HOPPER 0
+#endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define MOE_TMA 1
+#else
+#define MOE_TMA 0
 #endif
 
 #define MOE_DEVICE __device__ __forceinline__
@@ -17,19 +23,19 @@
 constexpr uint32_t all_lanes = 0xffffffff;
 
 // ---- Programmatic dependent launch ----
-// On Hopper a kernel starts while the one before it still runs. It must not touch what that one writes or reads until
-// wait_for_previous_kernel returns, and every kernel must call it, or its successors could overtake that one.
+// From Hopper on, a kernel starts while the one before it still runs. It must not touch what that one writes or reads
+// until wait_for_previous_kernel returns, and every kernel must call it, or its successors could overtake that one.
 
 MOE_DEVICE void wait_for_previous_kernel()
 {
-#if MOE_HOPPER
+#if MOE_TMA
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 MOE_DEVICE void let_next_kernel_start()
 {
-#if MOE_HOPPER
+#if MOE_TMA
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -145,7 +151,7 @@ MOE_DEVICE void copy_16(uint32_t to, const void *from)
 // keep a part of `base` in a uniform register, and then encodes the policy wrongly.
 MOE_DEVICE void copy_16_once(uint32_t base, uint32_t offset, const void *from)
 {
-#if MOE_HOPPER
+#if MOE_TMA
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((base & ~15U) + offset),
                  "l"(from), "l"(cache_policy(true))
                  : "memory");
@@ -208,7 +214,7 @@ MOE_DEVICE void barrier_arrive_after_copies(uint32_t barrier)
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-#if MOE_HOPPER
+#if MOE_TMA
 #define MOE_BARRIER_POLL "mbarrier.try_wait"
 #else
 #define MOE_BARRIER_POLL "mbarrier.test_wait"
@@ -272,17 +278,17 @@ MOE_DEVICE uint4 load_whole(const uint4 *from)
     return v;
 }
 
-// ---- Hopper's copy engine ----
+// ---- The copy engine ----
 
 // Orders ordinary accesses to shared memory with those of the copy engine and of wgmma.
 MOE_DEVICE void fence_async_proxy()
 {
-#if MOE_HOPPER
+#if MOE_TMA
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
-#if MOE_HOPPER
+#if MOE_TMA
 MOE_DEVICE void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes)
 {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

@@ -98,7 +98,7 @@ struct ring {
     {
         if (threadIdx.x < args.stages) {
             const uint32_t offset = threadIdx.x * args.stage_bytes;
-            barrier_init(full() + offset, token_loader_threads + (MOE_HOPPER ? 1 : 32));
+            barrier_init(full() + offset, token_loader_threads + (MOE_TMA ? 1 : 32));
             // Every lane arrives. That is as fast as one for the warp, and racecheck can follow it.
             barrier_init(empty() + offset, 32 * PIPELINE_WARPS);
             fence_async_proxy();

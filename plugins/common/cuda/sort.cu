@@ -30,7 +30,7 @@ MOE_DEVICE void lay_out_experts(const sort_args &args, uint32_t experts, uint32_
 // Memory would be idle until the GEMM has its first jobs. Any weights that it needs will do.
 MOE_DEVICE void prefetch_weights(const sort_args &args)
 {
-#if MOE_HOPPER
+#if MOE_TMA
     const weight_tiles &w = args.weights;
     const uint32_t index = blockIdx.x - args.blocks, pairs = args.routing.top_k + args.routing.num_shared;
     const uint64_t at = min(index % w.tiles * uint64_t{w.tile_bytes}, w.expert_bytes - args.prefetch_bytes);
