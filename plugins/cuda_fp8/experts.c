@@ -2,6 +2,10 @@
 
 #include "base/fp8_inputs.h"
 
+enum {
+    FIRST_ARCH = 89 /* with FP8 products */
+};
+
 /* ---- Probe ---- */
 
 static bool has_stored_scale(const moe_format *format)
@@ -18,11 +22,10 @@ static const char *probe_format(const char *name, const moe_format *format, uint
     const uint32_t group = moe_input_group(format);
     if ((format->block_cols % 64 != 0 && format->block_cols < cols) ||
         (group != 64 && group != 128 && group != MOE_WHOLE))
-        return cuda_host->refuse(
-            reason,
-            "%s is %s; Hopper has no block-scaled product, so a weight scale must span a multiple of "
-            "64 columns, and an input scale 64, 128 or a token",
-            name, text);
+        return cuda_host->refuse(reason,
+                                 "%s is %s; it has no block-scaled product, so a weight scale must span a multiple of "
+                                 "64 columns, and an input scale 64, 128 or a token",
+                                 name, text);
     return NULL;
 }
 
@@ -31,8 +34,12 @@ const char *fp8_experts_probe(const moe_op_config *config, moe_error *reason)
     const moe_experts_config *e = config->experts;
     const moe_format *gate = &e->format.gate, *up = &e->format.up;
     const bool gated = !(e->activation.flags & MOE_ACTIVATION_UNGATED);
-    if (cuda_arch(config->device) != 90)
-        return cuda_host->refuse(reason, "the device is %s; its experts need sm_90 (Hopper)", config->device->arch);
+    if (cuda_arch(config->device) < FIRST_ARCH)
+        return cuda_host->refuse(reason, "the device is %s; its experts need sm_89 (Ada) or later",
+                                 config->device->arch);
+#ifdef FP8_NO_PRODUCTS
+    return "MOE_CUDA_GENCODE left its experts out of this build; they need compute_89 or later";
+#endif
     const char *refusal = probe_format("up", up, e->hidden_size, reason);
     if (!refusal)
         refusal = probe_format("gate", gate, e->hidden_size, reason);
@@ -187,9 +194,9 @@ static const void *gemm_kernel(const fp8_matrix *m)
     return fp8_gemm_kernel(m->groups, m->scales_by_row);
 }
 
-static moe_status load_kernels(const fp8_experts *e, moe_error *error)
+static moe_status load_kernels(fp8_experts *e, moe_error *error)
 {
-    const uint32_t shared_bytes = PIPELINE_JOBS_BYTES + FP8_STAGES * FP8_STAGE_BYTES;
+    const uint32_t shared_bytes = (uint32_t)e->config->device->shared_memory_bytes;
     cuda_queue queue = cuda_begin(e->config->device->index, NULL, false);
     cuda_load(&queue, fp8_quantize_kernel(e->config->dtype), 0);
     cuda_load(&queue, fp8_quantize_kernel(MOE_F32), 0);
@@ -198,10 +205,16 @@ static moe_status load_kernels(const fp8_experts *e, moe_error *error)
     cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, false), gemv_bytes);
     cuda_load(&queue, fp8_gemv_kernel(e->config->dtype, true), gemv_bytes);
     cuda_load(&queue, gemm_kernel(&e->first), shared_bytes);
-    const bool hopper = cuda_load(&queue, gemm_kernel(&e->down), shared_bytes);
+    e->pdl = cuda_load(&queue, gemm_kernel(&e->down), shared_bytes);
+    e->hopper = cuda_has_wgmma(&queue);
+    struct cudaFuncAttributes loaded = {0};
+    CUDA_TRY(&queue, cudaFuncGetAttributes(&loaded, gemm_kernel(&e->down)));
     const moe_status status = cuda_end(&queue, "loading the kernels of cuda_fp8", error);
-    if (status == MOE_OK && !hopper)
-        return cuda_host->fail(error, MOE_ERROR_DEVICE, "the driver did not load the sm_90a kernels of cuda_fp8");
+    if (status == MOE_OK && loaded.ptxVersion < FIRST_ARCH)
+        return cuda_host->fail(error, MOE_ERROR_DEVICE,
+                               "the driver chose the kernels of cuda_fp8 from compute_%d, which has no FP8 products; "
+                               "name this GPU's own in MOE_CUDA_GENCODE",
+                               loaded.ptxVersion);
     return status;
 }
 
@@ -254,12 +267,14 @@ static void add_gemm(fp8_gemm_args *args, const fp8_matrix *m, const uint32_t *i
 }
 
 /* Leaves `args` with no GEMM, for the next launch. */
-static void launch_gemms(batch *b, const void *kernel, fp8_gemm_args *args)
+static void launch_gemms(const fp8_experts *e, batch *b, const fp8_matrix *m, fp8_gemm_args *args)
 {
     /* Where memory is the limit, more weights in flight only lengthen its queues. */
-    args->pipeline.stages = FP8_STAGES - (routing_expert_rows(&b->routing, b->routing.tokens) <= FP8_TILE_TOKENS);
-    args->pipeline.stage_bytes = FP8_STAGE_BYTES;
-    batch_multiply(b, kernel, &args->pipeline);
+    const bool one_tile = routing_expert_rows(&b->routing, b->routing.tokens) <= b->tiling.tile_tokens;
+    const uint64_t room = e->config->device->shared_memory_bytes - PIPELINE_JOBS_BYTES;
+    args->pipeline.stage_bytes = fp8_stage_bytes(e->hopper);
+    args->pipeline.stages = (uint32_t)MOE_MIN(room / args->pipeline.stage_bytes, FP8_MAX_STAGES - (uint32_t)one_tile);
+    batch_multiply(b, gemm_kernel(m), &args->pipeline);
     args->pipeline.num_gemms = 0;
 }
 
@@ -303,7 +318,7 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gem
                             .row_weight = e->routing.weight_on_input ? b->sorted.input_weight : NULL,
                             .epilogue = first_epilogue(activation)});
     if (args->unrounded || gemm_kernel(&e->first) != gemm_kernel(&e->down))
-        launch_gemms(b, gemm_kernel(&e->first), args);
+        launch_gemms(e, b, &e->first, args);
     if (args->unrounded) {
         const fp8_quantize_args activated = {
             .input = at->unrounded, .totals = b->sorted.totals, .output = at->activated, .cols = at->activated.stride};
@@ -315,7 +330,7 @@ static void run_first(const fp8_experts *e, batch *b, const buffers *at, fp8_gem
 static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, const moe_op_args *run, uintptr_t workspace)
 {
     const uint32_t tiles = e->first.tiles, tile_bytes = e->first.chunks * fp8_chunk_bytes(&e->first);
-    b->tiling = (tiling){e->config->device->compute_units, FP8_TILE_TOKENS, FP8_WARPGROUP_TOKENS};
+    b->tiling = (tiling){e->config->device->compute_units, fp8_tile_tokens(e->hopper), fp8_token_unit(e->hopper)};
     batch_sort(b, workspace, (weight_tiles){e->first.weights, (uint64_t)tiles * tile_bytes, tile_bytes, tiles});
     const moe_activation *activation = &e->config->experts->activation;
     fp8_gemm_args args = {.activated = at->activated,
@@ -330,7 +345,7 @@ static void run_sorted(const fp8_experts *e, batch *b, const buffers *at, const 
                                .row_weight = e->config->dtype == MOE_F16 ? b->sorted.output_weight : NULL,
                                .epilogue = e->config->dtype == MOE_BF16 ? FP8_TO_BF16 : FP8_TO_FP16};
     add_gemm(&args, &e->down, NULL, down);
-    launch_gemms(b, gemm_kernel(&e->down), &args);
+    launch_gemms(e, b, &e->down, &args);
     batch_combine(b, at->products, args.product_stride, down.row_weight != NULL);
 }
 
@@ -380,7 +395,7 @@ static bool prefers_gemv(const fp8_experts *e, uint32_t tokens)
 
 moe_status fp8_experts_run(const fp8_experts *e, const moe_op_args *args, moe_error *error)
 {
-    batch b = batch_begin(e->config, &e->routing, args, true);
+    batch b = batch_begin(e->config, &e->routing, args, e->pdl);
     uintptr_t workspace = 0;
     while (batch_next(&b, args, e->batch_limit, &workspace)) {
         buffers at;

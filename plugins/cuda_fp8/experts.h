@@ -25,6 +25,8 @@ typedef struct fp8_experts {
     routing routing;
     fp8_matrix first, down;
     uint32_t batch_limit;
+    bool hopper; /* the kernels have wgmma */
+    bool pdl;
 } fp8_experts;
 
 static inline uint32_t fp8_chunk_bytes(const fp8_matrix *m)

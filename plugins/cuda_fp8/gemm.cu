@@ -1,17 +1,21 @@
-// grouped_gemm_w8a8_sm90: FP8 tokens times FP8 weights on wgmma, for sorted rows. Hopper only.
+// grouped_gemm_w8a8_sm89: FP8 tokens times FP8 weights, for sorted rows.
 //
-// A tile is 128 tokens x 256 weight rows x 128 columns. The tokens are the A operand, 64 to a warpgroup, so a thread
-// has two tokens and needs only their two scales, and four lanes have all of a group to requantize.
+// A tile is 256 weight rows x 128 columns, times 128 tokens on Hopper's wgmma or 64 on mma.sync. The tokens are the A
+// operand, so a thread has few of them and needs only their scales.
+#include "cuda_fp8/kernels.h"
+
+#if MOE_FP8_PRODUCTS
 #include "cuda_fp8/epilogue.cuh"
+#endif
 
 namespace
 {
 
 template <int Groups, bool ByRow>
 __global__ __launch_bounds__(PIPELINE_THREADS,
-                             1) void grouped_gemm_w8a8_sm90(const __grid_constant__ fp8_gemm_args args)
+                             1) void grouped_gemm_w8a8_sm89(const __grid_constant__ fp8_gemm_args args)
 {
-#if MOE_HOPPER
+#if MOE_FP8_PRODUCTS
     fp8_ring r(args.pipeline);
     r.start();
 
@@ -20,7 +24,7 @@ __global__ __launch_bounds__(PIPELINE_THREADS,
         take_registers<232>();
         job j;
         for (job_list jobs; r.next_job(jobs, j);) {
-            if (warp / 4 * FP8_WARPGROUP_TOKENS >= j.rows) {
+            if (tile_place::warpgroup_first_token(warp) >= j.rows) {
                 pass_job(r, j);
                 jobs.mark_stored();
                 continue;
@@ -36,7 +40,7 @@ __global__ __launch_bounds__(PIPELINE_THREADS,
         }
     } else {
         give_up_registers<40>();
-        feed_ring<FP8_TILE_TOKENS, weight_loader, scale_loader<Groups>>(r, args, warp);
+        feed_ring<tile_tokens, weight_loader, scale_loader<Groups>>(r, args, warp);
     }
 #endif
 }
@@ -45,7 +49,7 @@ __global__ __launch_bounds__(PIPELINE_THREADS,
 
 const void *fp8_gemm_kernel(uint32_t groups, int scales_by_row)
 {
-    void (*const kernels[2][2])(fp8_gemm_args) = {{grouped_gemm_w8a8_sm90<1, false>, grouped_gemm_w8a8_sm90<1, true>},
-                                                  {grouped_gemm_w8a8_sm90<2, false>, grouped_gemm_w8a8_sm90<2, true>}};
+    void (*const kernels[2][2])(fp8_gemm_args) = {{grouped_gemm_w8a8_sm89<1, false>, grouped_gemm_w8a8_sm89<1, true>},
+                                                  {grouped_gemm_w8a8_sm89<2, false>, grouped_gemm_w8a8_sm89<2, true>}};
     return reinterpret_cast<const void *>(kernels[groups - 1][scales_by_row != 0]);
 }

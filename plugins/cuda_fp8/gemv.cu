@@ -1,4 +1,4 @@
-// grouped_gemv_w8a8_sm90: the matrix-vector kernel of common/cuda/gemv.h for FP8 weights. A unit is 8 rows of each half
+// grouped_gemv_w8a8_sm89: the matrix-vector kernel of common/cuda/gemv.h for FP8 weights. A unit is 8 rows of each half
 // of a tile.
 //
 // Each warp quantizes its own chunks of the token, four values a lane. Codes are multiplied as fp16, which holds them
@@ -10,7 +10,7 @@
 namespace
 {
 
-#if MOE_HOPPER
+#if MOE_FP8_PRODUCTS
 MOE_DEVICE uint2 widen_codes(uint32_t word)
 {
     uint2 words;
@@ -175,9 +175,9 @@ struct stream {
 // This fits gemv_registers unasked. Given that limit, ptxas would spill.
 template <typename T, bool Second>
 __global__ __launch_bounds__(32 *
-                             GEMV_MAX_WARPS) void grouped_gemv_w8a8_sm90(const __grid_constant__ fp8_gemv_args args)
+                             GEMV_MAX_WARPS) void grouped_gemv_w8a8_sm89(const __grid_constant__ fp8_gemv_args args)
 {
-#if MOE_HOPPER
+#if MOE_FP8_PRODUCTS
     extern __shared__ __align__(16) uint8_t shared[];
     const bool gated = args.epilogue == FP8_GATED;
     const uint32_t top = blockIdx.z * (gated ? FP8_HALF_ROWS : PIPELINE_TILE_ROWS);
@@ -209,7 +209,7 @@ __global__ __launch_bounds__(32 *
 template <typename T>
 const void *kernel_of(bool second)
 {
-    return reinterpret_cast<const void *>(second ? grouped_gemv_w8a8_sm90<T, true> : grouped_gemv_w8a8_sm90<T, false>);
+    return reinterpret_cast<const void *>(second ? grouped_gemv_w8a8_sm89<T, true> : grouped_gemv_w8a8_sm89<T, false>);
 }
 
 } // namespace

@@ -15,25 +15,29 @@
 #include "moe/plugin.h"
 
 #ifdef __CUDACC__
-#define MOE_FP8_FUNCTION __host__ __device__ static inline
+#define MOE_FP8_FUNCTION __host__ __device__ static constexpr
 #else
 #define MOE_FP8_FUNCTION static inline
+#endif
+
+/* Whether this pass of the compiler has FP8 products and conversions: from Ada on. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+#define MOE_FP8_PRODUCTS 1
+#else
+#define MOE_FP8_PRODUCTS 0
 #endif
 
 MOE_BEGIN_DECLS
 
 enum {
     FP8_WARPGROUP_TOKENS = 64,
-    FP8_TILE_TOKENS = 2 * FP8_WARPGROUP_TOKENS,
     FP8_HALF_ROWS = PIPELINE_TILE_ROWS / 2,
     FP8_SHUFFLED_ROWS = 32, /* fp8_source_row keeps a row within these */
     FP8_CHUNK_COLS = PIPELINE_TOKEN_BYTES,
     FP8_CODE_BYTES = PIPELINE_TILE_ROWS * FP8_CHUNK_COLS,
     FP8_MAX_SCALE_BYTES = 2 * PIPELINE_TILE_ROWS * 4,
-    FP8_TOKEN_SCALE_BYTES = 2 * FP8_TILE_TOKENS * 4,
-    FP8_STAGE_BYTES =
-        FP8_TILE_TOKENS * PIPELINE_TOKEN_BYTES + FP8_CODE_BYTES + FP8_MAX_SCALE_BYTES + FP8_TOKEN_SCALE_BYTES + 1024,
-    FP8_STAGES = 4,
+    FP8_STAGE_TAIL_BYTES = 2048, /* see stage.cuh */
+    FP8_MAX_STAGES = 4,
     FP8_QUANTIZE_THREADS = 256,
     FP8_PACK_THREADS = PIPELINE_TILE_ROWS,
     FP8_GEMV_UNITS = FP8_HALF_ROWS / 8,
@@ -43,7 +47,24 @@ enum {
     FP8_GEMV_STAGES = 2
 };
 
-/* The row that wgmma sees as its column n. It gives each thread runs of 8 neighbouring outputs. */
+/* Without wgmma a thread has registers for half as many sums. Two such stages fit in 99 KiB. */
+MOE_FP8_FUNCTION uint32_t fp8_tile_tokens(int hopper)
+{
+    return hopper ? 2 * FP8_WARPGROUP_TOKENS : 64;
+}
+
+/* A tile's tokens are padded to a multiple of this. */
+MOE_FP8_FUNCTION uint32_t fp8_token_unit(int hopper)
+{
+    return hopper ? FP8_WARPGROUP_TOKENS : 16;
+}
+
+MOE_FP8_FUNCTION uint32_t fp8_stage_bytes(int hopper)
+{
+    return fp8_tile_tokens(hopper) * PIPELINE_TOKEN_BYTES + FP8_CODE_BYTES + FP8_MAX_SCALE_BYTES + FP8_STAGE_TAIL_BYTES;
+}
+
+/* The row that the tensor cores see as their column n. It gives each thread runs of 8 neighbouring outputs. */
 MOE_FP8_FUNCTION uint32_t fp8_source_row(uint32_t n)
 {
     return n / FP8_SHUFFLED_ROWS * FP8_SHUFFLED_ROWS + n % 8 / 2 * 8 + n % FP8_SHUFFLED_ROWS / 8 * 2 + n % 2;

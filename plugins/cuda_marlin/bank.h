@@ -28,10 +28,10 @@ typedef struct bank {
     uint32_t num_first; /* 0 for a linear op; 1 if ungated or interleaved; 2 for gate and then up */
     projection first[2];
     projection last;
-    bool fused;   /* the first GEMM's epilogue applies the activation */
-    bool gathers; /* the input's columns need reordering or padding */
-    bool hopper;  /* the kernels have wgmma */
-    bool pdl;     /* they have programmatic dependent launch, and there is a GEMM for decode */
+    bool fused;           /* the first GEMM's epilogue applies the activation */
+    bool gathers;         /* the input's columns need reordering or padding */
+    bool hopper;          /* the kernels have wgmma */
+    bool pdl;             /* they have programmatic dependent launch, and there is a GEMM for decode */
     uint32_t batch_limit; /* the most tokens that pass through the kernels at once */
 } bank;
 

@@ -4,8 +4,10 @@
 // A tile is 256 weight rows, a strip for each warp, with fp32 sums. There are two kernels:
 //
 //     prefill    up to 144 tokens on Hopper's wgmma; elsewhere, up to 64 on mma.sync
-//     decode     on mma.sync: up to 32 tokens on Hopper, and 24 on Blackwell. With so few, the latency of dequantizing is
-//                the limit, and this kernel is small enough for two blocks, and so twice the warps, on a multiprocessor.
+//     decode     on mma.sync: up to 32 tokens on Hopper, and 24 on Blackwell. With so few, the latency of dequantizing
+//     is
+//                the limit, and this kernel is small enough for two blocks, and so twice the warps, on a
+//                multiprocessor.
 #pragma once
 
 #include "common/cuda/partials.cuh"
@@ -166,7 +168,8 @@ struct job_sums {
     }
 };
 
-// Runs a job with the least N that holds it. Only Hopper has an epilogue for each N, which is most of the time to compile.
+// Runs a job with the least N that holds it. Only Hopper has an epilogue for each N, which is most of the time to
+// compile.
 template <typename T, coding C, int Groups, bool Prefill, int N>
 MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j)
 {

@@ -24,6 +24,14 @@ MOE_DEVICE void mma(float *d, const uint32_t *a, const uint32_t *b)
         MOE_MMA("f16");
 }
 
+// d[16 x 8] += a[16 x 32] * b[32 x 8] in FP8, from Ada on. A register has four columns where the above have two.
+MOE_DEVICE void mma_fp8(float *d, const uint32_t *a, const uint32_t *b)
+{
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : MOE_BIND(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 #if MOE_HOPPER
 
 // B is rows of 128 bytes, aligned to 1024, whose 16-byte piece p of row r lies at piece p ^ (r % 8). A step is 32

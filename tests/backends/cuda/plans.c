@@ -81,21 +81,31 @@ static void turing_is_refused_with_reasons(void **state)
     for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
         assert_string_equal(choose("sm_75", benchmarks[0], formats[i], 0), "none");
         assert_contains(verdict_of("cuda_marlin"), "the device is sm_75; it needs CUDA sm_80");
-        assert_contains(verdict_of("cuda_fp8"), "the device is sm_75; its experts need sm_90");
+        assert_contains(verdict_of("cuda_fp8"), "the device is sm_75; its experts need sm_89");
         assert_contains(moe_plan_get_info(plan)->refusal, "The cpu platform can run this layer");
     }
 }
 
-static void only_hopper_has_fp8_products(void **state)
+static void ada_and_blackwell_have_fp8_products(void **state)
 {
     (void)state;
-    static const char *const archs[] = {"sm_80", "sm_89", "sm_100", "sm_120"};
+    static const char *const archs[] = {"sm_89", "sm_100", "sm_103", "sm_120", "sm_121"};
     for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
         assert_string_equal(choose(archs[i], benchmarks[0], named("int4-g128"), 0), "cuda_marlin");
+        assert_string_equal(choose(archs[i], benchmarks[0], with_fp8_inputs("fp8-block"), 0), "cuda_fp8");
+        assert_int_equal(moe_plan_part(plan, 0)->quantizes_inputs, 1);
+    }
+}
+
+static void ampere_has_none(void **state)
+{
+    (void)state;
+    static const char *const archs[] = {"sm_80", "sm_86"};
+    for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
         assert_string_equal(choose(archs[i], benchmarks[0], with_fp8_inputs("fp8-block"), 0), "cuda_marlin");
         assert_int_equal(moe_plan_part(plan, 0)->quantizes_inputs, 0);
         assert_contains(verdict_of("cuda_fp8"), archs[i]);
-        assert_contains(verdict_of("cuda_fp8"), "its experts need sm_90");
+        assert_contains(verdict_of("cuda_fp8"), "its experts need sm_89");
     }
     assert_string_equal(choose("sm_80", benchmarks[0], with_fp8_inputs("fp8-block"), MOE_LAYER_QUANTIZE_INPUTS),
                         "none");
@@ -117,7 +127,7 @@ static void hopper_chooses_by_format(void **state)
     assert_string_equal(choose("sm_90", size, named("fp8-block"), 0), "cuda_marlin");
     assert_contains(verdict_of("cuda_fp8"), "it takes FP8 weights that declare FP8 inputs");
     assert_string_equal(choose("sm_90", size, with_fp8_inputs("mxfp8"), 0), "cuda_marlin");
-    assert_contains(verdict_of("cuda_fp8"), "Hopper has no block-scaled product");
+    assert_contains(verdict_of("cuda_fp8"), "it has no block-scaled product");
 }
 
 static void an_amd_gpu_is_not_offered_to_them(void **state)
@@ -247,7 +257,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         runtime_test(turing_is_refused_with_reasons),
-        runtime_test(only_hopper_has_fp8_products),
+        runtime_test(ada_and_blackwell_have_fp8_products),
+        runtime_test(ampere_has_none),
         runtime_test(hopper_chooses_by_format),
         runtime_test(an_amd_gpu_is_not_offered_to_them),
         runtime_test(odd_shapes_are_accepted),

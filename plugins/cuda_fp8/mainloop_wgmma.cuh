@@ -1,33 +1,56 @@
-// The mainloop of grouped_gemm_w8a8_sm90. The tensor cores add FP8 products with fewer bits than fp32 has. So each
+// The mainloop of grouped_gemm_w8a8 on wgmma. The tensor cores add FP8 products with fewer bits than fp32 has. So each
 // group of columns is summed apart, then scaled and added in fp32, while the other warpgroup has the tensor cores.
 #pragma once
 
 #include "cuda_fp8/stage.cuh"
 
-#if MOE_HOPPER
+constexpr int own_tokens = 2, own_outputs = 32;
+
 // One warp's 16 tokens of a job. Lane 4g + t has tokens g and g + 8, and of each half of the tile, outputs 32q + 8t to
 // 32q + 8t + 7 for q up to 3.
 struct tile_place {
     uint32_t warp, lane;
 
+    static MOE_DEVICE uint32_t warpgroup_first_token(uint32_t warp)
+    {
+        return warp / 4 * FP8_WARPGROUP_TOKENS;
+    }
+
+    MOE_DEVICE uint32_t first_token() const
+    {
+        return 16 * warp;
+    }
+
     MOE_DEVICE uint32_t token(int which) const
     {
-        return 16 * warp + lane / 4 + 8 * which;
+        return first_token() + lane / 4 + 8 * which;
     }
 
     MOE_DEVICE uint32_t output(int q) const
     {
         return 32 * q + 8 * (lane % 4);
     }
+
+    // Where the warp's partial sums start in a tile's, and how far from there each four of a lane's lie. Both count in
+    // float4.
+    MOE_DEVICE uint32_t first_partial() const
+    {
+        return warp * 16 * (PIPELINE_TILE_ROWS / 4);
+    }
+
+    static MOE_DEVICE int partial_step(int half, int which, int four)
+    {
+        return 32 * (16 * half + 8 * which + four);
+    }
 };
 
 struct tile_sums : tile_place {
-    float sums[2][2][32] = {}; // [half][token][8q + i]
+    float sums[2][own_tokens][own_outputs] = {}; // [half][token][8q + i]
 
     MOE_DEVICE float token_scale(uint32_t weights, int group, int which) const
     {
         const uint32_t own = weights + token_scales_at + 4 * token(0);
-        return __uint_as_float(load_shared_4(own + 4 * (group * FP8_TILE_TOKENS + 8 * which)));
+        return __uint_as_float(load_shared_4(own + 4 * (group * tile_tokens + 8 * which)));
     }
 
     // Adds the products of token `which` and output i, times a scale.
@@ -88,8 +111,7 @@ struct tile_sums : tile_place {
     template <int Groups, bool ByRow>
     MOE_DEVICE void multiply(fp8_ring &r, const job &j)
     {
-        const uint32_t tokens_before =
-            uniform((FP8_TILE_TOKENS - warp / 4 * FP8_WARPGROUP_TOKENS) * PIPELINE_TOKEN_BYTES);
+        const uint32_t tokens_before = uniform((tile_tokens - warp / 4 * FP8_WARPGROUP_TOKENS) * PIPELINE_TOKEN_BYTES);
         uint32_t left = j.end_chunk - j.first_chunk;
         float2 both[2 * Groups] = {};
         open_stage<Groups, ByRow>(r, both);
@@ -124,13 +146,3 @@ struct tile_sums : tile_place {
         } while (left != 0);
     }
 };
-
-// A warpgroup without tokens only keeps the ring turning.
-MOE_DEVICE void pass_job(fp8_ring &r, const job &j)
-{
-    for (uint32_t chunk = j.first_chunk; chunk < j.end_chunk; chunk++, r.advance()) {
-        barrier_wait(r.full(), r.parity);
-        barrier_arrive(r.empty());
-    }
-}
-#endif
