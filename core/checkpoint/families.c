@@ -197,7 +197,7 @@ static const moe_family families[] = {
      FIELDS("num_hidden_layers": 61, "hidden_size": 7168, "moe_intermediate_size": 2048, "hidden_act": "silu",
             "n_routed_experts|num_local_experts": 192, "num_experts_per_tok": 8, "n_shared_experts": 1,
             "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
-            "first_k_dense_replace": 1, "?moe_layer_freq": 1, "rms_norm_eps": 1e-6)},
+            "first_k_dense_replace": 1, "?moe_layer_freq": 1, "?mlp_layer_types": null, "rms_norm_eps": 1e-6)},
     {.model_types = "axk2", LIKE_DEEPSEEK_V3, ADJUST(axk2),
      FIELDS("num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 512, "hidden_act": "silu",
             "n_routed_experts|num_local_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,

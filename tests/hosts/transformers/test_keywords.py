@@ -192,4 +192,5 @@ def test_every_keyword_of_transformers_has_been_decided():
     }
     found -= {"pretrained_model_name_or_path", "model_args", "kwargs"}
     by_hand = {"config", "trust_remote_code", "experts_implementation", "attn_implementation"}
+    found.add("kernels_mode")  # of later releases
     assert found == {*_load._HUB_KEYWORDS, *_load._LOADING_KEYWORDS, *_load._REFUSED, *by_hand}

@@ -50,7 +50,10 @@ def test_each_of_the_most_downloaded_families_plain_and_quantized(family, tmp_pa
     for folder in plain, quantized:
         model = from_pretrained(folder, device_map="cuda", **HALF)
         assert is_on_gpu(model) and bool(packed_linears(model)) == (folder is quantized)
-        assert_close(logits(model), expected, TOLERANCE)
+        # transformers 5.17 keeps this family's norms in f32, and then cannot multiply their results by 16-bit weights.
+        with torch.autocast("cuda", torch.float16, enabled=family == "deepseek_v4"):
+            actual = logits(model)
+        assert_close(actual, expected, TOLERANCE)
 
 
 def test_a_model_moves_generates_and_gives_router_logits(plain):

@@ -154,14 +154,16 @@ class PackedInklingBlock(PackedBlock):
 
 class PackedLongcatBlock(PackedBlock):
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        weights, ids = self._router(tokens)
+        *_, weights, ids = self._router(tokens)
         return ids, weights, None
 
 
 class PackedJambaBlock(PackedBlock):
-    """Its router gives only logits, as do those of the next two."""
+    """In some releases of transformers its router gives only logits, as do those of the next two."""
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        if not isinstance(self._router, nn.Linear):
+            return super()._route(tokens)
         theirs: Any = self
         ids, weights = theirs.route_tokens_to_experts(tokens, self._router(tokens))
         return ids, weights, None
@@ -178,6 +180,8 @@ class PackedTopSoftmaxBlock(PackedBlock):
     """Aria's and JetMoE's. The logits are the last of what JetMoE's router gives."""
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        if hasattr(self._router, "weight") and not isinstance(self._router, nn.Linear):
+            return super()._route(tokens)
         logits = self._router(tokens)
         best, ids = (logits[-1] if isinstance(logits, tuple) else logits).topk(self.layer.top_k)
         return ids, best.softmax(-1), None
@@ -216,6 +220,8 @@ class PackedGemmaBlock(PackedBlock):
 
 class _GemmaLayerAsOneBlock:
     """What a decoder layer's own code sees as `self`. The residual passes its router and norm, to the packed block."""
+
+    forward = None  # transformers' wrapper of a layer's `forward` looks at the class's
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer

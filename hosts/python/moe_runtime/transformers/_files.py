@@ -14,7 +14,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 from transformers.modeling_utils import _get_resolved_checkpoint_files
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from .. import FileError, FormatError, UnsupportedError
 
@@ -96,6 +96,19 @@ class Store:
         return tensor
 
 
+def pin_revision(name: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """The keywords with which every file comes from one commit, even if the branch moves meanwhile."""
+    if os.path.exists(name):
+        return hub
+    try:
+        commit = extract_commit_hash(
+            cached_file(name, "config.json", _raise_exceptions_for_missing_entries=False, **hub), None
+        )
+    except OSError as error:
+        raise FileError(str(error)) from error
+    return hub | {"revision": commit} if commit else hub
+
+
 def find_weights(name: str, config: Any, variant: str | None, hub: dict[str, Any], tqdm_class: Any) -> list[str]:
     """The files that transformers would read, downloaded if they must be."""
     try:
@@ -122,17 +135,15 @@ def find_quantization(name: str, config: Any, hub: dict[str, Any]) -> dict[str, 
     declared = getattr(config, "quantization_config", None)
     declared = declared or getattr(config.get_text_config(decoder=True), "quantization_config", None) or {}
     settings = dict(declared if isinstance(declared, dict) else declared.to_dict())
-    keywords = {key: value for key, value in hub.items() if key != "commit_hash"}
     for file, method in _SETTINGS_FILES.items():
         if not str(settings.get("quant_method", method)).lower().replace("_", "-").startswith(method):
             continue
         path = cached_file(
             name,
             file,
-            _commit_hash=hub.get("commit_hash"),
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
-            **keywords,
+            **hub,
         )
         if path:
             try:

@@ -18,7 +18,7 @@ from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import logging
 
 from .. import ArgumentError, Checkpoint, DeviceError, ExpertCache, FileError, Options, UnsupportedError
-from ._files import Store, find_quantization, find_weights
+from ._files import Store, find_quantization, find_weights, pin_revision
 from ._formats import Settings, check_settings
 from ._modules import check_placement, guard
 from ._offload import Offload
@@ -31,7 +31,7 @@ _LOADING_KEYWORDS = (
     *("adapter_kwargs", "adapter_name", "allow_all_kernels", "device_map", "disable_mmap", "dtype", "fusion_config"),
     *("generation_config", "ignore_mismatched_sizes", "kernel_config", "key_mapping", "max_memory", "offload_buffers"),
     *("offload_folder", "output_loading_info", "torch_dtype", "tqdm_class", "use_kernels", "use_safetensors"),
-    *("variant", "weights_only"),
+    *("kernels_mode", "variant", "weights_only"),
 )
 _SPLIT = "moe_runtime.distributed splits a layer over processes, and device_map a model over devices"
 _REFUSED = {
@@ -86,7 +86,9 @@ def _find_config(name: str, hub: dict[str, Any], keywords: dict[str, Any]) -> An
             )
         except OSError as error:
             raise FileError(str(error)) from error
-        fields = {key: value for key, value in fields.items() if key not in ("name_or_path", "_from_auto", *hub)}
+        fields = {
+            key: value for key, value in fields.items() if key not in ("name_or_path", "_from_auto", *_HUB_KEYWORDS)
+        }
     if trusted and any(key.startswith("AutoModel") for key in getattr(config, "auto_map", None) or ()):
         raise UnsupportedError(
             f"{name}: trust_remote_code asks for the repository's own model, but moe-runtime runs only transformers'. "
@@ -276,9 +278,8 @@ def from_pretrained(name: str | os.PathLike[str], /, **keywords: Any) -> Any:
         base = maybe_load_adapters(name, cast(Any, dict(hub)), **keywords.get("adapter_kwargs") or {})[1]
     except OSError as error:
         raise FileError(str(error)) from error
-    config = _find_config(base, hub, keywords)
-    # Every file comes from the commit that the config came from, even if the branch moves meanwhile.
-    pinned = hub | {"commit_hash": config._commit_hash}
+    pinned = pin_revision(base, hub)
+    config = _find_config(base, pinned if keywords.get("config") is None else hub, keywords)
     quantization = find_quantization(base, config, pinned)
     check_settings(quantization, base)
     model_class = _model_class(config)

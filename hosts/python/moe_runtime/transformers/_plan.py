@@ -98,8 +98,8 @@ def _load_block(open_checkpoint: Callable[[], Checkpoint], index: int, options: 
     return open_checkpoint().load(index, **options)
 
 
-def _probe_block(checkpoint: Checkpoint, index: int, options: Options) -> LayerPlan:
-    return checkpoint.probe(index, **options)
+def _probe_block(open_checkpoint: Callable[[], Checkpoint], index: int, options: Options) -> LayerPlan:
+    return open_checkpoint().probe(index, **options)
 
 
 def _linear_loader(weight: Quantized, bias: str | None, shape: tuple[int, ...], chosen: Options) -> Any:
@@ -191,7 +191,7 @@ class Plan:
                 f"{model.config.model_type}: {type(model).__name__} has no experts that moe-runtime can run"
             )
         twins = _find_twins(model, paths)
-        paths = [path for path in paths if path not in twins]
+        paths = [path for path in dict.fromkeys(paths) if path not in twins]
         blocks = self._whole_blocks(paths, open_checkpoint) if open_checkpoint else {}
         for path in paths:
             unit = blocks.get(path)
@@ -239,7 +239,7 @@ class Plan:
         if checkpoint.moe_layers != tuple(indices):
             return {}
         for unit, index in zip(blocks.values(), indices, strict=True):
-            unit.probe = _layer_prober(functools.partial(_probe_block, checkpoint, index), self._chosen)
+            unit.probe = _layer_prober(functools.partial(_probe_block, open_checkpoint, index), self._chosen)
         return {path: blocks[path] for path, index in zip(blocks, indices, strict=True) if _reads(checkpoint, index)}
 
     def _give_to_unit(self, key: str) -> bool:
