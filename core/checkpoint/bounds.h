@@ -18,7 +18,11 @@ enum {
     MOE_MAX_PATTERN_BYTES = 65536,
     MOE_MAX_COMPILED_BYTES = 64 << 20, /* of all regular expressions together */
     MOE_MAX_MATCH_STEPS = 1 << 19,     /* of one regular expression on one name */
-    MOE_MAX_LAYER_STEPS = 1 << 26      /* of all patterns on the names of one layer */
+    MOE_MAX_LAYER_STEPS = 1 << 26,     /* of all patterns on the names of one layer */
+    MOE_GGUF_MAX_PARTS = 1024,
+    MOE_GGUF_MAX_KEYS = 4096,       /* of one part */
+    MOE_GGUF_MAX_TENSORS = 1 << 17, /* of all parts */
+    MOE_GGUF_NAME_BYTES = 128       /* of a tensor, with its 0 */
 };
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/fork_gate.h"
 #include "base/numeric.h"
 #include "base/sized.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/json_text.h"
 #include "checkpoint/locate.h"
 #include "checkpoint/model.h"
@@ -17,7 +18,8 @@
 struct moe_checkpoint {
     moe_checkpoint_info info;
     char *folder;
-    char *config_path;
+    char *config_path; /* or that of the GGUF file */
+    moe_gguf *gguf;    /* NULL for a Hugging Face folder */
     char variant[MOE_MAX_VARIANT_BYTES + 1];
     moe_weights_choice weights;
     json_object *root;
@@ -85,6 +87,29 @@ static moe_json read_config(moe_checkpoint *checkpoint, const char *text, moe_fa
     return moe_json_read_text(text, strlen(text), checkpoint->config_path, fault);
 }
 
+static void open_folder(moe_checkpoint *checkpoint, const char *path, const char *config, moe_fault *fault)
+{
+    moe_locate_model(path, &checkpoint->folder, &checkpoint->config_path, fault);
+    const moe_json root = read_config(checkpoint, config, fault);
+    checkpoint->root = root.value;
+    if (!fault->status)
+        moe_model_read(&checkpoint->model, root, checkpoint->folder);
+    open_weights(checkpoint, root);
+    if (!fault->status)
+        moe_model_settle(&checkpoint->model, checkpoint->store, fault);
+}
+
+static void open_gguf(moe_checkpoint *checkpoint, const char *path, const moe_checkpoint_options *options,
+                      moe_fault *fault)
+{
+    if (options->variant || options->config)
+        moe_fault_set(fault, MOE_ERROR_ARGUMENT, "%s: a GGUF file has no variants, and takes no config", path);
+    moe_locate_file(path, &checkpoint->folder, &checkpoint->config_path, fault);
+    checkpoint->gguf = fault->status ? NULL : moe_gguf_open(checkpoint->config_path, fault);
+    if (checkpoint->gguf)
+        moe_gguf_read_model(checkpoint->gguf, &checkpoint->model, fault);
+}
+
 moe_status moe_checkpoint_open(const char *path, moe_checkpoint **checkpoint, moe_error *error)
 {
     return moe_checkpoint_open_with(path, NULL, checkpoint, error);
@@ -107,14 +132,10 @@ moe_status moe_checkpoint_open_with(const char *path, const moe_checkpoint_optio
 
     moe_fault fault = {.error = error};
     const locale_t hosts = moe_use_plain_locale();
-    moe_locate_model(path, &opened->folder, &opened->config_path, &fault);
-    const moe_json root = read_config(opened, asked.config, &fault);
-    opened->root = root.value;
-    if (!fault.status)
-        moe_model_read(&opened->model, root, opened->folder);
-    open_weights(opened, root);
-    if (!fault.status)
-        moe_model_settle(&opened->model, opened->store, &fault);
+    if (moe_is_gguf(path))
+        open_gguf(opened, path, &asked, &fault);
+    else
+        open_folder(opened, path, asked.config, &fault);
     uselocale(hosts);
     if (fault.status) {
         moe_checkpoint_close(opened);
@@ -134,6 +155,7 @@ void moe_checkpoint_close(moe_checkpoint *checkpoint)
         moe_model_layer_free(checkpoint->loaded[layer]);
     }
     moe_store_close(checkpoint->store);
+    moe_gguf_close(checkpoint->gguf);
     moe_model_free(&checkpoint->model);
     json_object_put(checkpoint->root);
     free(checkpoint->config_path);
@@ -158,8 +180,8 @@ static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, 
     if (layer < info->num_layers)
         moe_set_message(error, "%s: layer %u is dense, with no experts", checkpoint->config_path, layer);
     else
-        moe_set_message(error, "%s: there is no layer %u, since num_hidden_layers is %u", checkpoint->config_path,
-                        layer, info->num_layers);
+        moe_set_message(error, "%s: there is no layer %u, since %s is %u", checkpoint->config_path, layer,
+                        checkpoint->gguf ? "the number of layers" : "num_hidden_layers", info->num_layers);
     const uint32_t shown = MOE_MIN(info->num_moe_layers - 1, 3);
     moe_append(error, "; %s ", info->num_moe_layers == 1 ? "the only MoE layer is" : "the MoE layers are");
     for (uint32_t i = 0; i < shown; i++)
@@ -170,11 +192,15 @@ static moe_status check_layer(const moe_checkpoint *checkpoint, uint32_t layer, 
 }
 
 /* The caller holds the lock. */
-static const moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
+static moe_model_layer *describe(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
 {
     if (!checkpoint->described[layer]) {
         const locale_t hosts = moe_use_plain_locale();
-        checkpoint->described[layer] = moe_model_layer_describe(&checkpoint->model, layer, fault);
+        if (checkpoint->gguf)
+            moe_guard_mappings();
+        checkpoint->described[layer] = checkpoint->gguf
+                                           ? moe_gguf_read_layer(checkpoint->gguf, &checkpoint->model, layer, fault)
+                                           : moe_model_layer_describe(&checkpoint->model, layer, fault);
         uselocale(hosts);
     }
     return checkpoint->described[layer];
@@ -220,7 +246,11 @@ static void confirm_files(const moe_model_layer *layer, moe_fault *fault)
 static moe_model_layer *load(moe_checkpoint *checkpoint, uint32_t layer, moe_fault *fault)
 {
     moe_guard_mappings();
-    const moe_model_layer *described = describe(checkpoint, layer, fault);
+    moe_model_layer *described = describe(checkpoint, layer, fault);
+    if (described && checkpoint->gguf) { /* whose header has told all */
+        confirm_files(described, fault);
+        return fault->status ? NULL : described;
+    }
     if (described && !checkpoint->store)
         checkpoint->store = moe_store_open(checkpoint->folder, checkpoint->weights, fault);
     if (!fault->status)

@@ -62,6 +62,21 @@ static char *model_folder(const char *path, moe_fault *fault)
     return folder;
 }
 
+void moe_locate_file(const char *path, char **folder, char **file_path, moe_fault *fault)
+{
+    /* In a cache, a file is a link out of its snapshot, so only the folder part may be resolved. */
+    char *copy = moe_allocated(fault, strdup(path));
+    if (!copy)
+        return;
+    const char *unresolved = dirname(copy), *slash = strrchr(path, '/');
+    *folder = realpath(unresolved, NULL);
+    if (*folder)
+        *file_path = moe_join_path(*folder, slash ? slash + 1 : path, fault);
+    else
+        moe_fault_system(fault, unresolved, "open the model's folder");
+    free(copy);
+}
+
 static void locate_path(const char *path, char **folder, char **config_path, moe_fault *fault)
 {
     struct stat facts;
@@ -71,20 +86,14 @@ static void locate_path(const char *path, char **folder, char **config_path, moe
     }
     const bool is_folder = S_ISDIR(facts.st_mode);
     if (!is_folder && fnmatch("*.json", path, FNM_CASEFOLD) != 0) {
-        moe_fault_set(fault, MOE_ERROR_IO, "%s: is not a model's folder or its config.json", path);
+        moe_fault_set(fault, MOE_ERROR_IO, "%s: is not a model's folder or its config.json, nor a GGUF file", path);
         return;
     }
-    /* In a cache, config.json is a link out of its snapshot, so only the folder part may be resolved. */
-    char *start = is_folder ? model_folder(path, fault) : moe_allocated(fault, strdup(path));
-    if (!start)
-        return;
-    const char *unresolved = is_folder ? start : dirname(start);
-    const char *slash = strrchr(path, '/');
-    *folder = realpath(unresolved, NULL);
-    if (*folder)
-        *config_path = moe_join_path(*folder, is_folder ? "config.json" : slash ? slash + 1 : path, fault);
-    else
-        moe_fault_system(fault, unresolved, "open the model's folder");
+    char *start = is_folder ? model_folder(path, fault) : NULL;
+    char *config = start ? moe_join_path(start, "config.json", fault) : NULL;
+    if (!is_folder || config)
+        moe_locate_file(is_folder ? config : path, folder, config_path, fault);
+    free(config);
     free(start);
 }
 

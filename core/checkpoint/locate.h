@@ -8,4 +8,7 @@
  * frees both results. */
 void moe_locate_model(const char *path, char **folder, char **config_path, moe_fault *fault);
 
+/* The same for a file that is named itself. */
+void moe_locate_file(const char *path, char **folder, char **file_path, moe_fault *fault);
+
 #endif

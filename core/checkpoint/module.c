@@ -1,6 +1,7 @@
 #include "checkpoint/module.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
+#include "quant/array.h"
 
 #include <fnmatch.h>
 #include <math.h>
@@ -145,9 +146,8 @@ moe_array moe_module_array(const moe_module *module, const moe_file_tensor *tens
         return (moe_array){0};
     check_type(module, tensor, type, packing);
     if (packing != MOE_PACK_NONE) {
-        const uint32_t per_word = (packing == MOE_PACK_COLS_8 ? 8 : 32) / moe_dtype_bits(type);
-        uint32_t *packed = packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ ? &rows : &cols;
-        *packed = (uint32_t)moe_ceil_div(*packed, per_word);
+        uint32_t *packed = moe_packs_rows(packing) ? &rows : &cols;
+        *packed = moe_array_words(&(moe_array){.type = type, .packing = packing}, *packed);
     }
     const bool cols_first = (order == MOE_COLS_FIRST) != module->transposed;
     const int64_t word_bytes = tensor->type->bits / 8;
@@ -164,6 +164,34 @@ bool moe_module_is_filled(const moe_module *module, const moe_file_tensor *tenso
 {
     const moe_bytes share = moe_module_share(module, tensor);
     return (uint8_t)share.data[0] == byte && memcmp(share.data, share.data + 1, share.bytes - 1) == 0;
+}
+
+bool moe_module_has_words(const moe_module *module, const moe_file_tensor *tensor, moe_dtype type, moe_packing packing)
+{
+    const uint32_t words = moe_array_words(&(moe_array){.type = type, .packing = packing}, module->cols);
+    return module->transposed ? fits(module, tensor, words, module->rows) : fits(module, tensor, module->rows, words);
+}
+
+double moe_share_of_midpoints(const moe_module *module, const moe_file_tensor *tensor, const moe_array *zeros,
+                              bool less_one)
+{
+    /* The bytes of 32 midpoints, which then repeat. */
+    uint8_t run[32] = {0};
+    const uint32_t bits = moe_dtype_bits(zeros->type),
+                   low = moe_has_planes(zeros->packing) ? moe_low_plane_bits(bits) : bits;
+    const uint32_t midpoint = (moe_integer_bits(zeros->type) ? 0 : 1U << (bits - 1)) - less_one;
+    for (uint32_t bit = 0; bit < 32 * bits; bit++)
+        run[bit / 8] |= (uint8_t)((midpoint >> (bit < 32 * low ? bit % low : low + bit % (bits - low)) & 1) << bit % 8);
+
+    const moe_bytes share = moe_module_share(module, tensor);
+    const size_t period = (size_t)4 * bits, first = MOE_MIN(share.bytes, period);
+    if (memcmp(share.data, run, first) == 0 && memcmp(share.data, share.data + first, share.bytes - first) == 0)
+        return 1;
+    size_t count = 0;
+    for (size_t start = 0; start < share.bytes; start += period)
+        for (size_t i = 0; i < MOE_MIN(period, share.bytes - start); i++)
+            count += (uint8_t)share.data[start + i] == run[i];
+    return (double)count / (double)share.bytes;
 }
 
 /* ---- The parts of a matrix ---- */
@@ -249,10 +277,9 @@ void moe_view_zeros(const moe_module *module, const moe_file_tensor *tensor, moe
     const moe_array zeros = block_array(module, tensor, &matrix->format, type, packing, order);
     if (!zeros.data)
         return;
-    uint8_t midpoints = type == MOE_UINT4 ? 0x88 : type == MOE_UINT8 ? 0x80 : 0;
-    if (matrix->flags & MOE_MATRIX_ZEROS_MINUS_ONE)
-        midpoints -= type == MOE_UINT4 ? 0x11 : 0x01;
-    if (!(matrix->format.flags & MOE_FORMAT_ZERO_POINTS) && moe_module_is_filled(module, tensor, midpoints)) {
+    const bool less_one = matrix->flags & MOE_MATRIX_ZEROS_MINUS_ONE;
+    if (!(matrix->format.flags & MOE_FORMAT_ZERO_POINTS) &&
+        moe_share_of_midpoints(module, tensor, &zeros, less_one) == 1) {
         matrix->flags &= ~(uint32_t)MOE_MATRIX_ZEROS_MINUS_ONE;
         return;
     }
@@ -294,8 +321,8 @@ void moe_view_scaled_weight(const moe_module *module, const char *scale_parts, m
 {
     const moe_dtype element = matrix->format.element;
     moe_view_codes(module, moe_module_require(module, element == MOE_FP4_E2M1 ? "weight|weight_packed" : "weight"),
-                   element == MOE_INT4 ? MOE_INT8 : element, element == MOE_FP4_E2M1 ? MOE_PACK_COLS_8 : MOE_PACK_NONE,
-                   MOE_ROWS_FIRST, matrix);
+                   moe_integer_bits(element) ? MOE_INT8 : element,
+                   element == MOE_FP4_E2M1 ? MOE_PACK_COLS_8 : MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
     moe_view_scales(module, moe_module_require(module, scale_parts), MOE_ROWS_FIRST, matrix);
 }
 

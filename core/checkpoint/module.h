@@ -68,4 +68,12 @@ moe_bytes moe_module_share(const moe_module *module, const moe_file_tensor *tens
 /* Whether every byte of this expert's share of a tensor is `byte`. The tensor must have passed moe_module_array. */
 bool moe_module_is_filled(const moe_module *module, const moe_file_tensor *tensor, uint8_t byte);
 
+/* What share of those bytes, which `zeros` views, are as they would be with every zero point at the midpoint, or at one
+ * less. */
+double moe_share_of_midpoints(const moe_module *module, const moe_file_tensor *tensor, const moe_array *zeros,
+                              bool less_one);
+
+/* Whether a tensor has the shape of the matrix, rows first, with its columns in such words. */
+bool moe_module_has_words(const moe_module *module, const moe_file_tensor *tensor, moe_dtype type, moe_packing packing);
+
 #endif

@@ -11,7 +11,7 @@ typedef struct moe_scheme {
     moe_format format;
     uint32_t layout; /* what else `view` needs to know; each format has its own flags */
     void (*view)(const moe_module *module, uint32_t layout, moe_matrix *matrix);
-    /* Why we cannot compute it, or NULL. That matters only if an MoE layer uses it: attention may have 3 bits. */
+    /* Why we cannot compute it, or NULL. That matters only if an MoE layer uses it: attention may have 7 bits. */
     char *refusal;
     struct moe_scheme *next; /* in the list that owns it */
 } moe_scheme;

@@ -175,7 +175,7 @@ static void open_other_names(moe_store *store, moe_fault *fault)
     else if (files.count == 0)
         moe_fault_set(fault, MOE_ERROR_IO,
                       "%s: the weights are missing: there is no model.safetensors or model.safetensors.index.json "
-                      "(PyTorch .bin and GGUF files are not read)",
+                      "(PyTorch .bin files are not read, and a GGUF file must be named itself)",
                       store->folder);
     else
         for (int i = 0; i < files.count; i++)

@@ -375,7 +375,8 @@ const command bench_command = {
         "With --expert-cache it times a stack of such layers, step after step, against a resident one.\n\n"
         "Shapes:  qwen3-30b, mixtral, deepseek-v3-tp8, qwen3-next, gpt-oss-20b, qwen3.6-35b, gemma4-26b,\n"
         "         deepseek-v4-flash\n"
-        "Formats: int4-g128, int4-g32, int4-channel, int8-channel, fp8-block, mxfp8, mxfp4, nvfp4, bf16\n"
+        "Formats: int4-g128, int4-g32, int4-channel, int8-channel, fp8-block, mxfp8, mxfp4, nvfp4, bf16,\n"
+        "         int2-g32, int3-g128, int5-g128, int6-g128, and GGUF's types, such as q4_k or iq2_xs\n"
         "Tokens:  by default 1,4,16,64, and on a GPU also 256,1024,4096",
     .model = MODEL_OPTIONAL,
     .accepted = WITH(LAYER) | WITH(GRID) | WITH(SHAPE) | WITH(FORMAT) | WITH(TOKENS) | WITH(SWEEP) | WITH(DTYPE) |

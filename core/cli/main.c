@@ -9,7 +9,7 @@ static const command *const commands[] = {&backends_command, &inspect_command, &
 static void print_overview(FILE *stream)
 {
     fputs("Usage: moe COMMAND [MODEL] [OPTION]...\n\n"
-          "Runs the quantized Mixture-of-Experts layers of a Hugging Face checkpoint. MODEL is its folder.\n\n"
+          "Runs the quantized Mixture-of-Experts layers of a model. MODEL is a Hugging Face folder or a GGUF file.\n\n"
           "Commands:\n",
           stream);
     for (size_t i = 0; i < MOE_COUNT_OF(commands); i++)

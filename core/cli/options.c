@@ -253,7 +253,7 @@ static moe_status check_combination(const command *which, const options *parsed,
         {WITH(EXPERT_CACHE), WITH(SWEEP)},     {WITH(EXPERT_CACHE), WITH(ROUTER)}};
     uint64_t given = parsed->given;
     if (which->model == MODEL_REQUIRED && !parsed->model)
-        return report(error, MOE_ERROR_ARGUMENT, "MODEL, a checkpoint folder, is missing");
+        return report(error, MOE_ERROR_ARGUMENT, "MODEL, a checkpoint folder or a GGUF file, is missing");
     if (which->required & ~given)
         return report(error, MOE_ERROR_ARGUMENT, "--%s is missing", first_name(which->required & ~given));
     uint64_t misplaced = given & (parsed->model ? which->only_without_model : which->only_with_model);

@@ -46,7 +46,7 @@ uint32_t moe_array_word_bytes(const moe_array *array)
 const char *moe_array_flaw(const moe_array *array)
 {
     const uint32_t bits = moe_dtype_bits(array->type);
-    if ((uint32_t)array->packing > MOE_PACK_ROWS_32_DENSE)
+    if ((uint32_t)array->packing > MOE_PACK_ROWS_32_PLANES)
         return "the packing is unknown";
     if (moe_is_block_type(array->type))
         return array->packing == MOE_PACK_NONE && array->col_stride_bytes == moe_dtype_block_bytes(array->type)
@@ -54,6 +54,8 @@ const char *moe_array_flaw(const moe_array *array)
                    : "blocks have no packing, and col_stride_bytes must be their size";
     if (array->packing == MOE_PACK_NONE && bits < 8)
         return "values of fewer than 8 bits have no address of their own, so they need a packing";
+    if (moe_has_planes(array->packing) && 32 % bits == 0)
+        return "planes are for values of 3, 5 or 6 bits";
     if (is_dense(array->packing) && bits % 4 == 0)
         return "dense packings are for values of 2, 3, 5 or 6 bits";
     if (array->packing != MOE_PACK_NONE && bits > 8)
@@ -100,20 +102,31 @@ uint64_t moe_array_field_bit(const moe_array *array, uint32_t index)
                                     : (uint64_t)index / fields * word_bits + (uint64_t)(index % fields * bits);
 }
 
-/* Along the packed axis, the word in which an element starts, or that in which it ends. */
-static int64_t word_index(const moe_array *array, uint32_t index, int end)
+uint32_t moe_array_words(const moe_array *array, uint32_t count)
 {
-    const uint64_t bit = moe_array_field_bit(array, index) + (end ? moe_dtype_bits(array->type) - 1 : 0);
-    return (int64_t)(bit / 8 / moe_array_word_bytes(array));
+    const uint32_t bits = moe_dtype_bits(array->type);
+    if (moe_has_planes(array->packing))
+        return (uint32_t)moe_ceil_div(count, 32) * bits;
+    return count ? (uint32_t)((moe_array_field_bit(array, count - 1) + bits - 1) / 8 / moe_array_word_bytes(array)) + 1
+                 : 0;
+}
+
+static int64_t first_word(const moe_array *array, uint32_t index)
+{
+    if (moe_has_planes(array->packing))
+        return moe_array_words(array, index / 32 * 32);
+    return (int64_t)(moe_array_field_bit(array, index) / 8 / moe_array_word_bytes(array));
 }
 
 uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols, int64_t *offset)
 {
     const moe_block_info block = moe_block_describe(array->type);
     const int by_rows = moe_packs_rows(array->packing);
-    const int64_t top = (by_rows ? word_index(array, first_row, 0) : first_row) * array->row_stride_bytes;
-    const int64_t bottom = (by_rows ? word_index(array, last_row, 1) : last_row) * array->row_stride_bytes;
-    const int64_t last_col = block.cols ? (cols - 1) / block.cols : by_rows ? cols - 1 : word_index(array, cols - 1, 1);
+    const int64_t top = (by_rows ? first_word(array, first_row) : first_row) * array->row_stride_bytes;
+    const int64_t bottom = (by_rows ? moe_array_words(array, last_row + 1) - 1 : last_row) * array->row_stride_bytes;
+    const int64_t last_col = block.cols ? (cols - 1) / block.cols
+                             : by_rows  ? cols - 1
+                                        : moe_array_words(array, cols) - 1;
     const int64_t across = last_col * array->col_stride_bytes;
     *offset = MOE_MIN(top, bottom) + MOE_MIN(across, 0);
     return (uint64_t)(MOE_MAX(top, bottom) + MOE_MAX(across, 0) - *offset) +

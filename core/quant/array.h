@@ -28,7 +28,19 @@ static inline uint8_t *moe_row(moe_rows rows, size_t index)
 
 static inline int moe_packs_rows(moe_packing packing)
 {
-    return packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ || packing == MOE_PACK_ROWS_32_DENSE;
+    return packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ || packing == MOE_PACK_ROWS_32_DENSE ||
+           packing == MOE_PACK_ROWS_32_PLANES;
+}
+
+static inline int moe_has_planes(moe_packing packing)
+{
+    return packing == MOE_PACK_COLS_32_PLANES || packing == MOE_PACK_ROWS_32_PLANES;
+}
+
+/* Of the first of two planes. */
+static inline uint32_t moe_low_plane_bits(uint32_t bits)
+{
+    return bits < 4 ? 2 : 4;
 }
 
 /* Why a packing and a type do not go together; NULL if they do. */
@@ -37,8 +49,11 @@ const char *moe_array_flaw(const moe_array *array);
 /* The size of the words that hold the fields. */
 uint32_t moe_array_word_bytes(const moe_array *array);
 
-/* The first bit of element `index` along the packed axis, counted through its words. Not for AWQ's order. */
+/* The first bit of element `index` along the packed axis, counted through its words. Not for AWQ's order or planes. */
 uint64_t moe_array_field_bit(const moe_array *array, uint32_t index);
+
+/* The words that hold the first `count` elements along that axis. */
+uint32_t moe_array_words(const moe_array *array, uint32_t count);
 
 /* The bytes that hold the first `cols` columns of a run of rows. They start `*offset` bytes from the array's data. */
 uint64_t moe_array_extent(const moe_array *array, uint32_t first_row, uint32_t last_row, uint32_t cols,

@@ -162,11 +162,11 @@ moe_status moe_window_values(const moe_window *window, uint32_t first_row, uint3
                              moe_error *error)
 {
     MOE_TRY(check_rows(window, first_row, rows, error));
-    if (!rows)
+    const size_t stride = moe_row_bytes(window->format->element, window->cols);
+    if (!rows || !stride)
         return MOE_OK;
     const size_t step = MOE_MIN(rows, MOE_REGION_ROWS);
     const size_t blocks = step * moe_format_groups(window->format, window->cols);
-    const size_t stride = moe_row_bytes(window->format->element, window->cols);
     float *scales = calloc(blocks * (sizeof(float) + 1) + step * stride, 1);
     if (!scales)
         return moe_out_of_memory(error, "a band of values");

@@ -1,6 +1,6 @@
 #include "checkpoint/formats/common.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
 #include "moe/config.h"
 
 #include <stdlib.h>
@@ -35,9 +35,12 @@ moe_json moe_setting(moe_json overrides, moe_json model, const char *key)
 moe_dtype moe_read_integer_bits(moe_json bits)
 {
     const float width = moe_json_number(moe_json_required(bits), 4);
-    if (width != 4 && width != 8)
-        moe_json_refuse(bits, "only integers of 4 and 8 bits are supported");
-    return width == 8 ? MOE_INT8 : MOE_INT4;
+    static const moe_dtype integers[] = {MOE_INT2, MOE_INT3, MOE_INT4, MOE_INT5, MOE_INT6, MOE_INT8};
+    for (size_t i = 0; i < MOE_COUNT_OF(integers); i++)
+        if (width == (float)moe_integer_bits(integers[i]))
+            return integers[i];
+    moe_json_refuse(bits, "only integers of 2 to 6 bits and of 8 bits are supported");
+    return MOE_INT4;
 }
 
 uint32_t moe_read_group_size(moe_json size)

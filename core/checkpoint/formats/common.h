@@ -20,7 +20,7 @@ extern const moe_format moe_fp8_by_tensor;
 /* A setting of one module: its own, or else the model's. */
 moe_json moe_setting(moe_json overrides, moe_json model, const char *key);
 
-/* MOE_INT4 or MOE_INT8; other widths are refused. */
+/* Widths that no element has are refused. */
 moe_dtype moe_read_integer_bits(moe_json bits);
 
 /* A required group size, where -1 is a whole row. */

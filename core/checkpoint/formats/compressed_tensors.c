@@ -1,7 +1,7 @@
 /* compressed-tensors, as llm-compressor writes it. */
 #include "checkpoint/formats/formats.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -28,6 +28,21 @@ static const moe_file_tensor *find_part(const moe_module *module, const char *pa
     return required ? moe_module_require(module, part) : moe_module_find(module, part);
 }
 
+/* Until version 0.18, fields of 3, 5 or 6 bits left the rest of each word empty. The shape tells. */
+static moe_packing packing_of(const moe_module *module, const moe_file_tensor *codes, moe_dtype type)
+{
+    const uint32_t bits = moe_dtype_bits(type);
+    if (!codes || 32 % bits == 0)
+        return MOE_PACK_COLS_32;
+    if (!moe_module_has_words(module, codes, type, MOE_PACK_COLS_32))
+        return MOE_PACK_COLS_32_DENSE;
+    if (moe_module_has_words(module, codes, type, MOE_PACK_COLS_32_DENSE))
+        moe_tensor_fault(codes, module->fault, MOE_ERROR_UNSUPPORTED,
+                         "has only %u columns, so its shape does not tell in which of two ways they are packed",
+                         module->cols);
+    return MOE_PACK_COLS_32;
+}
+
 static void view_integer_extras(const moe_module *module, moe_dtype packed_type, moe_matrix *matrix)
 {
     const uint32_t flags = matrix->format.flags;
@@ -36,7 +51,9 @@ static void view_integer_extras(const moe_module *module, moe_dtype packed_type,
     if (zeros && zeros->type->dtype == MOE_INT8)
         moe_view_zeros(module, zeros, MOE_INT8, MOE_PACK_NONE, MOE_ROWS_FIRST, matrix);
     else
-        moe_view_zeros(module, zeros, packed_type, MOE_PACK_ROWS_32, MOE_ROWS_FIRST, matrix);
+        moe_view_zeros(module, zeros, packed_type,
+                       matrix->codes.packing == MOE_PACK_COLS_32_DENSE ? MOE_PACK_ROWS_32_DENSE : MOE_PACK_ROWS_32,
+                       MOE_ROWS_FIRST, matrix);
     moe_view_group_map(module, find_part(module, "weight_g_idx", flags & MOE_FORMAT_GROUP_MAP), matrix);
 }
 
@@ -47,11 +64,12 @@ enum {
 static void view(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
     const moe_format declared = matrix->format;
-    const bool is_integer = moe_is_integer(declared.element);
-    const moe_dtype offset_type = declared.element == MOE_INT4 ? MOE_UINT4 : MOE_UINT8;
+    const bool is_integer = moe_integer_bits(declared.element);
+    const moe_dtype offset_type = moe_unsigned_type(declared.element);
     if (layout & PACKED) {
-        moe_view_codes(module, moe_module_require(module, "weight_packed"), is_integer ? offset_type : declared.element,
-                       is_integer ? MOE_PACK_COLS_32 : MOE_PACK_COLS_8, MOE_ROWS_FIRST, matrix);
+        const moe_file_tensor *codes = moe_module_require(module, "weight_packed");
+        moe_view_codes(module, codes, offset_type,
+                       is_integer ? packing_of(module, codes, offset_type) : MOE_PACK_COLS_8, MOE_ROWS_FIRST, matrix);
         moe_view_scales(module, moe_module_require(module, "weight_scale"), MOE_ROWS_FIRST, matrix);
         check_declared_shape(module);
     } else {
@@ -122,6 +140,8 @@ static void read_input(moe_json args, moe_format *format)
     if (!args.value || moe_json_number(moe_json_get(args, "num_bits"), 8) >= 16)
         return;
     const moe_format input = read_args(args, MOE_F32, format->scale_type == MOE_E8M0);
+    if (moe_is_low_bit(input.element)) /* which no format can declare, so it stays as it is */
+        return;
     const moe_json dynamic = moe_json_get(args, "dynamic");
     /* "local" computes the scales of blocks as it goes, under a stored global scale. */
     const bool is_static =
@@ -158,7 +178,7 @@ static void read_scheme(moe_json group, const void *context, moe_scheme *scheme)
 
     moe_format *format = &scheme->format;
     *format = read_args(weights, model->dtype, moe_json_is(storage, "mxfp8-quantized|mxfp4-pack-quantized"));
-    if (moe_is_integer(format->element))
+    if (moe_integer_bits(format->element))
         read_activation_order(moe_json_get(weights, "actorder"), format);
     else if (format->flags & MOE_FORMAT_ZERO_POINTS)
         moe_json_refuse(moe_json_get(weights, "symmetric"), "floats with zero points are not supported");
@@ -168,7 +188,7 @@ static void read_scheme(moe_json group, const void *context, moe_scheme *scheme)
     /* A group that names no format has the one that its producer infers: integers are packed if the input is not
      * quantized. */
     const bool inferred = !storage.value || moe_json_is(storage, "mixed-precision");
-    const bool packed = moe_is_integer(format->element)
+    const bool packed = moe_integer_bits(format->element)
                             ? (inferred ? !input.value : moe_json_is(storage, "pack-quantized"))
                             : format->element == MOE_FP4_E2M1;
     scheme->layout = packed ? PACKED : 0;

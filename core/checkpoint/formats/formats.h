@@ -31,8 +31,9 @@ void moe_add_listed_modules(moe_rules *rules, moe_json config);
 
 /* The layouts that AutoRound borrows. */
 enum {
-    MOE_GPTQ_V1 = 1 << 0,      /* zero points are stored less one */
-    MOE_GPTQ_DISPUTED = 1 << 1 /* one key says that they are, and another that they are not */
+    MOE_GPTQ_V1 = 1 << 0,       /* zero points are stored less one */
+    MOE_GPTQ_DISPUTED = 1 << 1, /* one key says that they are, and another that they are not */
+    MOE_GPTQ_PLANES = 1 << 2    /* fields of 3, 5 or 6 bits lie in planes */
 };
 void moe_view_gptq(const moe_module *module, uint32_t layout, moe_matrix *matrix);
 void moe_view_awq(const moe_module *module, uint32_t layout, moe_matrix *matrix);

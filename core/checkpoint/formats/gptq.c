@@ -1,24 +1,18 @@
 /* GPTQ, as AutoGPTQ, optimum and GPTQModel write it. */
 #include "checkpoint/formats/formats.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
 
 #include <string.h>
 
-/* The byte that midpoints make, in a version. */
-static uint8_t midpoints(moe_dtype type, bool less_one)
+/* That of the codes, or of the zero points. */
+static moe_packing packing_of(moe_dtype type, uint32_t layout, bool of_zeros)
 {
-    if (type == MOE_UINT4)
-        return less_one ? 0x77 : 0x88;
-    return less_one ? 0x7f : 0x80;
-}
-
-static bool is_mostly(moe_bytes share, uint8_t byte)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < share.bytes; i++)
-        count += (uint8_t)share.data[i] == byte;
-    return count > share.bytes / 2;
+    if (32 % moe_dtype_bits(type) == 0)
+        return of_zeros ? MOE_PACK_ROWS_32 : MOE_PACK_COLS_32;
+    if (layout & MOE_GPTQ_PLANES)
+        return of_zeros ? MOE_PACK_ROWS_32_PLANES : MOE_PACK_COLS_32_PLANES;
+    return of_zeros ? MOE_PACK_ROWS_32_DENSE : MOE_PACK_COLS_32_DENSE;
 }
 
 /* A symmetric zero is the midpoint, in whichever version it is stored and whichever the config names. Writers have
@@ -31,14 +25,18 @@ static void view_zeros(const moe_module *module, uint32_t layout, moe_dtype type
         is_symmetric ? moe_module_find(module, "qzeros") : moe_module_require(module, "qzeros");
     moe_matrix stored = *matrix;
     stored.flags |= less_one ? MOE_MATRIX_ZEROS_MINUS_ONE : 0;
-    moe_view_zeros(module, zeros, type, MOE_PACK_ROWS_32, MOE_COLS_FIRST, &stored);
-    if (!stored.zeros.data || (is_symmetric && moe_module_is_filled(module, zeros, midpoints(type, !less_one))))
+    moe_view_zeros(module, zeros, type, packing_of(type, layout, true), MOE_COLS_FIRST, &stored);
+    if (!stored.zeros.data)
+        return;
+    const double like_other_version =
+        is_symmetric ? moe_share_of_midpoints(module, zeros, &stored.zeros, !less_one) : 0;
+    if (like_other_version == 1)
         return;
     if (layout & MOE_GPTQ_DISPUTED)
         moe_tensor_fault(zeros, module->fault, MOE_ERROR_FORMAT,
                          "is not symmetric, and format and checkpoint_format name both gptq and gptq_v2, whose zero "
                          "points differ by one");
-    else if (is_symmetric && is_mostly(moe_module_share(module, zeros), midpoints(type, !less_one)))
+    else if (like_other_version > 0.5)
         moe_tensor_fault(zeros, module->fault, MOE_ERROR_FORMAT,
                          "is not symmetric as declared, and looks like %s although checkpoint_format does not say so",
                          less_one ? "gptq_v2" : "gptq");
@@ -47,8 +45,9 @@ static void view_zeros(const moe_module *module, uint32_t layout, moe_dtype type
 
 void moe_view_gptq(const moe_module *module, uint32_t layout, moe_matrix *matrix)
 {
-    const moe_dtype type = matrix->format.element == MOE_INT4 ? MOE_UINT4 : MOE_UINT8;
-    moe_view_codes(module, moe_module_require(module, "qweight"), type, MOE_PACK_COLS_32, MOE_COLS_FIRST, matrix);
+    const moe_dtype type = moe_unsigned_type(matrix->format.element);
+    moe_view_codes(module, moe_module_require(module, "qweight"), type, packing_of(type, layout, false), MOE_COLS_FIRST,
+                   matrix);
     moe_view_scales(module, moe_module_require(module, "scales"), MOE_COLS_FIRST, matrix);
     view_zeros(module, layout, type, matrix);
     const bool reordered = matrix->format.flags & MOE_FORMAT_GROUP_MAP;
@@ -56,7 +55,7 @@ void moe_view_gptq(const moe_module *module, uint32_t layout, moe_matrix *matrix
                        matrix);
 }
 
-/* Two keys name the version, and two files may hold them. */
+/* Two keys name the version, and two files may hold them. The zero points of gptq_p are those of gptq_v2. */
 static uint32_t read_version(moe_json overrides, const moe_declaration *declared, bool is_symmetric)
 {
     moe_json other = declared->other;
@@ -66,11 +65,12 @@ static uint32_t read_version(moe_json overrides, const moe_declaration *declared
                               moe_setting(own, declared->config, "checkpoint_format"), moe_json_get(other, "format"),
                               moe_json_get(other, "checkpoint_format")};
     const moe_json *first = NULL;
-    uint32_t disputed = 0;
+    uint32_t disputed = 0, planes = 0;
     for (const moe_json *name = names; name < names + MOE_COUNT_OF(names); name++) {
-        moe_json_expect(*name, "gptq|gptq_v2");
+        moe_json_expect(*name, "gptq|gptq_v2|gptq_p");
         if (!first && name->value)
             first = name;
+        planes |= moe_json_is(*name, "gptq_p") ? MOE_GPTQ_PLANES : 0;
         if (!name->value || moe_json_is(*name, "gptq") == moe_json_is(*first, "gptq"))
             continue;
         disputed = MOE_GPTQ_DISPUTED;
@@ -78,7 +78,7 @@ static uint32_t read_version(moe_json overrides, const moe_declaration *declared
             moe_json_invalid(*first, "%s in %s says \"%s\", and the tensors cannot tell which is meant", name->field,
                              name->file, moe_json_text(*name, ""));
     }
-    return disputed | (first && moe_json_is(*first, "gptq_v2") ? 0 : MOE_GPTQ_V1);
+    return disputed | planes | (first && !moe_json_is(*first, "gptq") ? 0 : MOE_GPTQ_V1);
 }
 
 static void read_scheme(moe_json overrides, const void *context, moe_scheme *scheme)
@@ -95,6 +95,9 @@ static void read_scheme(moe_json overrides, const void *context, moe_scheme *sch
     moe_format *format = &scheme->format;
     *format = (moe_format){.scale_type = MOE_F16, .block_rows = 1};
     format->element = moe_read_integer_bits(moe_setting(overrides, model, "bits|wbits"));
+    /* Under any format, GPTQModel has planes for 5 and 6 bits. AutoRound has none, and leaves its version. */
+    if ((format->element == MOE_INT5 || format->element == MOE_INT6) && !moe_json_get(model, "autoround_version").value)
+        scheme->layout |= MOE_GPTQ_PLANES;
     format->block_cols = moe_read_group_size(moe_setting(overrides, model, "group_size"));
     if (!is_symmetric)
         format->flags |= MOE_FORMAT_ZERO_POINTS;

@@ -128,7 +128,11 @@ typedef enum moe_packing {
     MOE_PACK_ROWS_32_AWQ = 5, /* the same for rows */
     /* Since 1.1, for integers of 2, 3, 5 or 6 bits. No bit is left over: an element may go on in the next word. */
     MOE_PACK_COLS_32_DENSE = 6,
-    MOE_PACK_ROWS_32_DENSE = 7
+    MOE_PACK_ROWS_32_DENSE = 7,
+    /* Since 1.1, for integers of 3, 5 or 6 bits, as GPTQModel's gptq_p has them. Each 32 elements are a plane of their
+     * low 2 or 4 bits, and then a plane of their other bits. */
+    MOE_PACK_COLS_32_PLANES = 8,
+    MOE_PACK_ROWS_32_PLANES = 9
 } moe_packing;
 
 /* A borrowed two-dimensional array at any alignment, in host memory unless its matrix says otherwise. A value of fixed

@@ -7,7 +7,21 @@ import math
 from typing import Any, NamedTuple
 
 from ._errors import ArgumentError, FormatError
-from ._format import BF16, COLS_8, COLS_32, COLS_32_AWQ, E8M0, F16, F32, FP4, FP8, INT4, INT8, UINT4, UINT8, UNPACKED
+from ._format import (
+    ALONG_COLS,
+    BF16,
+    BITS,
+    COLS_8,
+    COLS_32_DENSE,
+    COLS_32_PLANES,
+    E8M0,
+    F16,
+    F32,
+    FP8,
+    INT8,
+    UINT8,
+    UNPACKED,
+)
 from ._tensor import View, to_list, view
 
 _ELEMENTS = {
@@ -59,6 +73,8 @@ class Array(NamedTuple):
     """The last axis has a value for the gate and one for the up."""
     blocked: bool = False
     """The columns go on through the axis before theirs."""
+    block_bytes: int = 0
+    """Of a block type, whose columns in the tensor are bytes."""
 
     def locate(self, stream: int, expert: int | None, half: int | None) -> tuple[View, tuple[int, ...]]:
         """Where it lies now. The tensor is looked at again, since its owner may have given it other memory."""
@@ -71,6 +87,10 @@ class Array(NamedTuple):
         if self.blocked and shape[-2] > 1 and seen.strides[-2] != shape[-1] * seen.strides[-1]:
             raise ArgumentError(f"{name} has gaps between the blocks of a row")
         experts, rows, cols = [0 if axis is None else seen.strides[axis] for axis in self.axes]
+        if self.block_bytes:
+            if cols != 1:
+                raise ArgumentError(f"{name} is not contiguous along its columns")
+            cols = self.block_bytes
         address = seen.address + (_chosen(name, half) * seen.strides[-1] if self.halves else 0)
         if expert is not None:
             address, experts = address + expert * experts, 0
@@ -87,11 +107,21 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def per_word(type: int, packing: int) -> int:
-    """How many elements share a word."""
+def fields_in(words: int, type: int, packing: int) -> int:
+    """The most elements that these words hold."""
     if packing == UNPACKED:
-        return 1
-    return (8 if packing == COLS_8 else 32) // (4 if type in (INT4, UINT4, FP4) else 8)
+        return words
+    if packing >= COLS_32_DENSE:
+        return words * 32 // BITS[type]
+    return words * ((8 if packing == COLS_8 else 32) // BITS[type])
+
+
+def words_for(fields: int, type: int, packing: int) -> int:
+    if packing >= COLS_32_PLANES:
+        return ceil_div(fields, 32) * BITS[type]
+    if packing >= COLS_32_DENSE:
+        return ceil_div(fields * BITS[type], 32)
+    return ceil_div(fields, fields_in(1, type, packing))
 
 
 def has_halves(given: Given, experts: int | None) -> bool:
@@ -109,10 +139,10 @@ def make_array(
 ) -> Array:
     """Views a tensor as rows x cols elements for each expert. A single value may serve a whole stack."""
     given.require_type(_ELEMENTS[type] if packing == UNPACKED else PAIRS if packing == COLS_8 else WORDS)
-    if packing in (COLS_8, COLS_32, COLS_32_AWQ):
-        cols = ceil_div(cols, per_word(type, packing))
+    if packing in ALONG_COLS:
+        cols = words_for(cols, type, packing)
     else:
-        rows = ceil_div(rows, per_word(type, packing))
+        rows = words_for(rows, type, packing)
     if rows == cols == 1 and math.prod(given.shape) == 1:
         return Array(given, type, packing, (None, None, None))
     wanted = (experts or 1, cols, rows) if cols_first else (experts or 1, rows, cols)

@@ -6,6 +6,7 @@ import enum
 import functools
 import json
 import os
+import re
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from ._errors import ArgumentError, FileError
 from ._layer import Layer
 from ._options import Options, translate
 from ._plan import Plan, probed
+
+_PART_NUMBER = re.compile(r"\d{5}(?=-of-\d{5}\.gguf$)")
 
 
 class Half(enum.IntEnum):
@@ -30,17 +33,25 @@ class Half(enum.IntEnum):
 class _Origin(NamedTuple):
     """What opens a checkpoint again. A layer keeps this and not the checkpoint, which has its files mapped."""
 
-    folder: Path
+    path: Path  # of the folder, or of a GGUF file
     variant: str | None
     config: str | None
     files: frozenset[tuple[str, int, int]]
 
 
-def _stamp(folder: Path) -> frozenset[tuple[str, int, int]]:
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _belongs(name: str, path: Path) -> bool:
+    if path.is_dir():
+        return name.endswith((".json", ".safetensors"))
+    return _PART_NUMBER.sub("", name) == _PART_NUMBER.sub("", path.name)
+
+
+def _stamp(path: Path) -> frozenset[tuple[str, int, int]]:
     try:
-        files = [
-            each for each in os.scandir(folder) if each.name.endswith((".json", ".safetensors")) and each.is_file()
-        ]
+        files = [each for each in os.scandir(_folder_of(path)) if _belongs(each.name, path) and each.is_file()]
         return frozenset((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files)
     except OSError:  # a folder's files may be readable though its list is not
         return frozenset()
@@ -49,13 +60,13 @@ def _stamp(folder: Path) -> frozenset[tuple[str, int, int]]:
 def _reload(
     origin: _Origin, layer: int, half: Half, tp: tuple[int, int], ep: tuple[int, int], old: Options, new: Options
 ) -> Layer:
-    if changed := origin.files - _stamp(origin.folder):
-        raise FileError(f"{origin.folder / min(changed)[0]} has changed since the layer was loaded from it")
-    return Checkpoint(origin.folder, origin.variant, origin.config)._load(layer, half, tp, ep, old | new)
+    if changed := origin.files - _stamp(origin.path):
+        raise FileError(f"{_folder_of(origin.path) / min(changed)[0]} has changed since the layer was loaded from it")
+    return Checkpoint(origin.path, origin.variant, origin.config)._load(layer, half, tp, ep, old | new)
 
 
 class Checkpoint:
-    """A Hugging Face folder, as it is stored. Opening it reads only its JSON files.
+    """A Hugging Face folder or a GGUF file, as it is stored. Opening it reads only its JSON files or its header.
 
     A `variant` such as "v2" picks model.v2.safetensors or its shards. `config` stands in for config.json, as a dict or
     as JSON text.
@@ -72,7 +83,10 @@ class Checkpoint:
         self.dtype: Final = dtype
         self.quant_method: Final = quant_method
         self.moe_layers: Final = tuple(layers)
-        self._origin = _Origin(self.folder.absolute(), variant, text, _stamp(self.folder))
+        named = Path(path)
+        is_gguf = named.is_file() and named.suffix.lower() != ".json"
+        source = self.folder.absolute() / named.name if is_gguf else self.folder.absolute()
+        self._origin = _Origin(source, variant, text, _stamp(source))
         self._caches: weakref.WeakValueDictionary[object, ExpertCache] = weakref.WeakValueDictionary()
 
     def load(
@@ -117,4 +131,4 @@ class Checkpoint:
         return made
 
     def __repr__(self) -> str:
-        return f"Checkpoint({str(self.folder)!r})"
+        return f"Checkpoint({str(self._origin.path)!r})"

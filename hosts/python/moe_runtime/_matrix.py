@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 from . import _native
-from ._arrays import PAIRS, WORDS, Given
+from ._arrays import PAIRS, WORDS, Given, words_for
 from ._errors import ArgumentError
 from ._format import (
+    BITS,
     COLS_8,
     COLS_32,
     COLS_32_AWQ,
+    COLS_32_DENSE,
+    COLS_32_PLANES,
     FLOATS,
     FP4,
     FP8,
@@ -21,9 +24,13 @@ from ._format import (
     INT8,
     ROWS_32,
     ROWS_32_AWQ,
+    ROWS_32_DENSE,
+    ROWS_32_PLANES,
+    SIGNED,
     UINT4,
     UINT8,
     UNPACKED,
+    UNSIGNED,
     Format,
     Inputs,
     with_inputs,
@@ -38,9 +45,20 @@ _MXFP4_BLOCK_BYTES = 16
 
 
 def _unsigned(bits: int) -> int:
-    if bits not in (4, 8):
-        raise ArgumentError(f"bits is {bits}; it must be 4 or 8")
-    return UINT4 if bits == 4 else UINT8
+    if bits not in UNSIGNED:
+        raise ArgumentError(f"bits is {bits}; it must be from 2 to 6, or 8")
+    return UNSIGNED[bits]
+
+
+def _crosses_words(weight: Given, type: int, cols: int | None) -> bool:
+    """Until version 0.18, compressed-tensors left the rest of each word empty. The shape tells."""
+    if 32 % BITS[type] == 0:
+        return False
+    if cols is None or words_for(cols, type, COLS_32) == words_for(cols, type, COLS_32_DENSE):
+        raise ArgumentError(
+            f"bits is {BITS[type]} and cols is {cols}, which does not tell in which of two ways weight is packed"
+        )
+    return weight.shape[-1:] != (words_for(cols, type, COLS_32),)
 
 
 def _floats(given: Given) -> Stored:
@@ -103,17 +121,20 @@ class Matrix:
         inputs: Inputs | None = None,
         bias: Tensor | None = None,
     ) -> Matrix:
-        """`weight` is int32 with integers of 4 (the default) or 8 `bits` packed along each row, int8, FP8, or uint8
-        with pairs of FP4. `cols` is needed if a row's last word is not full. The two global scales divide."""
+        """`weight` is int32 with integers of 4 (the default) or other `bits` packed along each row, int8, FP8, or
+        uint8 with pairs of FP4. `cols` is needed for 3, 5 or 6 bits, or if a row's last word is not full. The two
+        global scales divide."""
         given = Given.of("weight", weight)
         given.require_type((*WORDS, "fp8_e4m3", *PAIRS))
+        type = _unsigned(4 if bits is None else bits)
+        is_dense = given.dtype in WORDS and _crosses_words(given, type, cols)
         if given.dtype in WORDS:
-            stored = Stored.of_codes(given, _unsigned(4 if bits is None else bits), COLS_32, cols=cols)
+            stored = Stored.of_codes(given, type, COLS_32_DENSE if is_dense else COLS_32, cols=cols)
         else:
             stored = _bytes(given, cols)
-        if bits == 4 and given.dtype == "int8":
-            stored.format = Format(INT4)
-        width = 4 if stored.format.element in (INT4, FP4) else 8
+        if bits and given.dtype == "int8":
+            stored.format = Format(SIGNED[bits])
+        width = BITS[stored.format.element]
         if bits not in (None, width):
             raise ArgumentError(f"bits is {bits}, but weight is {given.dtype}, which holds elements of {width}")
         stored.add_scales("weight_scale", weight_scale, group_size, block)
@@ -121,7 +142,9 @@ class Matrix:
         if weight_zero_point is not None and Given.of("weight_zero_point", weight_zero_point).dtype == "int8":
             stored.add_zeros("weight_zero_point", weight_zero_point, INT8, UNPACKED)
         else:
-            stored.add_zeros("weight_zero_point", weight_zero_point, _unsigned(width), ROWS_32)
+            stored.add_zeros(
+                "weight_zero_point", weight_zero_point, _unsigned(width), ROWS_32_DENSE if is_dense else ROWS_32
+            )
         stored.add_group_map("weight_g_idx", weight_g_idx)
         stored.add_global_scale("weight_global_scale", weight_global_scale, divides=True)
         if input_global_scale is None:
@@ -142,18 +165,23 @@ class Matrix:
         bits: int = 4,
         group_size: int | None = None,
         v1: bool = True,
+        planes: bool = False,
         cols: int | None = None,
         inputs: Inputs | None = None,
         bias: Tensor | None = None,
     ) -> Matrix:
         """`qweight` is [inputs * bits / 32, outputs]. With `v1`, zero points are stored less one, unlike in "gptq_v2".
+        With `planes`, fields of 3, 5 or 6 bits lie as in "gptq_p".
 
         Leave `qzeros` out for a symmetric checkpoint, and `g_idx` without activation order: that runs faster.
         """
         type = _unsigned(bits)
-        stored = Stored.of_codes(Given.of("qweight", qweight), type, COLS_32, cols_first=True, cols=cols)
+        along_cols, along_rows = COLS_32, ROWS_32
+        if 32 % bits:
+            along_cols, along_rows = (COLS_32_PLANES, ROWS_32_PLANES) if planes else (COLS_32_DENSE, ROWS_32_DENSE)
+        stored = Stored.of_codes(Given.of("qweight", qweight), type, along_cols, cols_first=True, cols=cols)
         stored.add_scales("scales", scales, group_size, cols_first=True)
-        stored.add_zeros("qzeros", qzeros, type, ROWS_32, cols_first=True)
+        stored.add_zeros("qzeros", qzeros, type, along_rows, cols_first=True)
         stored.flags = ZEROS_MINUS_ONE if v1 and qzeros is not None else 0
         stored.add_group_map("g_idx", g_idx)
         stored.add_inputs(inputs)
@@ -261,6 +289,24 @@ class Matrix:
             stored = Stored.of_codes(given, FP4, COLS_8)
         stored.add_scales("scales", scales, group_size=2 * _MXFP4_BLOCK_BYTES)
         stored.add_inputs(inputs)
+        return Matrix(stored, bias)
+
+    @staticmethod
+    def gguf(blocks: Tensor, type: str, *, scale: Scale | None = None, bias: Tensor | None = None) -> Matrix:
+        """`blocks` is uint8 [outputs, bytes], as the gguf package reads it. `type` is a block type, such as "Q4_K"."""
+        name = f"gguf-{type.lower()}" if type.lower() in ("mxfp4", "nvfp4") else type.lower()
+        format = Format(*_native.format_from_name(name))
+        block_cols, block_bytes = _native.block_size(format.element)
+        if not block_cols:
+            raise ArgumentError(f"type is {type!r}, which is not one of GGUF's block types")
+        raw = Stored.of_codes(Given.of("blocks", blocks), UINT8)
+        count, rest = divmod(raw.cols, block_bytes)
+        if rest:
+            raise ArgumentError(f"blocks has rows of {raw.cols} bytes, but {type} needs whole blocks of {block_bytes}")
+        assert raw.codes
+        codes = raw.codes._replace(type=format.element, block_bytes=block_bytes)
+        stored = Stored(raw.experts, raw.rows, count * block_cols, format, codes)
+        stored.add_global_scale("scale", scale)
         return Matrix(stored, bias)
 
     @staticmethod

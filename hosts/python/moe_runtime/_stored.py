@@ -6,23 +6,20 @@ import dataclasses
 import math
 from typing import Any
 
-from ._arrays import WORDS, Array, Given, Scalars, ceil_div, has_halves, make_array, per_word
+from ._arrays import WORDS, Array, Given, Scalars, ceil_div, fields_in, has_halves, make_array
 from ._errors import ArgumentError
 from ._format import (
-    COLS_8,
-    COLS_32,
-    COLS_32_AWQ,
+    ALONG_COLS,
+    BITS,
     E8M0,
     FLOATS,
     FP4,
     FP8,
     GLOBAL_SCALE,
     GROUP_MAP,
-    INT4,
-    INT8,
-    UINT4,
-    UINT8,
+    SIGNED,
     UNPACKED,
+    UNSIGNED,
     WHOLE,
     ZERO_POINTS,
     Format,
@@ -82,11 +79,11 @@ class Stored:
             raise ArgumentError(f"{given.name} must be a matrix or a stack of them, but has shape {list(given.shape)}")
         experts = given.shape[0] if len(given.shape) == 3 else None
         rows, found = given.shape[:-3:-1] if cols_first else given.shape[-2:]
-        if packing in (COLS_8, COLS_32, COLS_32_AWQ):
-            found *= per_word(type, packing)
+        if packing in ALONG_COLS:
+            found = fields_in(found, type, packing)
         else:
-            rows *= per_word(type, packing)
-        element = {UINT4: INT4, UINT8: INT8}.get(type, type)
+            rows = fields_in(rows, type, packing)
+        element = SIGNED[BITS[type]] if type in UNSIGNED.values() else type
         self = Stored(experts, rows, found if cols is None else cols, Format(element))
         self.codes = make_array(given, experts, rows, self.cols, type, packing, cols_first)
         return self

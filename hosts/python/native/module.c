@@ -73,6 +73,15 @@ static PyObject *format_from_name(PyObject *module, PyObject *args)
                          format.flags);
 }
 
+static PyObject *block_size(PyObject *module, PyObject *args)
+{
+    (void)module;
+    moe_dtype type = MOE_DTYPE_NONE;
+    return PyArg_ParseTuple(args, "I", &type)
+               ? Py_BuildValue("II", moe_dtype_block_cols(type), moe_dtype_block_bytes(type))
+               : NULL;
+}
+
 static PyObject *describe_format(PyObject *module, PyObject *tuple)
 {
     (void)module;
@@ -119,6 +128,7 @@ static PyMethodDef functions[] = {
     {"open_device", open_device, METH_VARARGS, NULL},
     {"open_checkpoint", open_checkpoint, METH_VARARGS, NULL},
     {"format_from_name", format_from_name, METH_VARARGS, NULL},
+    {"block_size", block_size, METH_VARARGS, NULL},
     {"describe_format", describe_format, METH_O, NULL},
     {"view", native_view, METH_VARARGS, NULL},
     {"plan_checkpoint", native_plan_checkpoint, METH_VARARGS, NULL},

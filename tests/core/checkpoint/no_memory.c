@@ -47,15 +47,27 @@ static bool read_with_failure(const char *path, size_t n, const text_buffer *exp
     return failed;
 }
 
-static void fail_each_allocation(const char *path)
+/* Returns how many there are. */
+static size_t fail_each_of(const char *path)
 {
     text_buffer expected = model_digest(model_open(path));
     size_t n = 1;
     while (read_with_failure(path, n, &expected))
         n++;
     print_message("%zu allocations\n", n - 1);
-    assert_true(n > 300); /* json-c's are among them: we make a few dozen */
     free(expected.text);
+    return n - 1;
+}
+
+static void fail_each_allocation(const char *path)
+{
+    assert_true(fail_each_of(path) >= 300); /* json-c's are among them: we make a few dozen */
+}
+
+static void a_split_gguf_set(void **state)
+{
+    (void)state;
+    assert_true(fail_each_of(MOE_SOURCE_DIR "/tests/fixtures/gguf/types-00001-of-00003.gguf") > 12);
 }
 
 static void a_cache_entry_with_an_index_and_patterns(void **state)
@@ -144,6 +156,7 @@ int main(void)
         scratch_test(a_cache_entry_with_an_index_and_patterns),
         scratch_test(a_side_file_and_weights_under_other_names),
         scratch_test(groups_of_targets),
+        scratch_test(a_split_gguf_set),
         scratch_test(a_file_of_activations),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,8 +1,8 @@
-# libFuzzer on the three readers. It needs Clang and an instrumented library, so run.sh builds this folder as a project
+# libFuzzer on the four readers. It needs Clang and an instrumented library, so run.sh builds this folder as a project
 # of its own. The main build only registers that script, and compiles the sources so that they are linted.
 
 cmake_minimum_required(VERSION 3.22)
-set(readers config index safetensors)
+set(readers config gguf index safetensors)
 
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   project(moe_fuzz C)

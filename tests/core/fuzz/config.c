@@ -12,6 +12,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     for (const section *side = parts.sections + 1; side < parts.sections + parts.count; side++)
         if (fnmatch("*quant*.json", side->name, FNM_PATHNAME | FNM_PERIOD) == 0)
             stage_write(side->name, side->text, side->bytes);
-    stage_read_model();
+    stage_read_model(".");
     return 0;
 }

@@ -25,7 +25,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     /* Under its own name, it would be read instead of the index. */
     (void)rename("model.safetensors", "whole.safetensors");
     stage_write("model.safetensors.index.json", parts.sections[0].text, parts.sections[0].bytes);
-    stage_read_model();
+    stage_read_model(".");
     char event[256];
     require(read(watcher, event, sizeof event) < 0);
     return 0;

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: run.sh [SECONDS [READER...]]
-# Fuzzes the config, index and safetensors readers in turn, each for 20 minutes by default. The corpus, the logs and any
+# Fuzzes the config, GGUF, index and safetensors readers in turn, each for 20 minutes by default. The corpus, the logs and any
 # failing input stay in $BUILD/fuzz, so a later run carries on. To repeat a failure: run.sh FILE READER
 set -euo pipefail
 shopt -s nullglob
@@ -9,7 +9,7 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../../..")
 work=$(realpath -m "${BUILD:-$root/build}")/fuzz
 seconds=${1:-1200}
 readers=("${@:2}")
-((${#readers[@]})) || readers=(config index safetensors)
+((${#readers[@]})) || readers=(config gguf index safetensors)
 export MOE_FUZZ_FIXTURES=$root/tests/fixtures/checkpoints MOE_FUZZ_WORDS=$work/words UBSAN_OPTIONS=print_stacktrace=1
 
 build() {
@@ -25,7 +25,7 @@ build() {
 
 # json-c finds keys by their hash, which tells the fuzzer nothing, so it is given every word that the reader knows.
 write_words() {
-    cat "$root"/core/checkpoint/{,formats/}*.c | grep -v '^#include' | grep -o '"[^"]*"' | tr '|' '\n' | tr -d '"' |
+    cat "$root"/core/checkpoint/{,formats/,gguf/}*.c | grep -v '^#include' | grep -o '"[^"]*"' | tr '|' '\n' | tr -d '"' |
         grep -E '^[A-Za-z0-9_.:/*+-]+$' | sort -u >"$work/words"
     sed 's/.*/"&"/' "$work/words" >"$work/dictionary"
 }
@@ -59,6 +59,7 @@ seed_safetensors() {
 write_seeds() {
     local fixture seeds=$work/$1/seeds
     mkdir -p "$seeds" "$work/$1/corpus"
+    [[ $1 != gguf ]] || { cp "$root"/tests/core/fuzz/seeds/gguf/* "$seeds" && return; }
     for fixture in "$MOE_FUZZ_FIXTURES"/*; do
         { echo "${fixture##*/}" && "seed_$1" "$fixture"; } >"$seeds/${fixture##*/}"
     done

@@ -58,7 +58,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     const input parts = input_split(data, bytes);
     if (stage_fixture(&parts)) {
         write_weights(&parts.sections[0]);
-        stage_read_model();
+        stage_read_model(".");
     } else {
         read_activations(data, bytes);
     }

@@ -93,13 +93,20 @@ void touch(const void *data, uint64_t bytes)
 /* Works out from moe/matrix.h alone where an array's last element lies. */
 static void touch_array(const moe_array *array, uint32_t last_row, uint32_t last_col)
 {
-    require(array->data && moe_dtype_bits(array->type) && array->row_stride_bytes >= 0 && array->col_stride_bytes >= 0);
-    const uint32_t bits = moe_dtype_bits(array->type);
-    const uint32_t word_bits = array->packing == MOE_PACK_NONE ? bits : array->packing == MOE_PACK_COLS_8 ? 8 : 32;
-    if (array->packing == MOE_PACK_ROWS_32 || array->packing == MOE_PACK_ROWS_32_AWQ)
-        last_row /= word_bits / bits;
+    const moe_packing packing = array->packing;
+    const uint32_t block_cols = moe_dtype_block_cols(array->type);
+    const uint32_t bits = block_cols ? 8 * moe_dtype_block_bytes(array->type) : moe_dtype_bits(array->type);
+    require(array->data && bits && array->row_stride_bytes >= 0 && array->col_stride_bytes >= 0);
+    const uint32_t word_bits = packing == MOE_PACK_NONE ? bits : packing == MOE_PACK_COLS_8 ? 8 : 32;
+    const bool by_rows = packing == MOE_PACK_ROWS_32 || packing == MOE_PACK_ROWS_32_AWQ ||
+                         packing == MOE_PACK_ROWS_32_DENSE || packing == MOE_PACK_ROWS_32_PLANES;
+    uint32_t *last = by_rows ? &last_row : &last_col;
+    if (packing >= MOE_PACK_COLS_32_PLANES)
+        *last = (*last / 32 + 1) * bits - 1;
+    else if (packing >= MOE_PACK_COLS_32_DENSE)
+        *last = ((*last + 1) * bits - 1) / 32;
     else
-        last_col /= word_bits / bits;
+        *last /= block_cols ? block_cols : word_bits / bits;
     touch(array->data,
           (uint64_t)(last_row * array->row_stride_bytes + last_col * array->col_stride_bytes) + word_bits / 8);
 }
@@ -110,8 +117,7 @@ static void touch_matrix(const moe_matrix *matrix)
     const uint32_t last_row = matrix->first_row + (matrix->rows - 1) * MOE_MAX(matrix->row_step, 1);
     const uint32_t last_col = matrix->cols - 1;
     touch_array(&matrix->codes, last_row, last_col);
-    const int holds_ids = matrix->codes.type == MOE_INT32 || matrix->codes.type == MOE_INT64;
-    if (!moe_is_float(format->element) && !holds_ids)
+    if (format->scale_type)
         touch_array(&matrix->scales, last_row / format->block_rows, last_col / format->block_cols);
     if (format->flags & MOE_FORMAT_ZERO_POINTS)
         touch_array(&matrix->zeros, last_row / format->block_rows, last_col / format->block_cols);
@@ -163,11 +169,11 @@ static void read_layer(moe_checkpoint *checkpoint, uint32_t layer)
     touch_weights(&config, &weights);
 }
 
-void stage_read_model(void)
+void stage_read_model(const char *path)
 {
     moe_error error;
     moe_checkpoint *checkpoint = NULL;
-    if (!succeeds(moe_checkpoint_open(".", &checkpoint, &error), &error))
+    if (!succeeds(moe_checkpoint_open(path, &checkpoint, &error), &error))
         return;
     const moe_checkpoint_info *info = moe_checkpoint_get_info(checkpoint);
     read_layer(checkpoint, info->moe_layers[0]);

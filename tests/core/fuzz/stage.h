@@ -15,7 +15,7 @@ bool stage_fixture(const input *parts);
 void stage_write(const char *name, const void *data, size_t bytes);
 
 /* Opens the model, and describes, loads and plans some layers. Each must fail cleanly or give sound views. */
-void stage_read_model(void);
+void stage_read_model(const char *path);
 
 /* A failure must come with one printable line that names a file. Returns whether there was none. */
 bool succeeds(moe_status status, const moe_error *error);

@@ -36,10 +36,11 @@ _FORBIDDEN = (
 # The layouts that are read, where a setting could name another one with the same tensors.
 _LAYOUTS = {
     "awq": {"version": "gemm", "format": "gemm", "checkpoint_format": "gemm", "backend": "(?!llm.awq).*"},
-    "gptq": {"format": "gptq|gptq_v2", "checkpoint_format": "gptq|gptq_v2"},
+    "gptq": {"format": "gptq|gptq_v2|gptq_p", "checkpoint_format": "gptq|gptq_v2|gptq_p"},
     "auto-round": {"data_type": "int(_a?sym)?"},
     "compressed-tensors": {"format": "(?!marlin).*"},
 }
+_WIDTHS = (2, 3, 4, 5, 6, 8)
 _CODE_TYPES = re.compile("I32|I8|U8|F8|F4")
 # Other spellings of a matrix's tensors. The first four follow the name of a stack.
 _SPELLINGS = {
@@ -96,6 +97,15 @@ def _values_of(settings: Any, *keys: str) -> Iterator[Any]:
                 yield from _values_of(value, *keys)
 
 
+def _repeats(words: Tensor, value: int, bits: int, planes: bool) -> bool:
+    """Whether every packed field of [groups, words] has this value."""
+    low = bits if not planes or 32 % bits == 0 else 2 if bits == 3 else 4
+    run = sum((value % 2**low) << (low * i) | (value >> low) << (32 * low + (bits - low) * i) for i in range(32))
+    octets = words.contiguous().view(torch.uint8)
+    period = octets.new_tensor(list(run.to_bytes(4 * bits, "little")))
+    return bool((octets == period.repeat(octets.shape[-1] // len(period) + 1)[: octets.shape[-1]]).all())
+
+
 class Settings:
     """What the matrices need of a quantizer's settings."""
 
@@ -107,15 +117,23 @@ class Settings:
         self.sides = [*dict.fromkeys(int(side) for side in sides if isinstance(side, int | float) and side > 0), 128]
 
     @property
+    def _labels(self) -> set[str]:
+        return {str(self.all[key]).lower() for key in ("format", "checkpoint_format") if self.all.get(key)}
+
+    def has_planes(self, bits: int) -> bool:
+        """Under any format, GPTQModel has planes for 5 and 6 bits. AutoRound has none."""
+        by_gptqmodel = self.method == "gptq" and "autoround_version" not in self.all
+        return "gptq_p" in self._labels or (by_gptqmodel and bits in (5, 6))
+
+    @property
     def zeros_lack_one(self) -> bool:
         """GPTQ's first format stores each zero point less one."""
         if self.method == "auto-round":
             packing = self.all.get("packing_format") or self.all.get("backend")
             return packing not in ("auto_round", "auto_round:gptqmodel")
-        labels = {str(self.all[key]).lower() for key in ("format", "checkpoint_format") if self.all.get(key)}
-        if len(labels) > 1:
+        if len(self._labels) > 1:
             raise FormatError("format and checkpoint_format disagree on whether GPTQ's zero points are stored less one")
-        return labels != {"gptq_v2"}
+        return not self._labels & {"gptq_v2", "gptq_p"}
 
     @property
     def has_dynamic_fp8_inputs(self) -> bool:
@@ -171,18 +189,19 @@ class Quantized:
             zeros = None
         bits = 32 * zeros.shape[1] // rows if zeros is not None else int(self.settings.all.get("bits", 4))
         bits = 32 * len(codes) // cols if cols else bits
-        if bits not in (4, 8):
-            self._refuse(f"has codes of {bits} bits, and moe-runtime reads 4 and 8")
-        cols = cols or 32 * len(codes) // bits
-        if zeros is not None and self.settings.all.get("sym", True):
-            # Symmetric zero points are the midpoint, which writers store with or without the offset under either label.
-            fields = zeros.contiguous().view(torch.uint8)
-            if any(bool((fields == octet).all()) for octet in {4: (0x77, 0x88), 8: (0x7F, 0x80)}[bits]):
-                zeros = None
+        if bits not in _WIDTHS:
+            self._refuse(f"has codes of {bits} bits, and moe-runtime reads 2 to 6 and 8")
+        cols, planes = cols or 32 * len(codes) // bits, self.settings.has_planes(bits)
+        # Symmetric zero points are the midpoint, which writers store with or without the offset under either label.
+        midpoints = (2 ** (bits - 1), 2 ** (bits - 1) - 1) if self.settings.all.get("sym", True) else ()
+        if zeros is not None and any(_repeats(zeros, value, bits, planes) for value in midpoints):
+            zeros = None
         size = self._group_size(cols, groups)
         order = self._group_map(tensors, size)
         v1 = zeros is not None and self.settings.zeros_lack_one
-        return Matrix.gptq(codes, scales, zeros, order, bits=bits, group_size=size, v1=v1, cols=cols, bias=bias)
+        return Matrix.gptq(
+            codes, scales, zeros, order, bits=bits, group_size=size, v1=v1, planes=planes, cols=cols, bias=bias
+        )
 
     def _integers(self, tensors: dict[str, Tensor], cols: int | None, bias: Tensor | None) -> Matrix:
         codes, scales, bits = tensors["weight"], tensors["weight_scale"], 8
@@ -190,9 +209,15 @@ class Quantized:
             cols = int(tensors["weight_shape"][-1]) if "weight_shape" in tensors else cols
             if not cols or not self.parts["weight"].endswith("weight_packed"):
                 self._refuse(f"holds packed integers of {self.settings.method}, which only known experts may")
-            bits = next((n for n in (4, 8) if math.ceil(cols * n / 32) == codes.shape[-1]), 0)
-            if not bits:
-                self._refuse("has codes of neither 4 nor 8 bits")
+            declared = [n for n in _WIDTHS if n in _values_of(self.settings.all, "num_bits")] or [4, 8]
+            fitting = [
+                n for n in declared if codes.shape[-1] in (math.ceil(cols * n / 32), math.ceil(cols / (32 // n)))
+            ]
+            if len(fitting) != 1:
+                self._refuse(
+                    f"has {codes.shape[-1]} words for {cols} columns, which must fit just one of {declared} bits"
+                )
+            bits = fitting[0]
         else:
             cols = codes.shape[-1]
         block = self._block(codes, scales, cols)
