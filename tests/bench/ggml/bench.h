@@ -7,7 +7,6 @@
 #include <stdbool.h>
 
 enum {
-    BLOCK_COLS = 32,
     MATRICES = 3 /* gate, up and down, numbered as their roles are */
 };
 
@@ -19,28 +18,19 @@ typedef struct shape {
     uint32_t width;
 } shape;
 
-/* One of ggml's types. Each has a scale for every 32 columns. */
-typedef struct block_format {
-    const char *name;
-    moe_dtype element;
-    moe_dtype scale_type;
-} block_format;
-
 /* Every matrix is a window on one pool of random blocks. Each contestant makes its own full copy. */
 typedef struct weights {
     shape shape;
-    block_format format;
-    uint32_t code_bytes; /* these two are of one block */
-    uint32_t scale_bytes;
-    uint64_t matrix_blocks;
-    uint8_t *codes;
-    uint8_t *scales;
+    moe_format format; /* a block type, or bf16 */
+    uint32_t block_cols;
+    uint32_t block_bytes;
+    uint64_t matrix_bytes;
+    uint8_t *blocks;
 } weights;
 
-weights weights_create(shape dimensions, block_format format);
-void weights_free(weights *pool);
-uint64_t weights_first_block(moe_role role, uint32_t expert);
-uint64_t weights_expert_bytes(const weights *pool);
+/* False if the shape's rows are not whole blocks. */
+bool weights_create(shape dimensions, moe_format format, weights *pool);
+const uint8_t *weights_matrix(const weights *pool, moe_role role, uint32_t expert);
 
 typedef struct batch {
     uint32_t tokens;
@@ -59,10 +49,10 @@ double ours_resident_ratio(const ours *layer);
 void ours_free(ours *layer);
 
 typedef struct peer peer;
-peer *peer_create(const weights *pool, uint32_t threads);
+/* In the plain buffer, whose kernels are tiled for many tokens; or in the repacking one, and then NULL without one. */
+peer *peer_create(const weights *pool, uint32_t threads, bool repacked);
 void peer_begin(peer *layer, uint32_t tokens);
 double peer_run(peer *layer, const batch *work, float *output);
-const char *peer_buffer_name(const peer *layer);
 void peer_free(peer *layer);
 
 /* These end the program on failure. */
@@ -70,6 +60,7 @@ void require(bool condition, const char *message);
 void *zeroed(size_t bytes);
 
 uint64_t next_random(void);
+float random_normal(void);
 double now_seconds(void);
 
 #endif

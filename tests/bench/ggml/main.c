@@ -8,12 +8,12 @@
 #include <time.h>
 
 static const shape shapes[] = {{"qwen3-30b", 128, 8, 2048, 768}, {"gpt-oss-20b", 32, 4, 2880, 2880}};
-static const block_format formats[] = {
-    {"Q4_0", MOE_INT4, MOE_F16}, {"Q8_0", MOE_INT8, MOE_F16}, {"MXFP4", MOE_FP4_E2M1, MOE_E8M0}};
+static const char DEFAULT_FORMATS[] = "q4_k,q5_k,q6_k,q3_k,q2_k,iq4_xs,iq3_xxs,iq2_xs";
 static const uint32_t token_counts[] = {1, 16, 512};
 
 enum {
     GGML,
+    REPACKED,
     INT8,
     DEFAULT,
     CONTESTANTS,
@@ -23,7 +23,7 @@ enum {
 
 typedef struct options {
     const char *shape;
-    const char *format;
+    const char *formats;
     uint32_t tokens;
     uint32_t threads;
     double seconds;
@@ -35,7 +35,8 @@ typedef struct contest {
     moe_device *device;
     moe_device_rates rates;
     weights pool;
-    peer *peer;
+    const char *format;
+    peer *peers[REPACKED + 1];
     ours *ours[CONTESTANTS];
     double log_speedups; /* of int8 inputs over ggml */
     uint32_t cells;
@@ -77,7 +78,7 @@ double now_seconds(void)
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static float random_normal(void)
+float random_normal(void)
 {
     const uint64_t bits = next_random();
     return (float)(sqrt(-2 * log((double)((bits >> 32) + 1) * 0x1p-31)) * cos(M_PI * (uint32_t)bits * 0x1p-30));
@@ -131,7 +132,9 @@ static cell time_cell(const contest *c, uint32_t tokens)
     for (size_t i = 0; i < values; i++)
         work.input[i] = random_normal();
     float *outputs = zeroed(sizeof(float) * values * CONTESTANTS);
-    peer_begin(c->peer, tokens);
+    const int last_peer = c->peers[REPACKED] ? REPACKED : GGML;
+    for (int who = GGML; who <= last_peer; who++)
+        peer_begin(c->peers[who], tokens);
     ours_begin(c->ours[INT8], tokens);
     ours_begin(c->ours[DEFAULT], tokens);
 
@@ -141,17 +144,22 @@ static cell time_cell(const contest *c, uint32_t tokens)
     const double end = now_seconds() + c->options.seconds;
     for (; rounds <= LEAST_ROUNDS || (rounds <= MOST_ROUNDS && now_seconds() < end); rounds++) {
         result.experts_touched += route(s, rounds, &work);
-        seconds[GGML][rounds] = peer_run(c->peer, &work, outputs);
+        for (int who = GGML; who <= last_peer; who++)
+            seconds[who][rounds] = peer_run(c->peers[who], &work, outputs + who * values);
         for (int who = INT8; who <= DEFAULT; who++)
             seconds[who][rounds] = ours_run(c->ours[who], &work, outputs + who * values);
     }
     result.experts_touched /= rounds;
     for (int who = 0; who < CONTESTANTS; who++) {
+        if (who == REPACKED && last_peer != REPACKED)
+            continue;
         qsort(seconds[who] + 1, rounds - 1, sizeof(double), compare_doubles);
         result.seconds[who] = seconds[who][c->options.best ? 1 : 1 + (rounds - 1) / 2];
         result.errors[who] = relative_error(outputs + who * values, outputs + DEFAULT * values, values);
         require(result.errors[who] < 3e-2, "the outputs disagree");
     }
+    if (last_peer == REPACKED)
+        result.seconds[GGML] = fmin(result.seconds[GGML], result.seconds[REPACKED]);
     free(outputs);
     free(work.input);
     free(work.ids);
@@ -165,43 +173,45 @@ static void print_cell(contest *c, uint32_t tokens)
     const cell result = time_cell(c, tokens);
     const double *seconds = result.seconds;
     const double read =
-        result.experts_touched * (double)weights_expert_bytes(&c->pool) / c->rates.read_bytes_per_second;
-    const double fma = 2.0 * MATRICES * tokens * s->top_k * s->hidden * s->width / c->rates.operations_per_second;
-    printf("| %s | %s | %u | %.2f | %.2f | %.2f | %.2f | %.2f | %.2f | %.2f | %.4f | %.4f |\n", s->name,
-           c->pool.format.name, tokens, read * 1e3, fma * 1e3, seconds[GGML] * 1e3, seconds[INT8] * 1e3,
-           seconds[GGML] / seconds[INT8], seconds[DEFAULT] * 1e3, seconds[GGML] / seconds[DEFAULT], result.errors[GGML],
-           result.errors[INT8]);
+        result.experts_touched * MATRICES * (double)c->pool.matrix_bytes / c->rates.read_bytes_per_second;
+    printf("| %s | %s | %u | %.3f | %.3f | %.3f | %.2f | %.3f | %.2f | %.4f | %.4f |\n", s->name, c->format, tokens,
+           read * 1e3, seconds[GGML] * 1e3, seconds[INT8] * 1e3, seconds[GGML] / seconds[INT8], seconds[DEFAULT] * 1e3,
+           seconds[GGML] / seconds[DEFAULT], result.errors[GGML], result.errors[INT8]);
     fflush(stdout);
     c->log_speedups += log(seconds[GGML] / seconds[INT8]);
     c->cells++;
 }
 
-static void run_layer(contest *c, shape dimensions, block_format format, FILE *notes)
+static void run_layer(contest *c, shape dimensions, FILE *notes)
 {
     const uint32_t threads = moe_device_get_info(c->device)->compute_units;
-    c->pool = weights_create(dimensions, format);
-    c->peer = peer_create(&c->pool, threads);
-    /* A virtual machine is slow to touch a page for the first time, so the prepare that is reported reuses some. */
-    ours_free(ours_create(c->device, &c->pool, false));
+    moe_format format;
+    moe_error error;
+    require(moe_format_from_name(c->format, &format, &error) == MOE_OK, error.message);
+    if (!weights_create(dimensions, format, &c->pool))
+        return;
+    c->peers[GGML] = peer_create(&c->pool, threads, false);
+    c->peers[REPACKED] = peer_create(&c->pool, threads, true);
     c->ours[DEFAULT] = ours_create(c->device, &c->pool, false);
     c->ours[INT8] = ours_create(c->device, &c->pool, true);
-    const double bytes = (double)weights_expert_bytes(&c->pool) * dimensions.experts;
-    fprintf(notes, "%s %s: ggml's buffer is %s; we prepare %.2f GB/s a thread and hold %.3f of the stored size\n",
-            dimensions.name, format.name, peer_buffer_name(c->peer),
-            bytes / ours_prepare_seconds(c->ours[DEFAULT]) / threads / 1e9, ours_resident_ratio(c->ours[DEFAULT]));
+    const double bytes = MATRICES * (double)c->pool.matrix_bytes * dimensions.experts;
+    fprintf(notes, "%s: ggml %s; we prepare %.2f GB/s a thread and hold %.3f of the stored size\n", c->format,
+            c->peers[REPACKED] ? "is the faster of its plain and repacked buffers" : "has no repacked buffer",
+            bytes / ours_prepare_seconds(c->ours[INT8]) / threads / 1e9, ours_resident_ratio(c->ours[INT8]));
 
     for (size_t i = 0; i < (c->options.tokens ? 1 : MOE_COUNT_OF(token_counts)); i++)
         print_cell(c, c->options.tokens ? c->options.tokens : token_counts[i]);
-    peer_free(c->peer);
+    peer_free(c->peers[GGML]);
+    peer_free(c->peers[REPACKED]);
     ours_free(c->ours[INT8]);
     ours_free(c->ours[DEFAULT]);
-    weights_free(&c->pool);
+    free(c->pool.blocks);
 }
 
 static options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {{"shape", required_argument, NULL, 's'},
-                                          {"format", required_argument, NULL, 'f'},
+                                          {"formats", required_argument, NULL, 'f'},
                                           {"tokens", required_argument, NULL, 't'},
                                           {"threads", required_argument, NULL, 'j'},
                                           {"seconds", required_argument, NULL, 'd'},
@@ -209,12 +219,12 @@ static options parse_options(int argc, char **argv)
                                           {"cpu-time", no_argument, NULL, 'c'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
-    options chosen = {.seconds = 2};
+    options chosen = {.shape = shapes[0].name, .formats = DEFAULT_FORMATS, .seconds = 2};
     for (int key = 0; (key = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         if (key == 's') {
             chosen.shape = optarg;
         } else if (key == 'f') {
-            chosen.format = optarg;
+            chosen.formats = optarg;
         } else if (key == 't' || key == 'j') {
             *(key == 't' ? &chosen.tokens : &chosen.threads) = (uint32_t)strtoul(optarg, NULL, 10);
         } else if (key == 'd') {
@@ -224,7 +234,7 @@ static options parse_options(int argc, char **argv)
         } else if (key == 'c') {
             timing_clock = CLOCK_THREAD_CPUTIME_ID;
         } else {
-            puts("Options: --shape qwen3-30b|gpt-oss-20b  --format Q4_0|Q8_0|MXFP4  --tokens N  --threads N\n"
+            puts("Options: --shape qwen3-30b|gpt-oss-20b  --formats q4_0,q8_0,bf16,...  --tokens N  --threads N\n"
                  "         --seconds S (for each cell; default 2)  --best (the minimum, not the median)\n"
                  "         --cpu-time (one thread, timed only while it runs: for a busy machine)");
             exit(key == 'h' ? 0 : 2);
@@ -233,11 +243,6 @@ static options parse_options(int argc, char **argv)
     if (timing_clock != CLOCK_MONOTONIC)
         chosen.threads = 1;
     return chosen;
-}
-
-static bool is_chosen(const char *choice, const char *name)
-{
-    return !choice || strcmp(choice, name) == 0;
 }
 
 int main(int argc, char **argv)
@@ -251,23 +256,24 @@ int main(int argc, char **argv)
                 moe_device_measure(c.device, &c.rates, &error) == MOE_OK,
             error.message);
     const moe_device_info *info = moe_device_get_info(c.device);
-    printf("%s, %u threads: reads %.1f GB/s, FMA peak %.0f GFLOP/s. Times are in milliseconds.\n\n", info->name,
-           info->compute_units, c.rates.read_bytes_per_second / 1e9, c.rates.operations_per_second / 1e9);
-    puts("| Shape | Format | Tokens | Read floor | FMA floor | ggml | int8 | x ggml | Default | x ggml | ggml error | "
-         "int8 error |\n|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
+    printf("%s, %u threads: reads %.1f GB/s. Times are in milliseconds.\n\n", info->name, info->compute_units,
+           c.rates.read_bytes_per_second / 1e9);
+    puts("| Shape | Format | Tokens | Read floor | ggml | int8 | x ggml | Default | x ggml | ggml error | "
+         "int8 error |\n|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
 
     char *text = NULL;
     size_t length = 0;
     FILE *notes = open_memstream(&text, &length);
     require(notes, "out of memory");
     for (size_t s = 0; s < MOE_COUNT_OF(shapes); s++) {
-        for (size_t f = 0; f < MOE_COUNT_OF(formats); f++) {
-            if (is_chosen(c.options.shape, shapes[s].name) && is_chosen(c.options.format, formats[f].name))
-                run_layer(&c, shapes[s], formats[f], notes);
-        }
+        char *names = strdup(c.options.formats), *rest = names;
+        require(names, "out of memory");
+        while (strcmp(c.options.shape, shapes[s].name) == 0 && (c.format = strsep(&rest, ",")))
+            run_layer(&c, shapes[s], notes);
+        free(names);
     }
     fclose(notes);
-    require(c.cells > 0, "no shape or format has that name");
+    require(c.cells > 0, "no shape has that name, or its rows are not whole blocks");
     printf("\nWith int8 inputs, %.2f times ggml's speed in geometric mean.\n%s", exp(c.log_speedups / c.cells), text);
     free(text);
     moe_device_close(c.device);

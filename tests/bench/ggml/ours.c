@@ -11,41 +11,23 @@ struct ours {
     double resident_ratio;
 };
 
-static moe_format format_of(const weights *pool)
-{
-    return (moe_format){.element = pool->format.element,
-                        .scale_type = pool->format.scale_type,
-                        .block_rows = 1,
-                        .block_cols = BLOCK_COLS};
-}
-
 static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
 {
     (void)error;
     const weights *pool = context;
-    const moe_dtype element = pool->format.element;
-    const uint64_t first = weights_first_block(role, expert);
     matrix->rows = role == MOE_ROLE_DOWN ? pool->shape.hidden : pool->shape.width;
     matrix->cols = role == MOE_ROLE_DOWN ? pool->shape.width : pool->shape.hidden;
-    matrix->format = format_of(pool);
-    const int64_t row_blocks = matrix->cols / BLOCK_COLS;
-    matrix->codes = (moe_array){.data = pool->codes + first * pool->code_bytes,
-                                .row_stride_bytes = row_blocks * pool->code_bytes,
-                                .col_stride_bytes = 1,
-                                .type = element == MOE_INT4   ? MOE_UINT4
-                                        : element == MOE_INT8 ? MOE_UINT8
-                                                              : element,
-                                .packing = element == MOE_INT8 ? MOE_PACK_NONE : MOE_PACK_COLS_8};
-    matrix->scales = (moe_array){.data = pool->scales + first * pool->scale_bytes,
-                                 .row_stride_bytes = row_blocks * pool->scale_bytes,
-                                 .col_stride_bytes = pool->scale_bytes,
-                                 .type = pool->format.scale_type};
+    matrix->format = pool->format;
+    matrix->codes = (moe_array){.data = weights_matrix(pool, role, expert),
+                                .row_stride_bytes = (int64_t)(pool->matrix_bytes / matrix->rows),
+                                .col_stride_bytes = pool->block_bytes,
+                                .type = pool->format.element};
     return MOE_OK;
 }
 
 ours *ours_create(moe_device *device, weights *pool, bool int8_inputs)
 {
-    const moe_expert_format formats = {format_of(pool), format_of(pool), format_of(pool)};
+    const moe_expert_format formats = {pool->format, pool->format, pool->format};
     const moe_layer_config config =
         MOE_INIT(moe_layer_config, .flags = int8_inputs ? MOE_LAYER_ALLOW_INT8_INPUTS : 0, .dtype = MOE_F32,
                  .hidden_size = pool->shape.hidden, .intermediate_size = pool->shape.width,

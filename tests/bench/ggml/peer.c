@@ -1,4 +1,4 @@
-/* ggml's side: the graph that llama.cpp builds for routed experts, on weights in ggml's fastest buffer. */
+/* ggml's side: the graph that llama.cpp builds for routed experts, on weights in one of its buffers. */
 #include "bench.h"
 #include "cpu/memory.h"
 
@@ -25,39 +25,23 @@ static struct ggml_context *new_context(void)
     return ggml_init((struct ggml_init_params){.mem_size = 1 << 20, .no_alloc = true});
 }
 
-/* A block is its scale and then its codes: signed bytes, or nibbles that pair column i with column i + 16. */
-static uint8_t *pool_as_blocks(const weights *pool)
+static void load_weights(peer *layer, const weights *pool, bool repacked)
 {
-    const uint64_t count = pool->matrix_blocks + weights_first_block(MOE_ROLE_GATE, pool->shape.experts);
-    uint8_t *blocks = zeroed(count * (pool->scale_bytes + pool->code_bytes));
-    uint8_t *to = blocks;
-    for (uint64_t block = 0; block < count; block++) {
-        const uint8_t *codes = pool->codes + block * pool->code_bytes;
-        to = mempcpy(to, pool->scales + block * pool->scale_bytes, pool->scale_bytes);
-        for (uint32_t i = 0; i < pool->code_bytes; i++)
-            *to++ = pool->format.element == MOE_INT8 ? codes[i] ^ 0x80
-                                                     : moe_nibble(codes, i) | moe_nibble(codes, i + 16) << 4;
-    }
-    return blocks;
-}
-
-static void load_weights(peer *layer, const weights *pool)
-{
-    const size_t block_bytes = pool->scale_bytes + pool->code_bytes;
-    const size_t matrix_bytes = pool->matrix_blocks * block_bytes;
-    uint8_t *blocks = pool_as_blocks(pool);
-    uint8_t *stack = zeroed(matrix_bytes * pool->shape.experts);
     /* llama.cpp does not ask for them, but we do, and the comparison is of kernels. */
     cpu_ask_for_huge_pages(ggml_backend_buffer_get_base(layer->weights_buffer),
                            ggml_backend_buffer_get_size(layer->weights_buffer));
+    const size_t bytes = pool->matrix_bytes * pool->shape.experts;
+    uint8_t *stack = repacked ? zeroed(bytes) : NULL; /* it repacks only whole tensors */
+    if (stack)
+        cpu_ask_for_huge_pages(stack, bytes);
     for (moe_role role = 0; role < (moe_role)MATRICES; role++) {
+        uint8_t *to = stack ? stack : layer->matrices[role]->data;
         for (uint32_t expert = 0; expert < pool->shape.experts; expert++)
-            memcpy(stack + expert * matrix_bytes, blocks + weights_first_block(role, expert) * block_bytes,
-                   matrix_bytes);
-        ggml_backend_tensor_set(layer->matrices[role], stack, 0, ggml_nbytes(layer->matrices[role]));
+            memcpy(to + expert * pool->matrix_bytes, weights_matrix(pool, role, expert), pool->matrix_bytes);
+        if (stack)
+            ggml_backend_tensor_set(layer->matrices[role], stack, 0, bytes);
     }
     free(stack);
-    free(blocks);
 }
 
 /* True if ggml can run mul_mat_id on weights in this kind of buffer. */
@@ -88,7 +72,7 @@ static void log_errors(enum ggml_log_level level, const char *text, void *contex
     require(level != GGML_LOG_LEVEL_ERROR, text);
 }
 
-peer *peer_create(const weights *pool, uint32_t threads)
+peer *peer_create(const weights *pool, uint32_t threads, bool repacked)
 {
     ggml_log_set(log_errors, NULL);
     peer *layer = zeroed(sizeof *layer);
@@ -97,18 +81,21 @@ peer *peer_create(const weights *pool, uint32_t threads)
     ggml_backend_cpu_set_n_threads(layer->backend, (int)threads);
 
     const moe_dtype element = pool->format.element;
-    const enum ggml_type type = element == MOE_INT4   ? GGML_TYPE_Q4_0
-                                : element == MOE_INT8 ? GGML_TYPE_Q8_0
-                                                      : GGML_TYPE_MXFP4;
-    /* As in llama.cpp, the first of the repacking buffers that takes the op wins, and the plain one comes last. */
+    const enum ggml_type type = element == MOE_BF16 ? GGML_TYPE_BF16 : (enum ggml_type)(element - MOE_BLOCK_BASE);
+    /* As in llama.cpp, the first of the repacking buffers that takes the op wins. */
     const ggml_backend_dev_get_extra_bufts_t list_extras =
         (ggml_backend_dev_get_extra_bufts_t)ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(),
                                                                               "ggml_backend_dev_get_extra_bufts");
     const ggml_backend_buffer_type_t *extra = list_extras(ggml_backend_get_device(layer->backend));
-    while (*extra && !place_weights(layer, type, *extra))
+    while (repacked && *extra && !place_weights(layer, type, *extra))
         extra++;
-    require(*extra || place_weights(layer, type, ggml_backend_cpu_buffer_type()), "ggml cannot run this type");
-    load_weights(layer, pool);
+    if (repacked && !*extra) {
+        ggml_backend_free(layer->backend);
+        free(layer);
+        return NULL;
+    }
+    require(repacked || place_weights(layer, type, ggml_backend_cpu_buffer_type()), "ggml cannot run this type");
+    load_weights(layer, pool, repacked);
     return layer;
 }
 
@@ -157,13 +144,10 @@ double peer_run(peer *layer, const batch *work, float *output)
     return seconds;
 }
 
-const char *peer_buffer_name(const peer *layer)
-{
-    return ggml_backend_buffer_name(layer->weights_buffer);
-}
-
 void peer_free(peer *layer)
 {
+    if (!layer)
+        return;
     ggml_gallocr_free(layer->allocator);
     ggml_free(layer->graph_context);
     ggml_backend_buffer_free(layer->weights_buffer);
