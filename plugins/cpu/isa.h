@@ -26,6 +26,8 @@ typedef struct cpu_kernels {
     bool bf16_dot;
     const cpu_tile_keeper *tiles; /* NULL without AMX */
 
+    /* Finishes a layout, by setting the numbers of its kernels. */
+    void (*choose)(cpu_layout *layout);
     /* Between f32 and f32, f16 or bf16. */
     void (*widen)(moe_dtype type, const void *from, float *to, uint32_t count);
     void (*narrow)(moe_dtype type, const float *from, void *to, uint32_t count);

@@ -171,6 +171,8 @@ typedef struct cpu_layout {
     uint64_t zeros_bytes;
     cpu_codes codes;
     cpu_encoding input;
+    int32_t own_kernel; /* in kernels/dots.h: the one for these codes, or -1, and the one for them as bytes */
+    int32_t bytes_kernel;
 } cpu_layout;
 
 typedef struct cpu_matrix {

@@ -192,4 +192,5 @@ void cpu_plan_kernel(const moe_op_config *config, const cpu_kernels *kernels, mo
     layout->input = layout->codes.kind == CPU_CODES_FLOAT
                         ? plan_float_inputs(config, kernels, role, layout, allows_int8)
                         : plan_integer_inputs(config, kernels, role, layout, allows_int8);
+    kernels->choose(layout);
 }

@@ -1,30 +1,32 @@
-/* A slab of bytes times integer inputs, in vector registers, for any number of tokens.
+/* A slab times integer inputs, in vector registers, for any number of tokens.
  *
- * The weights stay and the tokens move. One block of columns of a strip of rows is loaded into registers, and every
- * token of the batch passes by, so there is no tile whose edge needs care. Sums within a block are exact integers. */
+ * The weights stay and the tokens move. A part of a strip of rows is decoded into registers, and every token of the
+ * batch passes by, so there is no tile whose edge needs care. Sums within a block are exact integers. */
 #ifndef MOE_CPU_DOTS_H
 #define MOE_CPU_DOTS_H
 
-#include "slab.h"
+#include "decode.h"
 
 enum {
-    STRIP_VECTORS = 2, /* two share each broadcast of an input, which pays even with 16 registers */
-    MAX_DEPTH = 8,     /* vectors to a block, along the columns */
+    STRIP_VECTORS = 2, /* at most. Two share each broadcast of an input, which pays for many tokens. */
     PLANES_AT_ONCE = 4 /* a wide dot product waits for the one before, so several run side by side */
 };
 
-/* Adds a slab's products but for its minimums, with one step of the lookahead for each block. */
-typedef void slab_kernel(const slab *self, const cpu_records *records, lookahead ahead, float *sums);
+/* Adds a slab's products but for its minimums. Meanwhile it fetches a slab's codes from `next`. */
+typedef void slab_kernel(const code_source *source, const slab *self, const cpu_records *records, const uint8_t *next,
+                         float *sums);
 
 /* The constants that an instance of the kernel is compiled for. */
 typedef struct dot_shape {
+    code_shape codes;
     cpu_input_type input;
     uint32_t block_cols;
-    uint32_t run; /* without WIDE_DOT: the quads whose products fit 16-bit sums */
+    uint32_t run;     /* without WIDE_DOT: the quads whose products fit 16-bit sums */
+    bool is_for_many; /* otherwise it is a fifth of the size, and good for a few tokens */
 } dot_shape;
 
 typedef struct strip {
-    vi weights[STRIP_VECTORS][MAX_DEPTH];
+    vi weights[STRIP_VECTORS][PART_QUADS];
     vf scales[STRIP_VECTORS];
 } strip;
 
@@ -39,16 +41,20 @@ INLINE uint32_t depth_of(dot_shape shape)
     return shape.block_cols / (shape.input == CPU_INPUT_INT16 ? 2 : 4);
 }
 
-INLINE void load_block(dot_shape shape, const uint8_t *bytes, vi *weights)
+INLINE size_t width_of(dot_shape shape)
+{
+    return shape.is_for_many || REGISTERS > 16 ? STRIP_VECTORS : 1;
+}
+
+INLINE void take_block(dot_shape shape, const vi *quads, vi *weights)
 {
     UNROLL
     for (size_t i = 0; i < shape.block_cols / 4; i++) {
-        const vu16 quad = (vu16)load(bytes + i * WORD_BYTES);
         if (shape.input == CPU_INPUT_INT16) {
-            weights[2 * i] = (vi)(quad & 0xff);
-            weights[2 * i + 1] = (vi)(quad >> 8);
+            weights[2 * i] = (vi)((vu16)quads[i] & 0xff);
+            weights[2 * i + 1] = (vi)((vu16)quads[i] >> 8);
         } else {
-            weights[i] = (vi)quad;
+            weights[i] = quads[i];
         }
     }
 }
@@ -64,7 +70,7 @@ INLINE void dot_block(dot_shape shape, const strip *block, block_inputs inputs, 
     UNROLL
     for (size_t p = 0; p < tokens * planes; p++) {
         UNROLL
-        for (size_t v = 0; v < STRIP_VECTORS; v++)
+        for (size_t v = 0; v < width_of(shape); v++)
             sums[p][v] = splat_int(p % planes == 0 ? inputs.factors[p / planes].correction & corrects : 0);
     }
     UNROLL
@@ -72,14 +78,14 @@ INLINE void dot_block(dot_shape shape, const strip *block, block_inputs inputs, 
         UNROLL
         for (size_t p = 0; p < tokens * planes; p++) {
             UNROLL
-            for (size_t v = 0; v < STRIP_VECTORS; v++)
+            for (size_t v = 0; v < width_of(shape); v++)
                 sums[p][v] = dot_bytes(sums[p][v], block->weights[v][i], inputs.values + p * LINE_BYTES, i);
         }
     }
     UNROLL
     for (size_t t = 0; t < tokens; t++) {
         UNROLL
-        for (size_t v = 0; v < STRIP_VECTORS; v++)
+        for (size_t v = 0; v < width_of(shape); v++)
             dots[t][v] = planes == 2 ? sums[2 * t][v] + sums[2 * t + 1][v] * 256 : sums[t][v];
     }
 }
@@ -96,11 +102,11 @@ INLINE void dot_plane(dot_shape shape, const strip *block, const int8_t *inputs,
         UNROLL
         for (size_t i = first; i < first + run; i++) {
             UNROLL
-            for (size_t v = 0; v < STRIP_VECTORS; v++)
+            for (size_t v = 0; v < width_of(shape); v++)
                 sums[v] = in_order(dot_bytes(sums[v], block->weights[v][i], inputs, i));
         }
         UNROLL
-        for (size_t v = 0; v < STRIP_VECTORS; v++)
+        for (size_t v = 0; v < width_of(shape); v++)
             dots[v] = in_order(dots[v] + dot_words(sums[v], splat_int(factor * 0x10001)));
     }
 }
@@ -110,7 +116,7 @@ INLINE void dot_block(dot_shape shape, const strip *block, block_inputs inputs, 
 {
     (void)tokens; /* always 1 */
     UNROLL
-    for (size_t v = 0; v < STRIP_VECTORS; v++)
+    for (size_t v = 0; v < width_of(shape); v++)
         dots[0][v] = splat_int(inputs.factors->correction & corrects);
     if (shape.input != CPU_INPUT_INT16) {
         dot_plane(shape, block, inputs.values, 1, dots[0]);
@@ -121,7 +127,7 @@ INLINE void dot_block(dot_shape shape, const strip *block, block_inputs inputs, 
     UNROLL
     for (size_t i = 0; i < depth_of(shape); i++) {
         UNROLL
-        for (size_t v = 0; v < STRIP_VECTORS; v++)
+        for (size_t v = 0; v < width_of(shape); v++)
             dots[0][v] = in_order(dots[0][v] + dot_words(block->weights[v][i], splat_word(inputs.values + i * 4)));
     }
 }
@@ -138,7 +144,7 @@ INLINE void add_tokens(dot_shape shape, const strip *block, block_inputs *inputs
     for (size_t t = 0; t < tokens; t++) {
         const vf input_scale = splat(inputs->factors[t].scale);
         UNROLL
-        for (size_t v = 0; v < STRIP_VECTORS; v++) {
+        for (size_t v = 0; v < width_of(shape); v++) {
             float *sum = *sums + t * CPU_PANEL_ROWS + v * LANES;
             store(sum, fused(to_float(dots[t][v]) * input_scale, block->scales[v], load(sum)));
         }
@@ -148,83 +154,163 @@ INLINE void add_tokens(dot_shape shape, const strip *block, block_inputs *inputs
     *sums += tokens * CPU_PANEL_ROWS;
 }
 
-INLINE void add_blocks(dot_shape shape, const slab *self, const cpu_records *records, size_t tokens, lookahead ahead,
-                       float *sums)
+INLINE void add_block(dot_shape shape, const strip *block, block_inputs inputs, int32_t corrects, size_t tokens,
+                      float *sums)
 {
-    const uint32_t step = WIDE_DOT ? PLANES_AT_ONCE / cpu_planes(shape.input) : 1;
+    const uint32_t step = WIDE_DOT && shape.is_for_many ? PLANES_AT_ONCE / cpu_planes(shape.input) : 1;
+    for (; step > 1 && tokens >= step; tokens -= step)
+        add_tokens(shape, block, &inputs, corrects, step, &sums);
+    for (; tokens > 0; tokens--)
+        add_tokens(shape, block, &inputs, corrects, 1, &sums);
+}
+
+/* The most that a part takes, with its share of the fields. */
+INLINE uint32_t stored_bytes_of(code_shape shape)
+{
+    const uint32_t bits = shape.kind == CPU_CODES_LINEAR  ? shape.bits
+                          : shape.kind == CPU_CODES_TABLE ? 4
+                          : shape.entry_cols == 4         ? 3
+                                                          : 2;
+    return bits * WORD_BYTES + (bits < 8 ? LINE_BYTES : 0);
+}
+
+INLINE void add_parts(dot_shape shape, const code_source *source, const slab *self, const cpu_records *records,
+                      size_t tokens, const uint8_t *next, float *sums)
+{
+    const size_t parts = self->cols / MOE_PART_COLS;
+    const size_t step_bytes = source->codes->slab_bytes / SLAB_PARTS, part_blocks = MOE_PART_COLS / shape.block_cols;
     const int32_t corrects = SIGNED_DOT && self->offset == 0 ? 0 : -1;
     const uint32_t scale_shift = shape.input == CPU_INPUT_INT16 ? self->scale_shift : 0;
     const uint8_t *lines = records->lines + cpu_values_offset(shape.input, self->col, tokens);
     const cpu_factors *factors = records->factors + self->col / shape.block_cols * tokens;
-    const uint8_t *bytes = self->weights;
-    for (size_t b = 0, blocks = self->blocks; b < blocks; b++, bytes += shape.block_cols * CPU_PANEL_ROWS) {
-        look_ahead(&ahead);
-        for (size_t first = 0; first < PANEL_VECTORS; first += STRIP_VECTORS) {
-            strip block;
+    _Alignas(LINE_BYTES) found_entries found;
+    decoder codes = start_decoding(shape.codes, source, 0, parts, &found, &(lookahead){next, step_bytes});
+    if (!SIGNED_DOT || shape.codes.bits != 8) /* a table has been lowered already, and the others fit signed bytes */
+        codes.lowering = 0;
+    for (size_t part = 0; part < parts; part++, next += step_bytes, factors += part_blocks * tokens) {
+        if (!is_searched_in_memory(shape.codes))
+            prefetch_bytes(next, stored_bytes_of(shape.codes));
+        const int8_t *values = (const int8_t *)lines + cpu_values_offset(shape.input, part * MOE_PART_COLS, tokens);
+        ROLLED
+        for (size_t first = 0; first < PANEL_VECTORS; first += width_of(shape)) {
+            vi quads[STRIP_VECTORS][PART_QUADS];
             UNROLL
-            for (size_t v = 0; v < STRIP_VECTORS; v++) {
-                load_block(shape, bytes + (first + v) * VECTOR_BYTES, block.weights[v]);
-                block.scales[v] = self->scales[b >> scale_shift][first + v];
+            for (size_t v = 0; v < width_of(shape); v++)
+                decode(shape.codes, &codes, part, (first + v) * VECTOR_BYTES, quads[v]);
+            UNROLL
+            for (size_t b = 0; b < part_blocks; b++) {
+                strip block;
+                UNROLL
+                for (size_t v = 0; v < width_of(shape); v++) {
+                    take_block(shape, quads[v] + b * shape.block_cols / 4, block.weights[v]);
+                    block.scales[v] = self->scales[(part * part_blocks + b) >> scale_shift][first + v];
+                }
+                const block_inputs inputs = {values + cpu_values_offset(shape.input, b * shape.block_cols, tokens),
+                                             factors + b * tokens};
+                add_block(shape, &block, inputs, corrects, tokens, sums + first * LANES);
             }
-            block_inputs inputs = {(const int8_t *)lines + cpu_values_offset(shape.input, b * shape.block_cols, tokens),
-                                   factors + b * tokens};
-            float *sum = sums + first * LANES;
-            size_t left = tokens;
-            for (; step > 1 && left >= step; left -= step)
-                add_tokens(shape, &block, &inputs, corrects, step, &sum);
-            for (; left > 0; left--)
-                add_tokens(shape, &block, &inputs, corrects, 1, &sum);
         }
     }
 }
 
-/* Each instance is a function of its own, which keeps the register allocator's task small. One token has a loop of its
- * own, in which each weight is loaded by the instruction that uses it. */
-#define SLAB_KERNEL(name, input, block_cols, run)                                                                      \
-    static __attribute__((noinline)) void name(const slab *self, const cpu_records *records, lookahead ahead,          \
-                                               float *sums)                                                            \
+/* ---- Instances ----
+ *
+ * Bytes and nibbles have kernels for many tokens. Other codes share the one for bytes, by way of a slab, and have
+ * small kernels of their own for a few tokens, where storing the slab would double the time.
+ *
+ * A row is X(kind, bits, entry_cols, block_cols, is_for_many), and then the input and the run with and without int8
+ * inputs, on a set without WIDE_DOT. Each block type has a row, and whatever has none goes by way of bytes. */
+
+/* clang-format off */
+#define EACH_DOT_SHAPE(X)                                                                                              \
+    X(LINEAR, 4, 0, 32, true,  INT8, 8, SPLIT16, 8)                                                                    \
+    X(TABLE,  0, 0, 32, true,  INT8, 4, SPLIT16, 4)                                                                    \
+    X(TABLE,  0, 0, 16, true,  INT8, 4, SPLIT16, 4)                                                                    \
+    X(LINEAR, 2, 0, 16, false, INT8, 4, SPLIT16, 4)                                                                    \
+    X(LINEAR, 2, 0, 32, false, INT8, 8, SPLIT16, 8)                                                                    \
+    X(LINEAR, 3, 0, 16, false, INT8, 4, SPLIT16, 4)                                                                    \
+    X(LINEAR, 3, 0, 32, false, INT8, 8, SPLIT16, 8)                                                                    \
+    X(LINEAR, 5, 0, 32, false, INT8, 4, SPLIT16, 4)                                                                    \
+    X(LINEAR, 6, 0, 16, false, INT8, 2, SPLIT16, 2)                                                                    \
+    X(TRITS,  0, 0, 32, false, INT8, 8, SPLIT16, 8)                                                                    \
+    X(BOOK,   0, 4, 32, false, INT8, 1, INT16,   0)                                                                    \
+    X(BOOK,   1, 4, 32, false, INT8, 4, SPLIT16, 4)                                                                    \
+    X(BOOK,   0, 8, 32, false, INT8, 1, INT16,   0)                                                                    \
+    X(BOOK,   1, 8, 16, false, INT8, 1, INT16,   0)                                                                    \
+    X(BOOK,   2, 8, 16, false, INT8, 1, INT16,   0)                                                                    \
+    X(BOOK,   4, 8, 16, false, INT8, 4, SPLIT16, 4)                                                                    \
+    X(BOOK,   4, 8, 32, false, INT8, 4, SPLIT16, 4)
+
+#if WIDE_DOT
+#define BOTH_INPUTS(kind, bits, entry_cols, block_cols, is_for_many, ...)                                              \
+    INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, INT8, 0)                                                 \
+    INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, SPLIT16, 0)
+#define EACH_INSTANCE                                                                                                  \
+    EACH_DOT_SHAPE(BOTH_INPUTS)                                                                                        \
+    BOTH_INPUTS(LINEAR, 8, 0, 16, true, )                                                                              \
+    BOTH_INPUTS(LINEAR, 8, 0, 32, true, )
+#else
+#define BOTH_INPUTS(kind, bits, entry_cols, block_cols, is_for_many, coarse, coarse_run, fine, fine_run)               \
+    INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, coarse, coarse_run)                                      \
+    INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, fine, fine_run)
+#define EACH_INSTANCE /* longer runs first */                                                                          \
+    EACH_DOT_SHAPE(BOTH_INPUTS)                                                                                        \
+    BOTH_INPUTS(LINEAR, 8, 0, 16, true, INT8, 4, SPLIT16, 4)                                                           \
+    BOTH_INPUTS(LINEAR, 8, 0, 32, true, INT8, 4, SPLIT16, 4)                                                           \
+    BOTH_INPUTS(LINEAR, 8, 0, 16, true, INT8, 2, SPLIT16, 2)                                                           \
+    BOTH_INPUTS(LINEAR, 8, 0, 32, true, INT8, 2, SPLIT16, 2)                                                           \
+    BOTH_INPUTS(LINEAR, 8, 0, 16, true, INT8, 1, INT16,   0)                                                           \
+    INSTANCE(LINEAR, 8, 0, 32, true, INT8, 1)                                                                          \
+    INSTANCE(TABLE, 0, 0, 16, false, INT16, 0)
+#endif
+/* clang-format on */
+
+#define BLOCK_COLS_OF(input, block_cols) (CPU_INPUT_##input == CPU_INPUT_INT16 ? 16 : (block_cols))
+#define KERNEL_NAME(kind, bits, entry_cols, block_cols, input, run)                                                    \
+    dots_##kind##_##bits##_##entry_cols##_k##block_cols##_##input##_##run
+
+/* Each is a function of its own, which keeps the register allocator's task small. A loop of its own saves one token
+ * an eighth of the time. */
+#define INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, input, run)                                          \
+    static void KERNEL_NAME(kind, bits, entry_cols, block_cols, input, run)(                                           \
+        const code_source *source, const slab *self, const cpu_records *records, const uint8_t *next, float *sums)     \
     {                                                                                                                  \
+        const dot_shape shape = {{CPU_CODES_##kind, bits, entry_cols},                                                 \
+                                 CPU_INPUT_##input,                                                                    \
+                                 BLOCK_COLS_OF(input, block_cols),                                                     \
+                                 run,                                                                                  \
+                                 is_for_many};                                                                         \
         if (records->tokens == 1)                                                                                      \
-            add_blocks((dot_shape){input, block_cols, run}, self, records, 1, ahead, sums);                            \
+            add_parts(shape, source, self, records, 1, next, sums);                                                    \
         else                                                                                                           \
-            add_blocks((dot_shape){input, block_cols, run}, self, records, records->tokens, ahead, sums);              \
+            add_parts(shape, source, self, records, records->tokens, next, sums);                                      \
     }
+EACH_INSTANCE
+#undef INSTANCE
 
-#define SLAB_KERNELS(name, run)                                                                                        \
-    SLAB_KERNEL(name##_a8_k16, CPU_INPUT_INT8, 16, run)                                                                \
-    SLAB_KERNEL(name##_a8_k32, CPU_INPUT_INT8, 32, run)                                                                \
-    SLAB_KERNEL(name##_a16_k16, CPU_INPUT_SPLIT16, 16, run)                                                            \
-    SLAB_KERNEL(name##_a16_k32, CPU_INPUT_SPLIT16, 32, run)                                                            \
-    static slab_kernel *const name[2][2] = {{name##_a8_k16, name##_a8_k32}, {name##_a16_k16, name##_a16_k32}};
+typedef struct dot_instance {
+    uint32_t key;
+    uint8_t run;
+    bool is_for_many;
+    slab_kernel *kernel;
+} dot_instance;
 
-#if WIDE_DOT
-SLAB_KERNELS(wide_dots, 0)
-#else
-SLAB_KERNELS(runs_of_4, 4)
-SLAB_KERNELS(runs_of_2, 2)
-SLAB_KERNEL(runs_of_8_a8_k32, CPU_INPUT_INT8, 32, 8)
-SLAB_KERNEL(runs_of_8_a16_k32, CPU_INPUT_SPLIT16, 32, 8)
-SLAB_KERNEL(runs_of_1_a8_k16, CPU_INPUT_INT8, 16, 1)
-SLAB_KERNEL(runs_of_1_a8_k32, CPU_INPUT_INT8, 32, 1)
-SLAB_KERNEL(word_dots_k16, CPU_INPUT_INT16, 16, 0)
-#endif
+#define DOT_KEY(code, input, block_cols) ((code) << 12 | (input) << 9 | (block_cols))
+#define INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, input, run)                                          \
+    {DOT_KEY(CODE_KEY(CPU_CODES_##kind, bits, entry_cols), CPU_INPUT_##input, BLOCK_COLS_OF(input, block_cols)), run,  \
+     is_for_many, KERNEL_NAME(kind, bits, entry_cols, block_cols, input, run)},
+static const dot_instance dot_instances[] = {EACH_INSTANCE};
 
-static slab_kernel *dot_kernel(const cpu_layout *layout)
+/* The instance that multiplies these codes by the layout's inputs, or -1. */
+static int32_t find_dots(const cpu_layout *layout, uint32_t code)
 {
-    const bool split = layout->input.type == CPU_INPUT_SPLIT16;
-    const bool deep = layout->input.block_cols == 32;
-#if WIDE_DOT
-    return wide_dots[split][deep];
-#else
-    const int32_t run = INT16_MAX / (2 * 128 * layout->codes.largest); /* a quad adds two products to each sum */
-    if (layout->input.type == CPU_INPUT_INT16)
-        return word_dots_k16;
-    if (run >= 8 && deep)
-        return split ? runs_of_8_a16_k32 : runs_of_8_a8_k32;
-    if (run >= 2)
-        return (run >= 4 ? runs_of_4 : runs_of_2)[split][deep];
-    return deep ? runs_of_1_a8_k32 : runs_of_1_a8_k16;
-#endif
+    const uint32_t key = DOT_KEY(code, layout->input.type, layout->input.block_cols);
+    for (int32_t i = 0; i < (int32_t)MOE_COUNT_OF(dot_instances); i++) {
+        /* A quad adds two products to each 16-bit sum. */
+        if (dot_instances[i].key == key && dot_instances[i].run * 2 * 128 * layout->codes.largest <= INT16_MAX)
+            return i;
+    }
+    return -1;
 }
 
 #endif

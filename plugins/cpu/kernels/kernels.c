@@ -87,6 +87,7 @@ const cpu_kernels TABLE_OF(CPU_ISA) = {
 #if TILES
     .tiles = &tile_keeper,
 #endif
+    .choose = choose_kernels,
     .widen = widen,
     .narrow = narrow,
     .encode = encode,

@@ -41,7 +41,7 @@ INLINE void look_ahead(lookahead *ahead)
     ahead->next += ahead->step_bytes;
 }
 
-/* Sets the slab's place, and returns its codes. `next` becomes those of the slab after it, if there is one. */
+/* Sets the slab's place, and returns its codes. `next` becomes those of the slab after it, or else its own. */
 INLINE const uint8_t *place_slab(const cpu_layout *layout, const cpu_panel *panel, size_t col, slab *self,
                                  const uint8_t **next)
 {
@@ -50,6 +50,7 @@ INLINE const uint8_t *place_slab(const cpu_layout *layout, const cpu_panel *pane
     self->cols = MOE_MIN(layout->padded_cols - col, CPU_SLAB_COLS);
     self->blocks = (uint32_t)(self->cols + layout->input.block_cols - 1) / layout->input.block_cols;
     *next = col + CPU_SLAB_COLS < layout->padded_cols ? codes + layout->codes.slab_bytes : panel->following;
+    *next = *next ? *next : codes;
     return codes;
 }
 
@@ -104,19 +105,21 @@ static void read_groups(const cpu_layout *layout, const cpu_panel *panel, slab *
         read_group_mins(layout, panel, self);
 }
 
-/* Each result is unit * (base + step * field), which is exact. */
+/* Each result is unit * (base + step * field), which is exact. A field in bits 15 to 22 of the float 256 adds itself to
+ * it, which saves a conversion. */
 INLINE void read_sized_fields(uint32_t bits, const uint8_t *fields, size_t words, const uint8_t *units, float base,
                               float step, vf (*to)[PANEL_VECTORS])
 {
     __builtin_prefetch(units + PREFETCH_BYTES / 8);
     for (size_t v = 0; v < PANEL_VECTORS; v++) {
-        const vf unit = load_f16(units + v * LANES * 2);
+        const vf unit = load_f16(units + v * LANES * 2), slope = unit * step, intercept = unit * (base - 256 * step);
         for (size_t word = 0; word < words; word++) {
             const vu packed = (vu)load(fields + word * WORD_BYTES + v * VECTOR_BYTES);
             UNROLL
-            for (uint32_t i = 0; i < 32 / bits; i++)
-                to[word * (32 / bits) + i][v] =
-                    fused(to_float((vi)(packed >> i * bits & ((1U << bits) - 1))), unit * step, unit * base);
+            for (uint32_t i = 0, at = 0; at < 32; i++, at += bits) {
+                const vu field = (at < 15 ? packed << (15 - at) : packed >> (at - 15)) & ((1U << bits) - 1) << 15;
+                to[word * (32 / bits) + i][v] = fused((vf)(field | (vu)splat(256)), slope, intercept);
+            }
         }
     }
 }

@@ -55,9 +55,8 @@ static void add_bf16_panel(const cpu_layout *layout, const cpu_panel *panel, con
     for (size_t col = 0; col < layout->padded_cols; col += CPU_SLAB_COLS) {
         const uint8_t *next = NULL;
         const uint8_t *stored = place_slab(layout, panel, col, &self, &next);
-        const size_t pairs = self.cols / 2, next_bytes = next ? layout->codes.slab_bytes : 0;
+        const size_t pairs = self.cols / 2, next_bytes = layout->codes.slab_bytes;
         const size_t early_bytes = layout->element == MOE_BF16 ? 0 : next_bytes / 2;
-        next = next ? next : stored;
         self.weights = layout->element == MOE_BF16 ? stored : (const uint8_t *)converted;
         if (layout->element == MOE_FP8_E4M3) {
             read_groups(layout, panel, &self);

@@ -22,7 +22,11 @@
  *
  *     vf dot_bf16(a, b, c)               c plus the two bf16 products of each lane
  *
- * With BYTE_PERMUTES there is
+ * With WORD_PERMUTES there is
+ *
+ *     vi look_up_words(p, bits, vi)      each 16 bits through a table of 2^bits
+ *
+ * With BYTE_PERMUTES there are
  *
  *     vi permute_bytes(values, indices)  any byte of the vector for each byte
  *     vi look_up_far(p, bits, low, high) each byte through a table of 2^bits, where the index is low + 256 * high */
@@ -149,18 +153,21 @@ INLINE vf load_as_float(moe_dtype type, const uint8_t *array, size_t index)
     return load_fp8(array + index) * (float)FP8_FACTOR;
 }
 
-INLINE void prefetch_ahead(const uint8_t *position, uint32_t bytes)
+INLINE void prefetch_bytes(const uint8_t *from, uint32_t bytes)
 {
     UNROLL
     for (uint32_t offset = 0; offset < bytes; offset += LINE_BYTES)
-        __builtin_prefetch(position + PREFETCH_BYTES + offset);
+        __builtin_prefetch(from + offset);
+}
+
+INLINE void prefetch_ahead(const uint8_t *position, uint32_t bytes)
+{
+    prefetch_bytes(position + PREFETCH_BYTES, bytes);
 }
 
 INLINE const uint8_t *load_typed_scales(moe_dtype type, uint32_t bytes, const uint8_t *from, vf *scales)
 {
-    UNROLL
-    for (uint32_t offset = 0; offset < CPU_PANEL_ROWS * bytes; offset += LINE_BYTES)
-        __builtin_prefetch(from + PREFETCH_BYTES / 2 + offset);
+    prefetch_bytes(from + PREFETCH_BYTES / 2, CPU_PANEL_ROWS * bytes);
     UNROLL
     for (size_t v = 0; v < PANEL_VECTORS; v++)
         scales[v] = load_as_float(type, from, v * LANES);

@@ -7,6 +7,7 @@
 #define WIDE_DOT 1
 #define SIGNED_DOT 1
 #define BF16_DOT 0
+#define WORD_PERMUTES 0
 #define BYTE_PERMUTES 0
 
 INLINE vf fused(vf a, vf b, vf c)

@@ -5,6 +5,7 @@
 #define WIDE_DOT 0
 #define SIGNED_DOT 0
 #define BF16_DOT 0
+#define WORD_PERMUTES 0
 #define BYTE_PERMUTES 0
 
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));

@@ -164,6 +164,24 @@ INLINE vf load_f16(const void *from)
     return MM(cvtph_ps)(load_half(from));
 }
 
+#if LANES == 16
+#define WORD_PERMUTES 1
+
+/* A permute searches 64 entries. */
+INLINE vi look_up_words(const uint16_t *table, uint32_t bits, vi indices)
+{
+    const whole sixty_fours = (whole)((vu16)indices >> 6);
+    whole found = (whole)indices; /* a lane keeps its index until its turn comes */
+    for (size_t i = 0; i < 1U << (bits - 6); i++, table += 64) {
+        const __mmask32 is_here = _mm512_cmpeq_epi16_mask(sixty_fours, _mm512_set1_epi16((short)i));
+        found = _mm512_mask2_permutex2var_epi16((whole)load(table), found, is_here, (whole)load(table + 32));
+    }
+    return (vi)found;
+}
+#else
+#define WORD_PERMUTES 0
+#endif
+
 #if defined(__AVX512VBMI__)
 #define BYTE_PERMUTES 1
 

@@ -28,6 +28,7 @@ typedef struct options {
     uint32_t threads;
     double seconds;
     bool best;
+    bool peer_only;
 } options;
 
 typedef struct contest {
@@ -36,7 +37,7 @@ typedef struct contest {
     moe_device_rates rates;
     weights pool;
     const char *format;
-    peer *peers[REPACKED + 1];
+    peer *peers[CONTESTANTS]; /* a contestant is in one of these two, or takes no part */
     ours *ours[CONTESTANTS];
     double log_speedups; /* of int8 inputs over ggml */
     uint32_t cells;
@@ -132,11 +133,12 @@ static cell time_cell(const contest *c, uint32_t tokens)
     for (size_t i = 0; i < values; i++)
         work.input[i] = random_normal();
     float *outputs = zeroed(sizeof(float) * values * CONTESTANTS);
-    const int last_peer = c->peers[REPACKED] ? REPACKED : GGML;
-    for (int who = GGML; who <= last_peer; who++)
-        peer_begin(c->peers[who], tokens);
-    ours_begin(c->ours[INT8], tokens);
-    ours_begin(c->ours[DEFAULT], tokens);
+    for (int who = 0; who < CONTESTANTS; who++) {
+        if (c->peers[who])
+            peer_begin(c->peers[who], tokens);
+        if (c->ours[who])
+            ours_begin(c->ours[who], tokens);
+    }
 
     cell result = {0};
     double seconds[CONTESTANTS][1 + MOST_ROUNDS]; /* round 0 warms up */
@@ -144,22 +146,22 @@ static cell time_cell(const contest *c, uint32_t tokens)
     const double end = now_seconds() + c->options.seconds;
     for (; rounds <= LEAST_ROUNDS || (rounds <= MOST_ROUNDS && now_seconds() < end); rounds++) {
         result.experts_touched += route(s, rounds, &work);
-        for (int who = GGML; who <= last_peer; who++)
-            seconds[who][rounds] = peer_run(c->peers[who], &work, outputs + who * values);
-        for (int who = INT8; who <= DEFAULT; who++)
-            seconds[who][rounds] = ours_run(c->ours[who], &work, outputs + who * values);
+        for (int who = 0; who < CONTESTANTS; who++) {
+            float *output = outputs + who * values;
+            seconds[who][rounds] = c->peers[who]  ? peer_run(c->peers[who], &work, output)
+                                   : c->ours[who] ? ours_run(c->ours[who], &work, output)
+                                                  : INFINITY;
+        }
     }
     result.experts_touched /= rounds;
     for (int who = 0; who < CONTESTANTS; who++) {
-        if (who == REPACKED && last_peer != REPACKED)
-            continue;
         qsort(seconds[who] + 1, rounds - 1, sizeof(double), compare_doubles);
         result.seconds[who] = seconds[who][c->options.best ? 1 : 1 + (rounds - 1) / 2];
-        result.errors[who] = relative_error(outputs + who * values, outputs + DEFAULT * values, values);
+        if (c->ours[DEFAULT] && isfinite(result.seconds[who]))
+            result.errors[who] = relative_error(outputs + who * values, outputs + DEFAULT * values, values);
         require(result.errors[who] < 3e-2, "the outputs disagree");
     }
-    if (last_peer == REPACKED)
-        result.seconds[GGML] = fmin(result.seconds[GGML], result.seconds[REPACKED]);
+    result.seconds[GGML] = fmin(result.seconds[GGML], result.seconds[REPACKED]);
     free(outputs);
     free(work.input);
     free(work.ids);
@@ -182,6 +184,16 @@ static void print_cell(contest *c, uint32_t tokens)
     c->cells++;
 }
 
+static void create_ours(contest *c, uint32_t threads, FILE *notes)
+{
+    c->ours[DEFAULT] = ours_create(c->device, &c->pool, false);
+    c->ours[INT8] = ours_create(c->device, &c->pool, true);
+    const double bytes = MATRICES * (double)c->pool.matrix_bytes * c->pool.shape.experts;
+    fprintf(notes, "%s: ggml %s; we prepare %.2f GB/s a thread and hold %.3f of the stored size\n", c->format,
+            c->peers[REPACKED] ? "is the faster of its plain and repacked buffers" : "has no repacked buffer",
+            bytes / ours_prepare_seconds(c->ours[INT8]) / threads / 1e9, ours_resident_ratio(c->ours[INT8]));
+}
+
 static void run_layer(contest *c, shape dimensions, FILE *notes)
 {
     const uint32_t threads = moe_device_get_info(c->device)->compute_units;
@@ -192,13 +204,8 @@ static void run_layer(contest *c, shape dimensions, FILE *notes)
         return;
     c->peers[GGML] = peer_create(&c->pool, threads, false);
     c->peers[REPACKED] = peer_create(&c->pool, threads, true);
-    c->ours[DEFAULT] = ours_create(c->device, &c->pool, false);
-    c->ours[INT8] = ours_create(c->device, &c->pool, true);
-    const double bytes = MATRICES * (double)c->pool.matrix_bytes * dimensions.experts;
-    fprintf(notes, "%s: ggml %s; we prepare %.2f GB/s a thread and hold %.3f of the stored size\n", c->format,
-            c->peers[REPACKED] ? "is the faster of its plain and repacked buffers" : "has no repacked buffer",
-            bytes / ours_prepare_seconds(c->ours[INT8]) / threads / 1e9, ours_resident_ratio(c->ours[INT8]));
-
+    if (!c->options.peer_only)
+        create_ours(c, threads, notes);
     for (size_t i = 0; i < (c->options.tokens ? 1 : MOE_COUNT_OF(token_counts)); i++)
         print_cell(c, c->options.tokens ? c->options.tokens : token_counts[i]);
     peer_free(c->peers[GGML]);
@@ -210,15 +217,12 @@ static void run_layer(contest *c, shape dimensions, FILE *notes)
 
 static options parse_options(int argc, char **argv)
 {
-    static const struct option known[] = {{"shape", required_argument, NULL, 's'},
-                                          {"formats", required_argument, NULL, 'f'},
-                                          {"tokens", required_argument, NULL, 't'},
-                                          {"threads", required_argument, NULL, 'j'},
-                                          {"seconds", required_argument, NULL, 'd'},
-                                          {"best", no_argument, NULL, 'b'},
-                                          {"cpu-time", no_argument, NULL, 'c'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option known[] = {
+        {"shape", required_argument, NULL, 's'},   {"formats", required_argument, NULL, 'f'},
+        {"tokens", required_argument, NULL, 't'},  {"threads", required_argument, NULL, 'j'},
+        {"seconds", required_argument, NULL, 'd'}, {"best", no_argument, NULL, 'b'},
+        {"peer-only", no_argument, NULL, 'p'},     {"cpu-time", no_argument, NULL, 'c'},
+        {"help", no_argument, NULL, 'h'},          {0}};
     options chosen = {.shape = shapes[0].name, .formats = DEFAULT_FORMATS, .seconds = 2};
     for (int key = 0; (key = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         if (key == 's') {
@@ -231,12 +235,14 @@ static options parse_options(int argc, char **argv)
             chosen.seconds = strtod(optarg, NULL);
         } else if (key == 'b') {
             chosen.best = true;
+        } else if (key == 'p') {
+            chosen.peer_only = true;
         } else if (key == 'c') {
             timing_clock = CLOCK_THREAD_CPUTIME_ID;
         } else {
             puts("Options: --shape qwen3-30b|gpt-oss-20b  --formats q4_0,q8_0,bf16,...  --tokens N  --threads N\n"
                  "         --seconds S (for each cell; default 2)  --best (the minimum, not the median)\n"
-                 "         --cpu-time (one thread, timed only while it runs: for a busy machine)");
+                 "         --cpu-time (one thread, timed only while it runs: for a busy machine)  --peer-only");
             exit(key == 'h' ? 0 : 2);
         }
     }

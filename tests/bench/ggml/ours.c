@@ -77,6 +77,8 @@ double ours_resident_ratio(const ours *layer)
 
 void ours_free(ours *layer)
 {
+    if (!layer)
+        return;
     moe_layer_free(layer->layer);
     free(layer->workspace);
     free(layer);
