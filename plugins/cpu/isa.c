@@ -39,7 +39,7 @@ static uint32_t list_vector_sets(candidate *list)
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-    list[0] = (candidate){&cpu_kernels_amx, bf16 && cpu_has_amx(), true};
+    list[0] = (candidate){&cpu_kernels_amx, bf16 && cpu_has_amx(), false};
     /* On Sapphire Rapids, vdpbf16ps takes a third longer than the two FMAs that it replaces. */
     list[1] = (candidate){&cpu_kernels_avx512_bf16, bf16, __builtin_cpu_is("intel")};
     list[2] = (candidate){&cpu_kernels_avx512_vnni, vnni, false};

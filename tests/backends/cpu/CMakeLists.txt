@@ -34,7 +34,7 @@ endfunction()
 # All the cases would take minutes for each set under an emulator or a sanitizer. These reach every kernel.
 # "ctest -C whole" adds the tests cpu_whole_SET, which leave nothing out.
 set(cases own "format/odd-sizes/*" "format/f16/f16" "format/f32/nvfp4" "activation/*-f32/mxfp4" "range/subnormal*"
-  "int8-inputs/*" "blocks/f32/*" "low-bit/f16-odd-sizes/*")
+  "int8-inputs/*")
 if(CMAKE_C_FLAGS MATCHES "-fsanitize")
   set(sanitized ON)
   set(native_cases ${cases} "rows/1-to-9/*")
@@ -63,13 +63,15 @@ list(TRANSFORM sets PREPEND moe_cpu_)
 target_link_libraries(cpu_tile_model PRIVATE "$<FILTER:$<TARGET_OBJECTS:moe_cpu>,EXCLUDE,/amx[.]c>" ${sets} moe_cpu_team
   moe_base m)
 add_dependencies(cpu_tile_model moe_cpu)
-moe_test_cpu_set(cpu_amx_model amx model $<TARGET_FILE:isa_checks> ${native_cases})
+moe_test_cpu_set(cpu_amx_model amx model $<TARGET_FILE:isa_checks> ${cases} "rows/1-to-9/*" "blocks/bf16/*"
+  "format/bf16/*" "format/f16/*" "low-bit/f16-odd-sizes/*")
+moe_test_cpu_set(cpu_whole_amx_model amx model $<TARGET_FILE:isa_checks> CONFIGURATIONS whole)
 add_executable(test_cpu_tiles tiles.c)
 target_link_libraries(test_cpu_tiles PRIVATE cpu_layer ${CMAKE_DL_LIBS})
 target_include_directories(test_cpu_tiles PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
 set_target_properties(test_cpu_tiles PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_test(NAME cpu_tiles COMMAND test_cpu_tiles $<TARGET_FILE:cpu_tile_model>)
-set_tests_properties(cpu_amx_model cpu_tiles PROPERTIES SKIP_RETURN_CODE 77
+set_tests_properties(cpu_amx_model cpu_whole_amx_model cpu_tiles PROPERTIES SKIP_RETURN_CODE 77
   ENVIRONMENT MOE_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/tile_model)
 
 find_program(QEMU_X86_64 qemu-x86_64)

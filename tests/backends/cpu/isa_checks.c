@@ -76,6 +76,26 @@ static void run_group_cases(tally *total, moe_device *device)
     }
 }
 
+/* Each way of decoding with each type of input: in registers for one token and for a few, and by way of a slab. */
+static void run_code_cases(tally *total, moe_device *device)
+{
+#define NAME(type, name, ...) name,
+    static const char *const names[] = {"int2-g32", "int3-g128", "int5-g128", "int6-g128", MOE_EACH_BLOCK_TYPE(NAME)};
+    for (size_t i = 0; i < MOE_COUNT_OF(names) * 2; i++) {
+        moe_format format = {0};
+        (void)moe_format_from_name(names[i / 2], &format, NULL);
+        test_case entry = own_case(format);
+        memcpy(entry.tokens, (uint32_t[]){1, 3, 26, 0, 0, 0}, sizeof(uint32_t[6]));
+        entry.flags = CASE_LINEAR;
+        entry.dtype = MOE_F32;
+        entry.hidden = 2 * MOE_MAX_BLOCK_COLS;
+        entry.intermediate = 32;
+        entry.layer_flags |= i % 2 ? MOE_LAYER_ALLOW_INT8_INPUTS : 0;
+        snprintf(entry.name, sizeof entry.name, "%s%s", names[i / 2], i % 2 ? "-int8-inputs" : "");
+        run_case(total, &entry, device);
+    }
+}
+
 /* More tokens than the route and linear ops take in one pass. */
 static void run_long_case(tally *total, moe_device *device)
 {
@@ -118,6 +138,7 @@ static void run_own(tally *total, moe_device *device)
 {
     moe_error error;
     run_group_cases(total, device);
+    run_code_cases(total, device);
     run_long_case(total, device);
     run_fp8_case(total, device);
     for (size_t i = 0; i < num_cpu_checks; i++)

@@ -200,8 +200,8 @@ moe_status outliers_meet_their_weights(moe_device *device, moe_error *error)
         sample s;
         config.hidden_size = i < 5 ? small_layer.hidden_size : 2 * MOE_MAX_BLOCK_COLS;
         config.intermediate_size = i < 5 ? small_layer.intermediate_size : MOE_MAX_BLOCK_COLS;
-        config.num_experts = i < 5 ? small_layer.num_experts : config.top_k;
-        sample_open(&s, formats[i], 9, config);
+        config.num_experts = config.top_k = i < 5 ? small_layer.top_k : 1;
+        sample_open(&s, formats[i], i < 5 ? 9 : 1 + i % 2 * 3, config);
         s.formats.up.flags |= moe_integer_bits(s.formats.up.element) ? MOE_FORMAT_ZERO_POINTS : 0;
         s.formats.gate.flags |= i == 0 ? MOE_FORMAT_GROUP_MAP : 0;
         for (size_t k = 0; k < values_of(&s); k += 29)
