@@ -147,7 +147,7 @@ static const moe_family families[] = {
      FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008, "hidden_act": "silu",
             "num_experts|num_local_experts": 1, "moe_topk|num_experts_per_tok": 1, "?moe_intermediate_size": null,
             "?num_shared_expert": 1, "?use_mixed_mlp_moe": true, "?mlp_bias": false, "?moe_layer_num_skipped": 0)},
-    {.model_types = "deepseek_v2", DEEPSEEK_V2},
+    {.model_types = "deepseek_v2|unlimited_language", DEEPSEEK_V2},
     {.model_types = "deepseek_vl_v2|deepseek_ocr|unlimited-ocr|unlimited_ocr", DEEPSEEK_V2, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
      .prefixes = {"model.layers.", "language.model.layers."}},
     {.model_types = "deepseek_ocr2|deepseek_ocr2_text", ADJUST(deepseek_v2), .shared = "shared_experts",
@@ -159,7 +159,7 @@ static const moe_family families[] = {
 
     /* DeepSeek V3's block */
     {.model_types = "deepseek_v3|kimi_k2", DEEPSEEK_V3},
-    {.model_types = "kimi_k25", DEEPSEEK_V3, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
+    {.model_types = "kimi_k25|kimi_vl", DEEPSEEK_V3, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
      .prefixes = {"language_model.model.layers.", "model.language_model.layers."}},
     {.model_types = "deepseek_v32", LIKE_DEEPSEEK_V3,
      FIELDS("num_hidden_layers": 61, "hidden_size": 7168, "moe_intermediate_size": 2048, "hidden_act": "silu",
@@ -290,7 +290,7 @@ static const moe_family families[] = {
             "hidden_activation": "gelu_pytorch_tanh", "num_experts": null, "top_k_experts": null, "rms_norm_eps": 1e-6)},
 
     /* These came after transformers 5.17, and are read as 5.27 reads them. */
-    {.model_types = "bailing_hybrid", LIKE_DEEPSEEK_V3, ADJUST(step),
+    {.model_types = "bailing_hybrid|bailing_moe_v3_vl", LIKE_DEEPSEEK_V3, ADJUST(step),
      FIELDS("num_hidden_layers": 42, "hidden_size": 2560, "moe_intermediate_size": 768, "hidden_act": "silu",
             "num_local_experts|num_experts": 512, "num_experts_per_tok|num_experts_per_token": 8,
             "n_shared_experts|num_shared_experts": 1, "routed_scaling_factor": 2.5, "n_group|num_expert_group": 8,
@@ -375,7 +375,8 @@ static const moe_family families[] = {
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "n_routed_experts": null, "num_experts_per_tok": null, "n_shared_experts": null, "norm_topk_prob": true,
             "routed_scaling_factor": 1, "swiglu_limit": null)},
-    {.model_types = "bailing_moe", .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, ADJUST(ling), .shared = "shared_experts",
+    {.model_types = "bailing_moe|bailing_moe_v2",
+     .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, ADJUST(ling), .shared = "shared_experts",
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,
             "moe_shared_expert_intermediate_size": null, "score_function": "softmax",

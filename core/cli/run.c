@@ -136,7 +136,7 @@ static moe_status add_ranks(session *self, moe_device *device, const model_layer
             status = turn < ranks ? call_add_sums(device, prepared, &summed, error)
                                   : call_once(device, prepared, &summed, POISON_NAN, rank == 0 ? sum : share, error);
         }
-        for (size_t i = 0; turn > ranks && i < count; i++)
+        for (size_t i = 0; share && turn > ranks && i < count; i++)
             sum[i] += share[i];
         moe_cache_info info = {.struct_size = sizeof info};
         if (status == MOE_OK && cache && turn == ranks && moe_cache_get_info(cache, &info, NULL) == MOE_OK)

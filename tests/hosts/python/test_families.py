@@ -103,7 +103,7 @@ def test_set_router_replaces_every_vector(name):
 
 def test_ranks_add_their_sums_before_a_norm():
     input, expected = example("kimi-k3")
-    ranks = [moe.Layer.from_weights(**arguments_of("kimi-k3"), tp=(rank, 2)) for rank in range(2)]
+    ranks = [moe.Layer.from_weights(**arguments_of("kimi-k3"), ep=(rank, 2)) for rank in range(2)]
     sums = sum(layer.sum(input, torch.empty(len(input), layer.sum_size)) for layer in ranks)
     assert_close(sum(layer.run(input, torch.empty_like(input), sums=sums) for layer in ranks), expected)
     with pytest.raises(moe.ArgumentError, match="split over ranks and normalizes their sum"):

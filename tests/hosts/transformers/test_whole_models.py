@@ -214,7 +214,8 @@ def test_deepseek_v4_as_published_has_fp4_experts_under_fp8(tmp_path):
 
 def test_inkling_as_published_in_nvfp4(tmp_path):
     """Its gate and up rows are interleaved, its scales have names of their own, and its shared experts stay plain."""
-    block, prefix = tiny.build("inkling_text").model.layers[0].mlp, "model.llm.layers.0.mlp."
+    one_layer = {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}
+    block, prefix = tiny.build("inkling_text", **one_layer).model.layers[0].mlp, "model.llm.layers.0.mlp."
     gate, routed, shared = block.gate, block.experts, block.shared_experts
     stored = {
         "gate.weight": gate.weight,
@@ -246,6 +247,9 @@ def test_inkling_as_published_in_nvfp4(tmp_path):
     assert [(part.num_experts, part.quantizes_inputs) for part in rounded.plan.parts[:2]] == [(4, True), (2, False)]
     assert_close(MoE(exact)(input), block(input))
     assert_close(MoE(rounded)(input), block(input), 0.35)  # what FP4 inputs cost, if their scale is right
+    tiny.edit(tmp_path, vision_config={"patch_size": 4, "n_layers": 6, "num_attention_heads": 1})
+    model = from_pretrained(tmp_path, dtype=torch.float32)
+    assert_close(model.model.language_model.layers[0].mlp(input), block(input), QUANTIZED_TOLERANCE)
 
 
 def test_a_setting_that_the_library_refuses_is_left_to_transformers_router(tmp_path):
