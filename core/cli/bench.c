@@ -194,16 +194,11 @@ static moe_layer_config timed_parts(const session *self, moe_layer_config config
         config.flags |= MOE_LAYER_ALLOW_INT8_INPUTS;
     if (given(self, WITH(KEEP_INPUTS)))
         config.flags |= MOE_LAYER_KEEP_INPUTS;
-    /* A rank that is timed alone has no total to normalize. */
-    if (!given(self, WITH(ROUTER)) || self->options->tp * self->options->ep > 1) {
-        config.flags &= ~(uint32_t)MOE_LAYER_NORMALIZE_SUM;
-        config.sum_norm_epsilon = 0;
-    }
     if (given(self, WITH(ROUTER)))
         return config;
     config.router = NULL;
-    config.flags &= ~(uint32_t)MOE_LAYER_NORMALIZE_INPUT;
-    config.input_norm_epsilon = 0;
+    config.flags &= ~(uint32_t)(MOE_LAYER_NORMALIZE_INPUT | MOE_LAYER_NORMALIZE_SUM);
+    config.input_norm_epsilon = config.sum_norm_epsilon = 0;
     config.num_identity_experts = 0;
     if (!given(self, WITH(SHARED))) {
         config.shared = NULL;

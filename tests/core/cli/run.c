@@ -81,7 +81,8 @@ static void the_first_moe_layer_is_the_default(void **state)
 static void ranks_add_up_to_the_whole(void **state)
 {
     (void)state;
-    static const char *const fixtures[] = {"ct-int4-actorder", "ct-fp8-block", "gpt-oss", "nemotron-h-latent"};
+    static const char *const fixtures[] = {"ct-int4-actorder",  "ct-fp8-block", "gpt-oss",
+                                           "nemotron-h-latent", "kimi-k3",      "longcat"};
     static const char *const splits[] = {"--tp 2", "--tp 3", "--ep 3", "--ep 11", "--tp 2 --ep 2"};
     for (size_t i = 0; i < MOE_COUNT_OF(fixtures); i++) {
         use_fixture(fixtures[i]);
