@@ -111,7 +111,8 @@ class Fixture:
             if not torch.distributed.is_initialized():
                 store = store or Path(tempfile.mkdtemp()) / "store"
                 init_distributed_environment(ranks, rank, f"file://{store}", 0, "gloo")
-            ensure_model_parallel_initialized(self.config.parallel_config.tensor_parallel_size, 1)
+            parallel = self.config.parallel_config
+            ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1, parallel.prefill_context_parallel_size)
             with DEVICE, _without_linear_kernels():
                 self.model = base_loader.initialize_model(vllm_config=self.config, model_config=self.model_config)
         self.log = [record.getMessage() for record in lines.buffer]

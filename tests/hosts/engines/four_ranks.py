@@ -69,6 +69,28 @@ def data_parallel(team):
         check(what, fixture, output, fixture.expected.chunk(RANKS)[rank], "(experts")
 
 
+def context_parallel(team):
+    """Each rank has a part of one prompt."""
+    for by_expert in True, False:  # the first sets up the ranks' groups, with all that it needs
+        changes = {"prefill_context_parallel_size": RANKS, "world_size": RANKS, "enable_expert_parallel": by_expert}
+        fixture = Fixture("ct-int4-group", config_changes={"parallel_config": changes}, **team)
+        output = fixture.run(fixture.input.chunk(RANKS)[team["rank"]])
+        what = f"context parallel, by {'expert' if by_expert else 'tensor'}"
+        check(what, fixture, output, fixture.expected.chunk(RANKS)[team["rank"]], "(experts")
+
+
+def sequence_parallel(team):
+    """Two data-parallel pairs, with three tokens and five, which each pair splits between its ranks."""
+    rank = team["rank"] // 2
+    changes = {"data_parallel_size": 2, "data_parallel_rank": rank, "data_parallel_index": rank, "world_size": 2}
+    changes |= {"is_moe_model": True, "enable_expert_parallel": True, "all2all_backend": "allgather_reducescatter"}
+    fixture = Fixture("deepseek-v3", tensor_parallel_size=2, config_changes={"parallel_config": changes}, **team)
+    assert fixture.runner.moe_config.is_sequence_parallel
+    own = slice(3, 8) if rank else slice(3)
+    output = fixture.run(fixture.input[own], num_tokens_across_dp=torch.tensor([3, 5]))
+    check("sequence parallel", fixture, output, fixture.expected[own], "(experts")
+
+
 def run(rank, folder):
     team = {"rank": rank, "ranks": RANKS, "store": folder / "store"}
     # The first fixture makes the ranks meet, so the others do not read these before they are written.
@@ -76,8 +98,9 @@ def run(rank, folder):
         write_uneven(folder)
     tensor_parallel(team, folder)
     expert_parallel(team)
-    distributed.destroy_model_parallel()
-    data_parallel(team)
+    for split in data_parallel, sequence_parallel, context_parallel:
+        distributed.destroy_model_parallel()
+        split(team)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from engine_environment import HERE, ON_GPU
 from moe_runtime._engines.policy import Declined, check_gain
 from moe_runtime._engines.schemes import fp8_scheme, read_stack
 from vllm import envs
-from vllm.config import LoRAConfig
+from vllm.config import LoadConfig, LoRAConfig
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 
 VERSION = vllm.__version__[:4]
@@ -98,11 +98,18 @@ def test_dense_projection(name, monkeypatch):
     assert f"{1 if 'fp8' in name else 2} dense projections" in fixture.log[0]
     layer = fixture.model.model.layers[0].self_attn.o_proj
     for parameter in layer.parameters():
-        parameter.data.random_(0, 2**31) if parameter.dtype is torch.int32 else parameter.data.fill_(1 / 64)
+        if parameter.dtype is torch.int32:
+            parameter.data.random_(0, 2**31)
+        else:
+            parameter.data.copy_(torch.rand(parameter.shape) / 16)
+    if name == "fp8-block":
+        scales = layer.weight_scale_inv.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        dense = layer.weight.float() * scales[: len(layer.weight), : layer.weight.shape[1]]
     linear = moe_runtime.Linear.from_weights(layer.quant_method.matrix(layer), dtype=fixture.input.dtype, device=DEVICE)
     layer.quant_method.process_weights_after_loading(layer)
     x = torch.randn(3, linear.input_size, dtype=fixture.input.dtype, device=DEVICE)
     expected = linear.run(x, x.new_empty(3, linear.output_size))
+    assert name != "fp8-block" or error(expected, x.float() @ dense.T) <= TOLERANCE
     assert expected.any() and torch.equal(layer(x)[0], expected) and layer.quant_method.dense.runs == 1
     assert not any(parameter.numel() for parameter in layer.parameters())
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
@@ -262,15 +269,51 @@ def test_a_senseless_cache_size_is_an_error_before_loading(monkeypatch):
         Fixture("mixtral", load=False)
 
 
-def test_an_automatic_cache_leaves_room_for_the_longest_sequence():
-    config = Fixture("mixtral", load=False).config
-    text = config.model_config.hf_text_config
-    per_token = text.num_hidden_layers * 2 * text.num_key_value_heads * config.model_config.get_head_size()
+def test_an_automatic_cache_leaves_room_for_vllm(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=16 << 30))
+    fixture, cache = Fixture("mixtral", load=False), sys.modules["moe_runtime.vllm._cache"]
+    model, config = fixture.model, fixture.config
     config.cache_config.kv_cache_memory_bytes = None
-    assert (
-        sys.modules["moe_runtime.vllm._cache"]._kv_cache_bytes(config)
-        == 64 * per_token * config.model_config.dtype.itemsize
-    )
+
+    def kv_bytes(length, sequences):
+        config.model_config.max_model_len, config.scheduler_config.max_num_seqs = length, sequences
+        return cache._kv_cache_bytes(model, config)
+
+    text, head = config.model_config.hf_text_config, config.model_config.get_head_size()
+    layers = text.num_hidden_layers
+    assert kv_bytes(2000, 1) - kv_bytes(1000, 1) == 1000 * layers * 2 * text.num_key_value_heads * head * 2
+    recurrent = mock.Mock(cache.MambaBase, get_state_shape=lambda: [(64, 64)], get_state_dtype=lambda: [torch.float32])
+    monkeypatch.setattr(model, "modules", lambda: [recurrent])
+    assert kv_bytes(1, 256) == 256 * layers * 64 * 64 * 4
+    assert cache._kv_cache_bytes(model, config) + 2**30 < cache._reserve_bytes(model, config, DEVICE) < 4 << 30
+
+
+def test_a_draft_model_gets_no_cache(monkeypatch):
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "8GiB")
+    target, draft = object(), object()
+    config = SimpleNamespace(speculative_config=SimpleNamespace(draft_model_config=draft, target_model_config=target))
+    size_for = importlib.import_module("moe_runtime.vllm._cache").size_for
+    assert (size_for(target, config), size_for(draft, config)) == ("8GiB", "")
+
+
+def test_a_cache_reaches_rays_workers_and_refuses_other_loaders(monkeypatch):
+    monkeypatch.setenv("MOE_EXPERT_CACHE", "8GiB")
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "MINE_")
+    watched = {}
+    monkeypatch.setattr(moe_runtime.vllm, "after_import", watched.__setitem__)
+    moe_runtime.vllm.register.__wrapped__()
+    assert os.environ["VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"] == "MINE_,MOE_"
+
+    loaders = sys.modules["vllm.model_executor.model_loader"]
+    with mock.patch.object(moe_runtime.vllm, "rebind") as rebind:
+        watched[loaders.__name__](loaders)
+    stock, ours = rebind.call_args.args[1]["get_model_loader"]
+    assert type(ours(LoadConfig())) is type(stock(LoadConfig()))
+    with (
+        mock.patch.object(loaders.DefaultModelLoader, "load_model", create=True),
+        pytest.raises(moe_runtime.UnsupportedError, match="MOE_EXPERT_CACHE with --load-format auto"),
+    ):
+        ours(LoadConfig())
 
 
 def test_what_would_fail_later_is_left(monkeypatch):
@@ -333,6 +376,6 @@ def test_four_ranks():
     result = subprocess.run(
         [sys.executable, HERE / "four_ranks.py"], env=environment, capture_output=True, text=True, timeout=600
     )
-    assert result.returncode == 0 and result.stdout.count("passed: ") == 17, (
+    assert result.returncode == 0 and result.stdout.count("passed: ") == 20, (
         result.stdout[-2000:] + result.stderr[-4000:]
     )

@@ -69,6 +69,7 @@ def engines(tmp_path_factory):
         other = {"other": str(engines.folder / f"{name}-other")}
         options = COMPILED if name in COMPILED_FORMATS else GRAPHS
         engines.start(f"{name}.cached", name, options | other, MOE_EXPERT_CACHE="0" if "fp8" in name else "50%")
+    engines.start("auto", "ct-int4", GRAPHS, MOE_EXPERT_CACHE="auto")
     engines.start("other.stock", "ct-int4-other", GRAPHS, VLLM_PLUGINS="")
     engines.start("dummy", "ct-nvfp4", GRAPHS | {"load_format": "dummy"})
     engines.start("invariant", "ct-int4", GRAPHS | {"attention_backend": "FLASH_ATTN"}, VLLM_BATCH_INVARIANT="1")
@@ -117,6 +118,12 @@ def test_an_expert_cache_gives_the_resident_logits(engines, name):
     assert "an expert cache of" in cached["log"] and cached["calls while decoding"] == 0
     for part in "prefill", "decode", "other", "reloaded":
         assert_close(cached[part], resident[part], FP8_TOLERANCE if "fp8" in name else TOLERANCE)
+
+
+def test_an_automatic_cache_holds_a_model_that_fits(engines):
+    cache = engines["auto"]["ran"]["cache"]
+    assert cache["resident_experts"] == cache["experts"] == checkpoints.LAYERS * checkpoints.EXPERTS
+    assert_close(engines["auto"]["decode"], engines["ct-int4.stock"]["decode"], TOLERANCE)
 
 
 def test_a_reload_gives_what_a_start_gives(engines):

@@ -2,27 +2,46 @@
 
 import contextlib
 import functools
+import math
 import os
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.model_loader import utils
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.model_loader import reload, utils
 from vllm.utils.torch_utils import get_kv_cache_torch_dtype
 
 from .. import Error, ExpertCache, Options
 from .._engines.hooks import rebind
 from .._engines.policy import Declined
+from .._engines.settings import cache_size
 from ._experts import ExpertsMethod
 
-# What a size of "auto" leaves for the peak of vLLM's profiling run, which is either sampling or a whole batch's pass.
+# What a size of "auto" leaves for the peak of vLLM's profiling run, which is sampling, a whole batch's pass or
+# an encoder's, and for its graphs.
 _SAMPLING_BYTES_PER_LOGIT = 32
 _PASS_BYTES_PER_HIDDEN_VALUE = 64
+_ENCODER_BYTES = 2 << 30
+_GRAPH_BYTES = 1 << 30
 # The share of the GPU that "auto" leaves free in any case.
 _MARGIN = 0.1
 
 
-def check_settings(config: Any) -> None:
+def size_for(model_config: Any, config: Any) -> str:
+    """Empty for no cache, as for a draft model, which is small and runs often."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    target = config.speculative_config and config.speculative_config.target_model_config
+    return "" if model_config is draft and draft is not target else cache_size()
+
+
+def _is_automatic(size: str) -> bool:
+    return size.strip().lower() == "auto"
+
+
+def check_settings(size: str, config: Any) -> None:
+    if _is_automatic(size) and config.speculative_config:
+        raise Declined("it cannot tell how much memory speculative decoding will need; give a size, such as 8GiB")
     if config.parallel_config.enable_eplb:
         raise Declined("--enable-eplb moves experts between GPUs, where the cache has only some of them")
     if config.model_config.enable_sleep_mode:
@@ -36,26 +55,40 @@ def threads(config: Any) -> Options:
     return {"threads": max(len(os.sched_getaffinity(0)) // ranks, 1)} if ranks > 1 else {}
 
 
-def _kv_cache_bytes(config: Any) -> int:
-    """What was asked for, or else enough for one sequence of the greatest length, without which vLLM does not start."""
+def _state_bytes(layer: Any) -> int:
+    """Of one sequence, in a recurrent layer."""
+    states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
+
+
+def _kv_cache_bytes(model: nn.Module, config: Any) -> int:
+    """What was asked for, or else the least with which vLLM starts.
+
+    That is one sequence of the greatest length and, with recurrent layers, a block for each sequence of a batch.
+    """
     if given := config.cache_config.kv_cache_memory_bytes:
         return int(given)
-    model, parallel = config.model_config, config.parallel_config
-    heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
-    values = model.get_num_layers_by_block_type(parallel) * heads * model.get_head_size() * model.max_model_len
-    return int(values * get_kv_cache_torch_dtype(config.cache_config.cache_dtype, model.dtype).itemsize)
+    settings, parallel = config.model_config, config.parallel_config
+    layers = settings.get_num_layers_by_block_type(parallel)
+    heads = settings.get_num_kv_heads(parallel) * (1 if settings.use_mla else 2)
+    value_bytes = get_kv_cache_torch_dtype(config.cache_config.cache_dtype, settings.dtype).itemsize
+    states = [_state_bytes(layer) for layer in model.modules() if isinstance(layer, MambaBase)]
+    longest = layers * heads * settings.get_head_size() * settings.max_model_len * value_bytes + sum(states)
+    return int(max(longest, config.scheduler_config.max_num_seqs * layers * max(states, default=0)))
 
 
-def _reserve_bytes(config: Any, device: torch.device) -> int:
+def _reserve_bytes(model: nn.Module, config: Any, device: torch.device) -> int:
     """What vLLM is yet to take, or to leave alone. Its other weights are on the GPU already."""
-    model, scheduler = config.model_config, config.scheduler_config
+    settings, scheduler, kv = config.model_config, config.scheduler_config, config.cache_config
     peak = max(
-        scheduler.max_num_seqs * model.get_vocab_size() * _SAMPLING_BYTES_PER_LOGIT,
-        scheduler.max_num_batched_tokens * model.get_hidden_size() * _PASS_BYTES_PER_HIDDEN_VALUE,
+        scheduler.max_num_seqs * settings.get_vocab_size() * _SAMPLING_BYTES_PER_LOGIT,
+        scheduler.max_num_batched_tokens * settings.get_hidden_size() * _PASS_BYTES_PER_HIDDEN_VALUE,
+        _ENCODER_BYTES * settings.is_multimodal_model,
     )
-    unused = 0 if config.cache_config.kv_cache_memory_bytes else 1 - config.cache_config.gpu_memory_utilization
-    left_alone = max(unused - _MARGIN, 0) * torch.cuda.get_device_properties(device).total_memory
-    return int(_kv_cache_bytes(config) + peak + left_alone)
+    used = getattr(kv, "resolved_gpu_memory_utilization", kv.gpu_memory_utilization)
+    unused = 0 if kv.kv_cache_memory_bytes else max(1 - used - _MARGIN, 0)
+    left_alone = unused * torch.cuda.get_device_properties(device).total_memory
+    return int(_kv_cache_bytes(model, config) + peak + _GRAPH_BYTES + left_alone)
 
 
 @functools.cache
@@ -71,19 +104,20 @@ def _leave_experts_on_the_host() -> None:
     rebind("vllm.", {"device_loading_context": (stock, device_loading_context)})
 
 
-def attach(size: str, layers: list[Any], config: Any, device: torch.device) -> str:
+def attach(size: str, model: nn.Module, layers: list[Any], config: Any, device: torch.device) -> str:
     """Fails before any weight is read if memory is short. Returns words for the log."""
     methods: list[ExpertsMethod] = [layer.quant_method for layer in layers]
     plans = [m.block.probe(m.pieces(layer), m.block.fusion) for m, layer in zip(methods, layers, strict=True)]
-    reserve = _reserve_bytes(config, device) if size.strip().lower() == "auto" and device.type == "cuda" else 0
-    # vLLM holds every expert in host memory before we get the first, and we free them a layer at a time.
-    cache = ExpertCache(size, plans, reserve_bytes=reserve, gradual=True)
+    reserve = _reserve_bytes(model, config, device) if _is_automatic(size) and device.type == "cuda" else 0
     try:
-        info = cache.info()
+        info = ExpertCache(size, plans, reserve_bytes=reserve).info()
     except Error as error:
         raise type(error)(f"MOE_EXPERT_CACHE={size}: {error}") from error
-    for method in methods:
-        method.block.cache = cache
+    # vLLM will hold every expert in host memory before we get the first, and we free them a layer at a time.
+    cache = ExpertCache(size, plans, reserve_bytes=reserve, gradual=True)
+    for layer in layers:
+        layer.quant_method.block.cache = cache
+        reload.layerwise.get_layerwise_info(layer).restore_device = torch.device("cpu")
     _leave_experts_on_the_host()
     return (
         f"an expert cache of {info.device_bytes / 2**30:.2f} GiB, for {info.resident_experts} of {info.experts} experts"

@@ -74,9 +74,10 @@ class ExpertsMethod(FusedMoEMethodBase):
             self.block.offer(pieces)
 
     def apply(self, layer: nn.Module, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: object) -> Tensor:
-        if self.moe.dp_size == 1 and not self.moe.is_sequence_parallel:
+        by_sequence = self.moe.is_sequence_parallel
+        if not (self.moe.dp_size > 1 or by_sequence or self.moe.moe_parallel_config.use_all2all_kernels):
             return self.block.run(x, topk_ids, topk_weights)
-        ranks, by_sequence = get_ep_group(), self.moe.is_sequence_parallel
+        ranks = get_ep_group()
         x, topk_weights, topk_ids = ranks.dispatch(x, topk_weights, topk_ids, is_sequence_parallel=by_sequence)
         output: Tensor = ranks.combine(self.block.run(x, topk_ids, topk_weights), is_sequence_parallel=by_sequence)
         return output

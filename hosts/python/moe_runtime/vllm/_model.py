@@ -14,7 +14,6 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from .. import Options, UnsupportedError
 from .._engines.policy import Declined, Report, check_device
-from .._engines.settings import cache_size
 from . import _cache, _reload, logger
 from ._blocks import hide_from_compiler, take_around_experts
 from ._experts import ExpertsMethod, take_experts
@@ -70,7 +69,7 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
     options: Options = {"device": device, "dtype": model_config.dtype, "batch_invariant": envs.VLLM_BATCH_INVARIANT}
     if device.type == "cpu":
         options["threads"] = torch.get_num_threads()
-    size = cache_size() if model_config is config.model_config else ""  # a draft model is small, and runs often
+    size = _cache.size_for(model_config, config)
     if size:
         options.update(_cache.threads(config))
     parallel = config.parallel_config
@@ -92,7 +91,7 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
             check_device(device)
             _check_settings(config, model_config)
             if size:
-                _cache.check_settings(config)
+                _cache.check_settings(size, config)
             return take_experts(layer, make_stock, loading)
         except Declined as reason:
             if size:
@@ -118,11 +117,15 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
         for layer in layers:
             report.took(layer.quant_method.block.name, layer.quant_method.describe())
         if size:
-            notes.append(_cache.attach(size, layers, config, device))
+            notes.append(_cache.attach(size, model, layers, config, device))
         if config.kernel_config.linear_backend == "auto":
             take_projections(model, loading, report)
         _reload.watch()
         _enter_in_compile_key(report.digest())
+    elif size and parallel.pipeline_parallel_size == 1:
+        raise UnsupportedError(
+            f"moe-runtime cannot follow MOE_EXPERT_CACHE={size}: this model has experts of its own kind"
+        )
     if get_tensor_model_parallel_rank() == 0:
         report.log(*notes)
     return model
