@@ -5,7 +5,8 @@
 enum {
     ALIGNMENT_BYTES = 256, /* of each array in an arena */
     PIECE_VALUES = 4096,   /* that a thread converts at a time */
-    LEAST_SHARED_PIECES = 8
+    LEAST_SHARED_PIECES = 8,
+    MOST_HELPED_TOKENS = 256 /* up to which an expert cache gives the CPU a share by itself */
 };
 
 /* The tokens at each expert, for each thread, at which the CPU takes as long to compute an expert as the link to bring
@@ -197,7 +198,9 @@ static int32_t count_for_gpu(const runner *r, const layer *l, int64_t tokens, in
     if (!l->on_gpu || !l->on_cpu)
         return l->on_gpu ? experts : 0;
     const double load = (double)(tokens * l->recipe.top_k) / experts, even = EVEN_TOKENS_PER_THREAD * r->num_threads;
-    return load < even ? 0 : (int32_t)ceil(experts * load / (load + even));
+    if (load < even)
+        return 0;
+    return tokens <= MOST_HELPED_TOKENS ? experts : (int32_t)ceil(experts * load / (load + even));
 }
 
 moe_status runner_run(runner *r, const layer *l, const expert_subgraph *subgraph, moe_error *error)

@@ -92,7 +92,7 @@ static int serve(const char *path, int threads, char **options)
     struct llama_model_params model_params = llama_model_default_params();
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = params.n_ubatch = MOST_TOKENS;
-    params.n_seq_max = MOST_SEQUENCES;
+    params.n_seq_max = params.n_outputs_max = MOST_SEQUENCES;
     params.kv_unified = true;
     params.n_threads = params.n_threads_batch = threads;
     for (; *options; options++) {

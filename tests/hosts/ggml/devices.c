@@ -9,6 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* With one thread, the CPU then gets a seventh of a prompt's experts, which half of the tokens pick. */
+enum {
+    MANY_EXPERTS = 256
+};
+
 static const char MODEL[] = "model.gguf";
 static const char *gpu_name;
 
@@ -58,7 +63,7 @@ static const char *run(const char *gpu, const char *device, const char *cache)
 {
     static process ended;
     model_shape shape = small_shape();
-    shape.experts = 32; /* so that the CPU gets some of a prompt's, and all in decode */
+    shape.experts = MANY_EXPERTS;
     assert_true(write_model(MODEL, &shape));
     assert_int_equal(setenv("MOE_GGML_DEVICE", device, 1) | setenv("MOE_EXPERT_CACHE", cache, 1), 0);
     process_free(&ended);
@@ -111,7 +116,7 @@ static void streams_the_prompt_and_decodes_on_the_cpu(void **state)
 {
     (void)state;
     const char *log = run_emulated("");
-    assert_contains(log, "keeps 0 of 64 experts on CUDA0");
+    assert_contains(log, "keeps 0 of 512 experts on CUDA0");
     assert_gpu_runs(log, LAYERS);
 }
 
@@ -122,7 +127,7 @@ static void keeps_experts_on_the_gpu_if_asked_to(void **state)
     assert_lacks(log, "keeps 0 of");
     assert_gpu_runs(log, SUBGRAPHS);
     log = run_emulated("100%");
-    assert_contains(log, "keeps 64 of 64");
+    assert_contains(log, "keeps 512 of 512");
     assert_gpu_runs(log, SUBGRAPHS);
     assert_left(run_emulated("lots"), "leaves the experts to ggml: MOE_EXPERT_CACHE is lots: ");
 }

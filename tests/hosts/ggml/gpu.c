@@ -21,10 +21,12 @@ static void check(const model_shape *shape, enum llama_load_mode mode)
     params.tensor_buft_overrides = on_cpu;
     params.load_mode = mode;
     struct llama_context_params context = one_thread();
-    context.n_threads = context.n_threads_batch = 4;
+    context.n_threads = context.n_threads_batch = 2;
     backend_unload();
     assert_true(write_model(MODEL, shape));
+    context.op_offload = false; /* so that what we compare with is ggml's CPU */
     run_model(MODEL, params, context, &stock);
+    context.op_offload = true;
     assert_string_equal(log_text(), "");
     backend_load();
     run_model(MODEL, params, context, &ours);
@@ -46,8 +48,11 @@ static void streams_prompts_through_the_gpu(void **state)
 {
     (void)state;
     model_shape shape = small_shape();
-    shape.experts = 32;
-    shape.dense = GGML_TYPE_Q8_0;
+    shape.experts = 128;
+    shape.gate_up = shape.down = GGML_TYPE_BF16;
+    check(&shape, LLAMA_LOAD_MODE_MMAP);
+    shape.gate_up = GGML_TYPE_Q4_K;
+    shape.down = GGML_TYPE_Q6_K;
     check(&shape, LLAMA_LOAD_MODE_MMAP);
     shape.gate_up = GGML_TYPE_IQ3_XXS;
     shape.down = GGML_TYPE_IQ4_XS;

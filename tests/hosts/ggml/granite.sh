@@ -3,7 +3,7 @@
 #
 # Converts and quantizes trained Granite with llama.cpp's own tools, and fails unless its perplexity through
 # libggml-moe.so is within 0.5% of stock's. It needs ./dev setup and a build, and takes about
-# 20 minutes of one core.
+# half an hour of one core.
 set -euo pipefail
 
 here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
@@ -14,6 +14,8 @@ tools=$llama/build/bin
 python=$root/.toolchains/python/python/bin/python
 work=$llama/granite
 model=ibm-granite/granite-3.1-1b-a400m-instruct layers=24
+# Rounding sends some tokens to other experts, which moves a chunk's perplexity by 1% either way, and that of all by 0.15%.
+chunks=48
 (($#)) || set -- Q4_K_M IQ4_XS
 
 # once FILE COMMAND...: the command writes FILE.new, which is kept as FILE.
@@ -31,7 +33,8 @@ convert() {
 
 # perplexity MODEL LOG. Without -ot, a build that links its backends does not read GGML_BACKEND_PATH.
 perplexity() {
-    "$tools/llama-perplexity" -m "$1" -ot exps=CPU -f text -c 512 --chunks 16 -t "${JOBS:-$(nproc)}" -lv 4 >"$2" 2>&1
+    "$tools/llama-perplexity" -m "$1" -ot exps=CPU -f text -c 512 --chunks "$chunks" -t "${JOBS:-$(nproc)}" \
+        -lv 4 >"$2" 2>&1
 }
 
 result() {

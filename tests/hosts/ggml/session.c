@@ -32,7 +32,7 @@ struct llama_model *load_model(const char *path, struct llama_model_params param
 struct llama_context_params one_thread(void)
 {
     struct llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = params.n_ubatch = 64;
+    params.n_ctx = params.n_batch = params.n_ubatch = 512;
     params.n_threads = params.n_threads_batch = 1;
     return params;
 }

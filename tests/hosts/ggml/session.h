@@ -9,7 +9,7 @@
 enum {
     LAYERS = 2,
     VOCABULARY = 64,
-    PROMPT_TOKENS = 40,
+    PROMPT_TOKENS = 260, /* enough for the CPU and a GPU to share its experts */
     STEPS = 4,
     TOKENS = PROMPT_TOKENS + STEPS,
     SUBGRAPHS = LAYERS * (1 + STEPS) /* of one call of generate */

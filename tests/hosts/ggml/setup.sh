@@ -7,9 +7,12 @@ set -euo pipefail
 here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 folder=$(realpath -m "$1")
 "$here/../../../hosts/ggml/fetch.sh" "$folder"
-if [[ ! -f $folder/build/build.ninja ]]; then
-    cmake -S "$here/llama" -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release "-DLLAMA_SOURCE=$folder/source" \
-        >"$folder/log" 2>&1 || { cat "$folder/log" >&2 && exit 1; }
-fi
-cmake --build "$folder/build" --parallel "${JOBS:-$(nproc)}" --target llama "${@:2}" >"$folder/log" 2>&1 ||
-    { cat "$folder/log" >&2 && exit 1; }
+
+quietly() {
+    "$@" >"$folder/log" 2>&1 || { cat "$folder/log" >&2 && exit 1; }
+}
+
+# From a copy, so that checkouts may share the folder.
+cmp -s "$here/llama.cmake" "$folder/CMakeLists.txt" || cp "$here/llama.cmake" "$folder/CMakeLists.txt"
+[[ -f $folder/build/build.ninja ]] || quietly cmake -S "$folder" -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release
+quietly cmake --build "$folder/build" --parallel "${JOBS:-$(nproc)}" --target llama "${@:2}"

@@ -1,4 +1,4 @@
-# A project of its own, which ../setup.sh builds: llama.cpp's unchanged source, compiled as cheaply as tests allow.
+# A project of its own, which setup.sh puts beside the source and builds: llama.cpp's unchanged source, compiled as cheaply as tests allow.
 cmake_minimum_required(VERSION 3.22)
 project(llama_for_tests LANGUAGES C CXX)
 
@@ -9,9 +9,9 @@ foreach(option LLAMA_ALL_WARNINGS LLAMA_OPENSSL LLAMA_BUILD_SERVER GGML_CCACHE)
 endforeach()
 set(LLAMA_BUILD_COMMON ON CACHE BOOL "")
 set(LLAMA_BUILD_TOOLS ON CACHE BOOL "")
-add_subdirectory(${LLAMA_SOURCE} llama EXCLUDE_FROM_ALL)
+add_subdirectory(source llama EXCLUDE_FROM_ALL)
 
-# The arithmetic is all in ggml. The rest takes three times as long to compile with optimization.
+# The arithmetic is all in ggml. The rest takes much longer to compile with optimization.
 foreach(target llama llama-common cpp-httplib)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()
