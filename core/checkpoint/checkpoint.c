@@ -90,6 +90,8 @@ static moe_json read_config(moe_checkpoint *checkpoint, const char *text, moe_fa
 static void open_folder(moe_checkpoint *checkpoint, const char *path, const char *config, moe_fault *fault)
 {
     moe_locate_model(path, &checkpoint->folder, &checkpoint->config_path, fault);
+    if (!fault->status && !config && !moe_path_exists(checkpoint->config_path))
+        moe_refuse_gguf_folder(checkpoint->folder, fault);
     const moe_json root = read_config(checkpoint, config, fault);
     checkpoint->root = root.value;
     if (!fault->status)

@@ -2,6 +2,7 @@
 
 #include "base/blocks.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -33,6 +34,18 @@ bool moe_is_gguf(const char *path)
     if (file >= 0)
         close(file);
     return has_magic || fnmatch("*.gguf", path, FNM_CASEFOLD) == 0;
+}
+
+void moe_refuse_gguf_folder(const char *folder, moe_fault *fault)
+{
+    DIR *list = opendir(folder);
+    if (!list)
+        return;
+    for (const struct dirent *entry; (entry = readdir(list));)
+        if (fnmatch("@(!(*-of-*)|*-00001-of-*).gguf", entry->d_name, FNM_EXTMATCH) == 0)
+            moe_fault_set(fault, MOE_ERROR_IO, "%s: has no config.json; a GGUF file, such as %s, must be named itself",
+                          folder, entry->d_name);
+    closedir(list);
 }
 
 /* ---- One header ---- */

@@ -29,6 +29,9 @@ typedef struct moe_gguf {
 /* Whether a path is a file that is named like a GGUF file, or starts like one. */
 bool moe_is_gguf(const char *path);
 
+/* A fault if the folder has GGUF files. It may have several models, and files that are none, so one must be named. */
+void moe_refuse_gguf_folder(const char *folder, moe_fault *fault);
+
 /* Maps every part, and checks that each tensor lies within its file and apart from the others. NULL with a fault. */
 moe_gguf *moe_gguf_open(const char *path, moe_fault *fault);
 

@@ -187,6 +187,7 @@ static void a_set_needs_all_its_parts(void **state)
     (void)state;
     folder_copy(FIXTURES, "set");
     assert_fails(PART(2), MOE_ERROR_IO, "is part 2 of 3; name the first, which ends in -00001-of-00003.gguf");
+    assert_fails("set", MOE_ERROR_IO, "a GGUF file, such as types-00001-of-00003.gguf, must be named itself");
     file_copy(PART(1), "set/renamed.gguf");
     assert_fails("set/renamed.gguf", MOE_ERROR_IO, "renamed.gguf: is the first of 3 parts");
     assert_int_equal(rename(PART(3), "third"), 0);
