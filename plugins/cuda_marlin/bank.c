@@ -1,7 +1,7 @@
 /* From a config to a prepared bank. Probe, measure and prepare all start from describe_bank. */
 #include "cuda_marlin/bank.h"
 
-#include "base/numeric.h"
+#include "base/blocks.h"
 
 enum {
     CACHE_LINE_BYTES = 128
@@ -11,6 +11,8 @@ enum {
 static coding coding_of(const moe_format *format)
 {
     const bool small_scales = format->scale_type == MOE_E8M0 || format->scale_type == MOE_FP8_E4M3;
+    if (moe_is_block_type(format->element) || moe_is_low_bit(format->element))
+        return format->element == MOE_BLOCK_Q4_K ? CODING_Q4_K : CODING_BLOCKS;
     switch (format->element) {
     case MOE_INT4:
         return format->flags & MOE_FORMAT_ZERO_POINTS ? CODING_INT4_ZEROS : CODING_INT4;
@@ -28,7 +30,7 @@ static coding coding_of(const moe_format *format)
 /* A group that does not fit the chunks is stored as several smaller ones with the same scale. */
 static uint32_t packed_group_cols(const moe_format *format, uint32_t cols)
 {
-    const uint32_t block = format->block_cols;
+    const uint32_t block = moe_format_unit_cols(format);
     if (block == 0 || block >= cols)
         return MOE_WHOLE;
     if (block % CHUNK_COLS == 0)
@@ -41,10 +43,11 @@ static const char *probe_format(const char *name, const moe_format *format, uint
     char text[128];
     cuda_host->format_describe(format, text, sizeof text);
     if (coding_of(format) == CODING_COUNT)
-        return cuda_host->refuse(reason,
-                                 "%s is %s with %s scales; it takes int4, int8, FP8 and float weights, and FP4 with "
-                                 "e8m0 or fp8_e4m3 scales",
-                                 name, text, cuda_host->dtype_name(format->scale_type));
+        return cuda_host->refuse(
+            reason,
+            "%s is %s with %s scales; it takes integers, block types, FP8 and floats, and FP4 with "
+            "e8m0 or fp8_e4m3 scales",
+            name, text, cuda_host->dtype_name(format->scale_type));
     if (format->block_cols < cols && format->block_cols % STEP_COLS != 0)
         return cuda_host->refuse(reason,
                                  "%s is %s, with groups of %u columns; a group must be a multiple of %d or a whole row",
@@ -88,8 +91,12 @@ static projection describe_projection(const moe_op_config *config, moe_role role
     if (p.group_cols != MOE_WHOLE)
         m->group_rate = (uint32_t)moe_ceil_div((uint64_t)CHUNK_COLS << GROUP_RATE_SHIFT, p.group_cols);
     p.groups = first_group(m, m->chunks - 1) + m->chunk_groups;
-    m->groups_at = m->chunks * strip_code_bytes(p.coding);
-    m->factors_at = m->groups_at + p.groups * strip_group_bytes(p.coding);
+    const bool blocks = is_block_coding(p.coding);
+    if (blocks)
+        m->blocks = describe_blocks(&p);
+    m->groups_at = m->chunks * (blocks ? m->blocks.record_bytes : strip_code_bytes(p.coding));
+    m->factors_at =
+        m->groups_at + p.groups * (blocks ? STRIP_ROWS * m->blocks.unit_bytes : strip_group_bytes(p.coding));
     m->biases_at = m->factors_at + FACTOR_BYTES;
     m->strip_bytes = m->biases_at + (p.biased ? BIAS_BYTES : 0);
     m->expert_bytes = moe_round_up((uint64_t)m->strips * m->strip_bytes, CACHE_LINE_BYTES);
@@ -101,7 +108,7 @@ static bool can_interleave(const moe_experts_config *e)
 {
     const moe_format *gate = &e->format.gate, *up = &e->format.up;
     return has_glu_form(e->activation.function) && gate->element == up->element && gate->scale_type == up->scale_type &&
-           gate->block_cols == up->block_cols && coding_of(gate) == coding_of(up);
+           gate->block_cols == up->block_cols && !((gate->flags ^ up->flags) & MOE_FORMAT_ZERO_POINTS);
 }
 
 static void describe_experts(bank *b, bool same_order)
@@ -157,8 +164,10 @@ static moe_status pack_tiles(const void *context, const moe_device_tiles *tiles,
                             .group_cols = p->group_cols,
                             .groups = p->groups};
     const uint32_t strips = MOE_MIN(tiles->num_tiles * TILE_STRIPS, p->packed.strips - tiles->first_tile * TILE_STRIPS);
-    return cuda_pack(p->config, pack_kernel(), strips, (uint32_t)moe_ceil_div(p->packed.chunks, PACK_BLOCK_CHUNKS),
-                     PACK_THREADS, &args.tiles, error);
+    const bool blocks = is_block_coding(p->coding);
+    return cuda_pack(p->config, blocks ? block_pack_kernel() : pack_kernel(), strips,
+                     (uint32_t)moe_ceil_div(p->packed.chunks, PACK_BLOCK_CHUNKS),
+                     blocks ? BLOCK_PACK_THREADS : PACK_THREADS, &args.tiles, error);
 }
 
 static moe_packer describe_packer(const projection *p)
@@ -223,13 +232,14 @@ static moe_status load_kernels(bank *b, moe_error *error)
     const uint32_t shared_bytes = (uint32_t)config->device->shared_memory_bytes;
     cuda_queue queue = cuda_begin(config->device->index, NULL, false);
     for (uint32_t i = 0; i <= b->num_first; i++) {
-        const variant v = i < b->num_first ? b->first[i].variant : b->last.variant;
+        const projection *p = i < b->num_first ? &b->first[i] : &b->last;
+        const variant v = p->variant;
         b->pdl = cuda_load(&queue, gemm_kernel(config->dtype, v, true), shared_bytes);
         cuda_load(&queue, gemm_kernel(config->dtype, v, false), shared_bytes);
-        cuda_load(&queue, gemv_kernel(config->dtype, v, 1), shared_bytes);
-        cuda_load(&queue, gemv_kernel(config->dtype, v, 2), shared_bytes);
+        cuda_load(&queue, gemv_kernel(p, 1), shared_bytes);
+        cuda_load(&queue, gemv_kernel(p, 2), shared_bytes);
     }
-    if (!b->num_first)
+    if (!b->num_first && !is_block_coding(b->last.coding))
         cuda_load(&queue, linear_kernel(config->dtype, b->last.variant), shared_bytes);
     b->hopper = cuda_has_wgmma(&queue);
     cuda_load(&queue, gather_kernel(), 0);

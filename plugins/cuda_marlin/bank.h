@@ -46,6 +46,11 @@ const char *bank_probe(const moe_op_config *config, moe_error *reason);
 void bank_measure(const moe_op_config *config, uint32_t num_tokens, moe_op_sizes *sizes);
 moe_status bank_prepare(const moe_op_config *config, moe_source *source, bank *b, moe_error *error);
 
+/* ---- block_layout.c ---- */
+
+/* For a block coding. It reads the config, the format and group_cols. */
+block_layout describe_blocks(const projection *p);
+
 /* ---- tiling.c ---- */
 
 /* Whether the sorted path takes gemm.cuh's kernel for prefill rather than that for decode. */
@@ -53,7 +58,7 @@ bool prefers_prefill(const bank *b, uint32_t tokens);
 tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens);
 
 /* Sets the stages and the burst, given the bytes of a stage. */
-void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipeline);
+void choose_stages(const bank *b, const projection *p, bool prefill, pipeline_args *pipeline);
 
 bool prefers_gemv(const bank *b, uint32_t tokens);
 
@@ -72,7 +77,16 @@ moe_status bank_run(const bank *b, const moe_op_args *args, moe_error *error);
 
 static inline const void *gemm_kernel(moe_dtype type, variant v, bool prefill)
 {
+    if (v > VARIANT_COUNT)
+        return type == MOE_BF16 ? block_gemm_kernel_bf16(v, prefill) : block_gemm_kernel_fp16(v, prefill);
     return type == MOE_BF16 ? gemm_kernel_bf16(v, prefill) : gemm_kernel_fp16(v, prefill);
+}
+
+static inline const void *gemv_kernel(const projection *p, uint32_t fragments)
+{
+    const moe_dtype type = p->config->dtype;
+    return is_block_coding(p->coding) ? block_gemv_kernel(type, p->variant, &p->packed.blocks, fragments)
+                                      : wna16_gemv_kernel(type, p->variant, fragments);
 }
 
 #endif

@@ -173,7 +173,7 @@ struct job_sums {
 template <typename T, coding C, int Groups, bool Prefill, int N>
 MOE_DEVICE void run_job(const gemm_args &args, ring_of<C> &r, const job_list &jobs, const job &j)
 {
-    constexpr int step = gemm_token_unit(Prefill);
+    constexpr int step = gemm_token_step(C, MOE_HOPPER, Prefill);
     if constexpr (N < gemm_max_tokens(MOE_HOPPER, Prefill)) {
         if (j.rows > N)
             return run_job<T, C, Groups, Prefill, N + step>(args, r, jobs, j);
@@ -205,7 +205,8 @@ MOE_DEVICE void run_block(const gemm_args &args)
         take_registers<Prefill ? 224 : 96>();
         job j;
         for (job_list jobs; r.next_job(jobs, j);) {
-            run_job<T, C, Groups, Prefill, MOE_HOPPER ? gemm_token_unit(Prefill) : max_tokens>(args, r, jobs, j);
+            run_job<T, C, Groups, Prefill, MOE_HOPPER ? gemm_token_step(C, true, Prefill) : max_tokens>(args, r, jobs,
+                                                                                                        j);
             __syncwarp();
             jobs.mark_stored();
         }

@@ -15,11 +15,15 @@ typedef enum variant {
     VARIANT_INT4_BY_CHUNK = CODING_COUNT,
     VARIANT_INT4_ZEROS_BY_CHUNK,
     VARIANT_FP4_BY_HALF_CHUNK,
-    VARIANT_COUNT
+    VARIANT_COUNT,
+    VARIANT_Q4_K, /* the kernels of these two are in the files block_* */
+    VARIANT_BLOCKS
 } variant;
 
 LAYOUT_FUNCTION variant variant_for(coding c, uint32_t chunk_groups)
 {
+    if (is_block_coding(c))
+        return c == CODING_Q4_K ? VARIANT_Q4_K : VARIANT_BLOCKS;
     if (chunk_groups == 1 && (c == CODING_INT4 || c == CODING_INT4_ZEROS))
         return c == CODING_INT4 ? VARIANT_INT4_BY_CHUNK : VARIANT_INT4_ZEROS_BY_CHUNK;
     return chunk_groups <= 2 && c == CODING_FP4 ? VARIANT_FP4_BY_HALF_CHUNK : (variant)c;
@@ -48,7 +52,8 @@ typedef struct epilogue {
 /* ---- The grouped GEMM: gemm.cuh ---- */
 
 enum {
-    GEMM_BARRIER_BYTES = 128 /* 16 are used; the rest keeps what follows aligned */
+    GEMM_BARRIER_BYTES = 128, /* 16 are used; the rest keeps what follows aligned */
+    BLOCK_STAGE_RECORDS_AT = GEMM_BARRIER_BYTES + TILE_STRIPS * (FACTOR_BYTES + 4 * STRIP_ROWS)
 };
 
 /* The most tokens in a tile. Only on Hopper do the warps that load give registers to those that hold sums. */
@@ -65,11 +70,20 @@ LAYOUT_FUNCTION uint32_t gemm_token_unit(int prefill)
     return prefill ? 16 : 8;
 }
 
-/* What a stage of the ring holds: see stage.cuh. */
-LAYOUT_FUNCTION uint32_t gemm_stage_bytes(coding c, uint32_t chunk_groups, uint32_t tile_tokens)
+/* There is a mainloop for each multiple of this many tokens. Each holds a whole decoder, which for any block type is
+ * long. */
+LAYOUT_FUNCTION uint32_t gemm_token_step(coding c, int hopper, int prefill)
 {
-    const uint32_t strip = strip_code_bytes(c) + FACTOR_BYTES + chunk_groups * strip_group_bytes(c);
-    return (tile_tokens * PIPELINE_TOKEN_BYTES + TILE_STRIPS * strip + GEMM_BARRIER_BYTES + 1023) / 1024 * 1024;
+    return c != CODING_BLOCKS ? gemm_token_unit(prefill) : gemm_max_tokens(hopper, prefill) / (hopper + prefill + 1);
+}
+
+/* What a stage of the ring holds: see stage.cuh and block_gemm.cuh. */
+LAYOUT_FUNCTION uint32_t gemm_stage_bytes(coding c, const packed_matrix *m, uint32_t tile_tokens)
+{
+    const uint32_t strip = strip_code_bytes(c) + FACTOR_BYTES + m->chunk_groups * strip_group_bytes(c);
+    const uint32_t weights = is_block_coding(c) ? BLOCK_STAGE_RECORDS_AT + TILE_STRIPS * m->blocks.record_bytes
+                                                : TILE_STRIPS * strip + GEMM_BARRIER_BYTES;
+    return (tile_tokens * PIPELINE_TOKEN_BYTES + weights + 1023) / 1024 * 1024;
 }
 
 typedef struct gemm_args {
@@ -82,6 +96,8 @@ typedef struct gemm_args {
 
 LAYOUT_FUNCTION uint32_t gemv_stages(coding c, uint32_t fragments)
 {
+    if (c == CODING_BLOCKS)
+        return 5 - fragments;
     return code_bits(c) == 4 ? 8 - 2 * fragments : (code_bits(c) == 8 ? 4 : 3) - (fragments - 1);
 }
 
@@ -91,9 +107,22 @@ LAYOUT_FUNCTION uint32_t gemv_stage_bytes(coding c, uint32_t fragments, int is_b
     return strip_code_bytes(c) / 2 * fragments + CHUNK_STEPS * strip_group_bytes(c) + CHUNK_COLS * (is_bf16 ? 2 : 4);
 }
 
-LAYOUT_FUNCTION uint32_t gemv_warp_bytes(coding c, uint32_t fragments, moe_dtype type)
+/* The most bytes of fields in a record of block_layout.h, and where the codes follow those, the units and the token. */
+LAYOUT_FUNCTION uint32_t block_field_room(coding c)
 {
-    return gemv_stages(c, fragments) * gemv_stage_bytes(c, fragments, type == MOE_BF16);
+    return STRIP_ROWS * (c == CODING_Q4_K ? 4 : 12);
+}
+
+LAYOUT_FUNCTION uint32_t block_gemv_codes_at(coding c, int is_bf16)
+{
+    return block_field_room(c) + 4 * STRIP_ROWS + CHUNK_COLS * (is_bf16 ? 2 : 4);
+}
+
+LAYOUT_FUNCTION uint32_t gemv_warp_bytes(coding c, const packed_matrix *m, uint32_t fragments, moe_dtype type)
+{
+    const uint32_t of_blocks = block_gemv_codes_at(c, type == MOE_BF16) + fragments * m->blocks.fragment_bytes;
+    return gemv_stages(c, fragments) *
+           (is_block_coding(c) ? of_blocks : gemv_stage_bytes(c, fragments, type == MOE_BF16));
 }
 
 /* In the second launch, the epilogue has only an output, and its stride is the exact width. */
@@ -117,10 +146,11 @@ LAYOUT_FUNCTION uint32_t linear_stage_bytes(coding c, uint32_t tokens)
     return strip_code_bytes(c) + CHUNK_STEPS * strip_group_bytes(c) + (tokens + 7) / 8 * 8 * LINEAR_TOKEN_BYTES;
 }
 
-/* ---- Packing: pack.cu ---- */
+/* ---- Packing: pack.cu and block_pack.cu ---- */
 
 enum {
     PACK_THREADS = 256,
+    BLOCK_PACK_THREADS = 128,
     PACK_BLOCK_CHUNKS = 64 /* a block for a whole strip of a long row would leave most of the device idle */
 };
 
@@ -176,9 +206,13 @@ typedef struct activate_args {
 
 const void *gemm_kernel_bf16(variant v, int prefill);
 const void *gemm_kernel_fp16(variant v, int prefill);
-const void *gemv_kernel(moe_dtype type, variant v, uint32_t fragments);
+const void *wna16_gemv_kernel(moe_dtype type, variant v, uint32_t fragments);
 const void *linear_kernel(moe_dtype type, variant v);
 const void *pack_kernel(void);
+const void *block_gemm_kernel_bf16(variant v, int prefill);
+const void *block_gemm_kernel_fp16(variant v, int prefill);
+const void *block_gemv_kernel(moe_dtype type, variant v, const block_layout *layout, uint32_t fragments);
+const void *block_pack_kernel(void);
 const void *gather_kernel(void);
 const void *activate_kernel(moe_dtype type);
 

@@ -19,7 +19,7 @@
 #ifndef MOE_MARLIN_LAYOUT_H
 #define MOE_MARLIN_LAYOUT_H
 
-#include "moe/matrix.h"
+#include "cuda_marlin/block_layout.h"
 
 #ifdef __CUDACC__
 #define LAYOUT_FUNCTION __host__ __device__ static constexpr
@@ -49,8 +49,27 @@ typedef enum coding {
     CODING_MXFP8,      /* 8-bit scales: 5 exponent and 3 mantissa bits, which hold E4M3 and E8M0 scales exactly */
     CODING_FP4,        /* the same */
     CODING_HALF,       /* the activations' own type, with no scales */
-    CODING_COUNT
+    CODING_COUNT,
+    /* These two have the layout of block_layout.h, to which the functions below on sizes do not apply. */
+    CODING_Q4_K,
+    CODING_BLOCKS
 } coding;
+
+LAYOUT_FUNCTION int is_block_coding(coding c)
+{
+    return c > CODING_COUNT;
+}
+
+/* In block_layout.h: what a level of 1 is before its scale, and what multiplies a K-quant's unit and integer scale. */
+LAYOUT_FUNCTION float block_level_gain(int is_bf16)
+{
+    return is_bf16 ? 0x1p-6F : 1;
+}
+
+LAYOUT_FUNCTION float block_scale_gain(void)
+{
+    return 0x1p-15F;
+}
 
 LAYOUT_FUNCTION uint32_t code_bits(coding c)
 {
@@ -114,6 +133,7 @@ typedef struct packed_matrix {
     uint32_t factors_at;
     uint32_t biases_at;
     uint32_t strip_bytes;
+    block_layout blocks; /* with a block coding, whose spans count as groups */
 } packed_matrix;
 
 LAYOUT_FUNCTION int has_biases(const packed_matrix *m)

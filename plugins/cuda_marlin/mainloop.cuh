@@ -5,22 +5,15 @@
 #include "cuda_marlin/dequantize.cuh"
 #include "cuda_marlin/stage.cuh"
 
-template <typename T, coding C, int Groups, int N>
-struct mainloop {
-    using half_chunk = uint32_t[2][2][4]; // A operands: [step][fragment]
-
-    ring_of<C> &r;
-    const job &j;
-    uint32_t warp, lane, codes_at;
+// A lane's share of the chunk in a stage.
+template <typename T, coding C, int Groups>
+struct chunk_reader : dequantizer<T, C, Groups> {
+    uint32_t codes_at;
     group_offsets<Groups> groups;
-    dequantizer<T, C, Groups> codes;
-    float sums[2][N / 2] = {};
-    float2 factors;
 
-    MOE_DEVICE mainloop(ring_of<C> &stages, const packed_matrix &m, const job &work, uint32_t warp_index,
-                        uint32_t lane_index)
-        : r(stages), j(work), warp(warp_index), lane(lane_index), codes_at(warp * strip_code_bytes(C) + lane * 16),
-          groups(C, m.chunk_groups, tile_strips(&m, work.tile) * strip_group_bytes(C))
+    MOE_DEVICE chunk_reader(const packed_matrix &m, uint32_t tile, uint32_t warp, uint32_t lane)
+        : codes_at(warp * strip_code_bytes(C) + lane * 16),
+          groups(C, m.chunk_groups, tile_strips(&m, tile) * strip_group_bytes(C))
     {
         pin(codes_at);
 #pragma unroll
@@ -31,6 +24,29 @@ struct mainloop {
         }
     }
 
+    MOE_DEVICE void read(uint32_t weights)
+    {
+        this->load(weights + codes_at, weights + stage<C>::groups_at, groups);
+    }
+};
+
+template <typename T, coding C, int Groups, int N>
+struct mainloop {
+    using half_chunk = uint32_t[2][2][4]; // A operands: [step][fragment]
+
+    ring_of<C> &r;
+    const job &j;
+    uint32_t warp, lane;
+    chunk_reader<T, C, Groups> codes;
+    float sums[2][N / 2] = {};
+    float2 factors;
+
+    MOE_DEVICE mainloop(ring_of<C> &stages, const packed_matrix &m, const job &work, uint32_t warp_index,
+                        uint32_t lane_index)
+        : r(stages), j(work), warp(warp_index), lane(lane_index), codes(m, work.tile, warp, lane)
+    {
+    }
+
     // `arrived` is what an earlier barrier_test said. That has a latency too, but other work can hide it.
     template <bool ForWgmma>
     MOE_DEVICE void load_chunk(bool arrived)
@@ -39,7 +55,7 @@ struct mainloop {
             barrier_wait(r.full(), r.parity);
         if (ForWgmma)
             fence_async_proxy(); // the tokens came by cp.async
-        codes.load(r.weights + codes_at, r.weights + stage<C>::groups_at, groups);
+        codes.read(r.weights);
     }
 
     MOE_DEVICE void decode_half(half_chunk &a, int first_step) const

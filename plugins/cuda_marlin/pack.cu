@@ -2,8 +2,7 @@
 #include <float.h>
 
 #include "base/numeric.h"
-#include "common/cuda/bands.cuh"
-#include "cuda_marlin/kernels.h"
+#include "cuda_marlin/strip_packer.cuh"
 
 namespace
 {
@@ -47,54 +46,14 @@ MOE_DEVICE uint32_t interlock(uint32_t nibbles)
     return placed;
 }
 
-// The canonical row at a place of the strip. One past the matrix's end reads as zeros.
-struct place_row {
-    const uint8_t *codes, *zeros;
-    const float *scales, *bias;
-    bool exists;
-};
-
-struct strip_packer {
-    const pack_args &args;
-    const coding c;
+struct wna16_packer : strip_packer {
     const bool is_bf16;
-    const uint32_t strip; // counted from the first tile's
-    uint32_t strips;      // of its tile
-    uint8_t *tile;
     double multipliers[2]; // of each half's scales, or of its float weights
     bool negates;          // an 8-bit scale has no sign, so where one is negative its codes take the sign
 
-    MOE_DEVICE strip_packer(const pack_args &a, uint32_t slot)
-        : args(a), c(a.coding), is_bf16(a.dtype == MOE_BF16), strip(blockIdx.x)
+    MOE_DEVICE wna16_packer(const pack_args &a, uint32_t to_slot)
+        : strip_packer(a, to_slot), is_bf16(a.dtype == MOE_BF16)
     {
-        const uint32_t index = a.tiles.first_tile + strip / TILE_STRIPS;
-        strips = tile_strips(&a.packed, index);
-        tile = static_cast<uint8_t *>(a.tiles.to[PACKED_TILES]) + tile_offset(&a.packed, slot, index);
-    }
-
-    MOE_DEVICE const moe_device_band &band(uint32_t half) const
-    {
-        return args.tiles.bands[args.interleaved ? half : 0];
-    }
-
-    template <typename V>
-    MOE_DEVICE const V *of_slot(const V *array) const
-    {
-        return in_slot(array, args.tiles, blockIdx.z);
-    }
-
-    MOE_DEVICE place_row row_at(uint32_t place) const
-    {
-        const moe_device_band &b = band(place % 2);
-        const uint64_t row = args.interleaved ? strip * (STRIP_ROWS / 2) + place / 2 : strip * STRIP_ROWS + place;
-        return {of_slot(b.codes) + row * b.codes_stride_bytes, of_slot(b.zeros) + row * b.groups,
-                of_slot(b.scales) + row * b.groups, of_slot(b.bias) + row, row < b.rows};
-    }
-
-    // A section of the tile has a record of `bytes` for each strip, and then the same for the next `index`.
-    MOE_DEVICE uint8_t *record(uint32_t section_at, uint32_t bytes, uint64_t index) const
-    {
-        return tile + strips * (section_at + index * bytes) + strip % TILE_STRIPS * bytes;
     }
 
     // Over each half of the strip: its largest scale or, for floats that must be brought into fp16's range, weight.
@@ -151,15 +110,7 @@ struct strip_packer {
             return;
         if (threadIdx.x == 0)
             *reinterpret_cast<float4 *>(record(args.packed.factors_at, FACTOR_BYTES, 0)) = factors;
-        const place_row row = row_at(threadIdx.x);
-        if (has_biases(&args.packed))
-            reinterpret_cast<float *>(record(args.packed.biases_at, BIAS_BYTES, 0))[threadIdx.x] =
-                row.exists ? *row.bias : 0;
-    }
-
-    MOE_DEVICE uint32_t source_group(uint64_t col) const
-    {
-        return min(static_cast<uint32_t>(col) / args.block_cols, band(0).groups - 1);
+        store_bias(row_at(threadIdx.x));
     }
 
     MOE_DEVICE void pack_groups() const
@@ -263,13 +214,6 @@ struct strip_packer {
                                                                 : piece_of_floats(low, high, i, t);
         }
     }
-
-    MOE_DEVICE void copy_order(uint64_t slot) const
-    {
-        int32_t *to = static_cast<int32_t *>(args.tiles.to[PACKED_ORDER]) + slot * args.cols;
-        for (uint32_t col = threadIdx.x; col < args.cols; col += PACK_THREADS)
-            to[col] = band(0).order ? of_slot(band(0).order)[col] : col;
-    }
 };
 
 __global__ __launch_bounds__(PACK_THREADS) void pack_wna16(const __grid_constant__ pack_args args)
@@ -277,13 +221,12 @@ __global__ __launch_bounds__(PACK_THREADS) void pack_wna16(const __grid_constant
     const int32_t slot = await_slot(args.tiles);
     if (slot < 0)
         return;
-    strip_packer packer(args, slot);
+    wna16_packer packer(args, slot);
     packer.pack_factors_and_biases();
     if (args.coding != CODING_HALF)
         packer.pack_groups();
     packer.pack_codes();
-    if (args.tiles.to[PACKED_ORDER] && args.tiles.first_tile + blockIdx.x + blockIdx.y == 0)
-        packer.copy_order(slot);
+    packer.copy_order();
 }
 
 } // namespace

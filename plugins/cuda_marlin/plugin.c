@@ -1,5 +1,5 @@
-/* cuda_marlin: 16-bit activations times int4, int8, FP8, FP4 or 16-bit weights, on the tensor cores of sm_80 and later.
- */
+/* cuda_marlin: 16-bit activations times integers, block types, FP8, FP4 or 16-bit weights, on the tensor cores of sm_80
+ * and later. */
 #include "common/cuda/route.h"
 #include "cuda_marlin/bank.h"
 
@@ -62,7 +62,8 @@ const moe_plugin *moe_plugin_v1(const moe_host *host)
         .name = "cuda_marlin",
         .implements = MOE_NEEDS_BIAS | MOE_NEEDS_ACCUMULATE | MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_SHARED |
                       MOE_NEEDS_EXPERT_MAP | MOE_NEEDS_WEIGHT_ON_INPUT | MOE_NEEDS_CLAMPS | MOE_NEEDS_LIMIT_AFTER |
-                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | MOE_NEEDS_POOL | ROUTE_EXTRA_NEEDS,
+                      MOE_NEEDS_BATCH_INVARIANCE | MOE_NEEDS_MUTABLE | MOE_NEEDS_POOL | MOE_NEEDS_BLOCK_TYPES |
+                      MOE_NEEDS_LOW_BIT_INTEGERS | ROUTE_EXTRA_NEEDS,
         .probe = probe,
         .measure = measure,
         .prepare = prepare,

@@ -139,14 +139,14 @@ static void add_gemm(run *r, gemm_args *args, const projection *p, epilogue e)
     }
     args->weights[index] = p->packed;
     args->epilogues[index] = e;
-    const uint32_t stage_bytes = gemm_stage_bytes(p->coding, p->packed.chunk_groups, r->batch.tiling.tile_tokens);
+    const uint32_t stage_bytes = gemm_stage_bytes(p->coding, &p->packed, r->batch.tiling.tile_tokens);
     pipeline->stage_bytes = MOE_MAX(pipeline->stage_bytes, stage_bytes);
 }
 
 /* Leaves `args` empty, for the next launch. */
 static void launch_gemms(run *r, gemm_args *args, const projection *p)
 {
-    choose_stages(r->b, p->coding, r->prefill, &args->pipeline);
+    choose_stages(r->b, p, r->prefill, &args->pipeline);
     batch_multiply(&r->batch, gemm_kernel(r->b->config->dtype, p->variant, r->prefill), &args->pipeline);
     *args = (gemm_args){0};
 }
@@ -162,12 +162,12 @@ static void launch_gemv(run *r, const projection *p, epilogue e)
                                .tile_units = tile_strips(&p->packed, 0) * 2 / fragments,
                                .chunks = p->packed.chunks,
                                .stages = gemv_stages(p->coding, fragments),
-                               .warp_bytes = gemv_warp_bytes(p->coding, fragments, b->config->dtype),
+                               .warp_bytes = gemv_warp_bytes(p->coding, &p->packed, fragments, b->config->dtype),
                                .sums_pairs = last},
                       .weights = p->packed,
                       .epilogue = e,
                       .f32_input = f32_input};
-    batch_gemv(&r->batch, gemv_kernel(b->config->dtype, p->variant, fragments), &args.plan);
+    batch_gemv(&r->batch, gemv_kernel(p, fragments), &args.plan);
 }
 
 static void launch_linear(run *r)

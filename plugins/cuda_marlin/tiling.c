@@ -14,7 +14,7 @@ static bool decode_fits(const bank *b)
 {
     for (uint32_t i = 0; i <= b->num_first; i++) {
         const projection *p = i < b->num_first ? &b->first[i] : &b->last;
-        const uint64_t stage = gemm_stage_bytes(p->coding, p->packed.chunk_groups, gemm_max_tokens(b->hopper, false));
+        const uint64_t stage = gemm_stage_bytes(p->coding, &p->packed, gemm_max_tokens(b->hopper, false));
         if (2 * stage > ring_room(b, false))
             return false;
     }
@@ -41,7 +41,12 @@ static uint32_t wanted_tile_tokens(const bank *b, uint32_t tokens)
 
 tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
 {
-    const uint32_t unit = gemm_token_unit(prefill);
+    uint32_t unit = 0;
+    for (uint32_t i = 0; i <= b->num_first; i++) {
+        const uint32_t step =
+            gemm_token_step(i < b->num_first ? b->first[i].coding : b->last.coding, b->hopper, prefill);
+        unit = MOE_MAX(unit, step);
+    }
     const uint32_t wanted = (uint32_t)moe_round_up(wanted_tile_tokens(b, tokens), unit);
     return (tiling){.blocks = b->config->device->compute_units * (prefill ? 1 : 2),
                     .tile_tokens = MOE_MIN(wanted, gemm_max_tokens(b->hopper, prefill)),
@@ -50,9 +55,10 @@ tiling choose_tiling(const bank *b, bool prefill, uint32_t tokens)
 
 /* About 64 KB of weights in flight for each multiprocessor keep memory busy, and more only lengthens its queues. Memory
  * serves the short chunks of 4-bit weights a little faster in bursts. */
-void choose_stages(const bank *b, coding c, bool prefill, pipeline_args *pipeline)
+void choose_stages(const bank *b, const projection *p, bool prefill, pipeline_args *pipeline)
 {
-    const bool short_chunks = code_bits(c) == 4;
+    const bool short_chunks =
+        p->packed.groups_at / p->packed.chunks < STRIP_ROWS * CHUNK_COLS * 6 / 8; /* under 6 bits */
     const uint32_t prefill_stages = short_chunks ? PIPELINE_MAX_STAGES : 4, decode_stages = short_chunks ? 6 : 3;
     const uint32_t wanted = prefill ? prefill_stages : decode_stages, burst_stages = 4;
     pipeline->stages = (uint32_t)MOE_MIN(ring_room(b, prefill) / pipeline->stage_bytes, wanted);
@@ -68,7 +74,7 @@ bool prefers_gemv(const bank *b, uint32_t tokens)
     const double slowness = p->coding == CODING_FP4 ? fp4_slowness : other_slowness;
     return !b->gathers && (!b->num_first || b->fused) &&
            batch_prefers_gemv(b->config, tokens, b->first[0].packed.expert_bytes + p->packed.expert_bytes,
-                              gemv_warp_bytes(p->coding, fragments, b->config->dtype), slowness);
+                              gemv_warp_bytes(p->coding, &p->packed, fragments, b->config->dtype), slowness);
 }
 
 uint32_t choose_gemv_fragments(const bank *b, uint32_t tokens)
@@ -87,8 +93,9 @@ static uint32_t strip_share(const bank *b)
 bool prefers_linear(const bank *b, uint32_t tokens)
 {
     const uint64_t most_token_bytes = 512 << 10;
-    return !b->num_first && !b->gathers && !(b->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && tokens > 1 &&
-           tokens <= GEMV_MAX_TOKENS && 2ULL * strip_share(b) * tokens * b->last.cols <= most_token_bytes;
+    return !b->num_first && !b->gathers && !is_block_coding(b->last.coding) &&
+           !(b->config->needs & MOE_NEEDS_BATCH_INVARIANCE) && tokens > 1 && tokens <= GEMV_MAX_TOKENS &&
+           2ULL * strip_share(b) * tokens * b->last.cols <= most_token_bytes;
 }
 
 /* Blocks that share a multiprocessor should all run at once. With over eight tokens, adding up the warps' sums then

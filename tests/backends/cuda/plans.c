@@ -1,5 +1,5 @@
 /* What cuda_marlin and cuda_fp8 accept, and the memory that they ask for. Neither answer needs a GPU. */
-#include "base/numeric.h"
+#include "base/blocks.h"
 #include "moe/moe.h"
 #include "moe/plugin.h"
 #include "support/test.h"
@@ -180,6 +180,25 @@ static void packing_int4_adds_at_most_three_percent(void **state)
     }
 }
 
+#define BLOCK_NAME(name, text, ...) (text),
+
+static void packing_blocks_and_narrow_integers_adds_at_most_a_tenth(void **state)
+{
+    (void)state;
+    static const char *const names[] = {"int2-g32", "int3-g128", "int5-g128", "int6-g128",
+                                        MOE_EACH_BLOCK_TYPE(BLOCK_NAME)};
+    for (size_t i = 0; i < MOE_COUNT_OF(benchmarks); i++) {
+        for (size_t f = 0; f < MOE_COUNT_OF(names); f++) {
+            const moe_format format = named(names[f]);
+            if (benchmarks[i].hidden % MOE_MAX(moe_dtype_block_cols(format.element), 1))
+                continue; /* gpt-oss's rows are not whole blocks of 256 */
+            assert_string_equal(choose(i % 2 ? "sm_80" : "sm_90", benchmarks[i], format, 0), "cuda_marlin");
+            const moe_plan_info *info = moe_plan_get_info(plan);
+            assert_in_range(info->resident_bytes, info->stored_bytes, info->stored_bytes * 110 / 100);
+        }
+    }
+}
+
 static void preparing_holds_little_more_than_the_layer(void **state)
 {
     (void)state;
@@ -264,6 +283,7 @@ int main(void)
         runtime_test(odd_shapes_are_accepted),
         runtime_test(a_group_must_be_whole_steps),
         runtime_test(packing_int4_adds_at_most_three_percent),
+        runtime_test(packing_blocks_and_narrow_integers_adds_at_most_a_tenth),
         runtime_test(preparing_holds_little_more_than_the_layer),
         cmocka_unit_test(workspace_never_shrinks_and_stays_near_a_gibibyte),
     };
