@@ -129,7 +129,9 @@ def serve(pipe: Connection, model: str, variant: str, folder: Path, options: arg
         print(f"Ready, after a start of {start_seconds:.0f} s", flush=True)
         pipe.send(start_seconds)
         while method := pipe.recv():
-            pipe.send(getattr(engine, method)())
+            answer = getattr(engine, method)()
+            print(f"{method}: {answer}", flush=True)
+            pipe.send(answer)
     finally:
         llm.llm_engine.engine_core.shutdown()  # or this process would wait for the engine's as it exits
 
