@@ -4,6 +4,7 @@ project(moe_in_llama LANGUAGES C CXX)
 
 set(BUILD_SHARED_LIBS ON)
 add_subdirectory(${MOE_GGML} llama EXCLUDE_FROM_ALL)
+include(../../hosts/ggml/amx.cmake)
 add_subdirectory(../../.. moe)
 
 find_package(OpenMP REQUIRED COMPONENTS C)

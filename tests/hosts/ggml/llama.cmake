@@ -10,6 +10,7 @@ endforeach()
 set(LLAMA_BUILD_COMMON ON CACHE BOOL "")
 set(LLAMA_BUILD_TOOLS ON CACHE BOOL "")
 add_subdirectory(source llama EXCLUDE_FROM_ALL)
+include(amx.cmake)
 
 # The arithmetic is all in ggml. The rest takes much longer to compile with optimization.
 foreach(target llama llama-common cpp-httplib)

@@ -14,5 +14,6 @@ quietly() {
 
 # From a copy, so that checkouts may share the folder.
 cmp -s "$here/llama.cmake" "$folder/CMakeLists.txt" || cp "$here/llama.cmake" "$folder/CMakeLists.txt"
+cmp -s "$here/amx.cmake" "$folder/amx.cmake" || cp "$here/amx.cmake" "$folder"
 [[ -f $folder/build/build.ninja ]] || quietly cmake -S "$folder" -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release
 quietly cmake --build "$folder/build" --parallel "${JOBS:-$(nproc)}" --target llama "${@:2}"
