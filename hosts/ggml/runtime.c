@@ -80,9 +80,6 @@ static moe_status open_gpu(runtime *r, moe_error *error)
     static const char prefix[] = "CUDA";
     const char *name = ggml_backend_dev_name(r->their_gpu);
     moe_error cause = {"only NVIDIA's GPUs, through CUDA, can take ours"};
-    if (!variable("MOE_GGML_DEVICE"))
-        return refuse(error, "ggml runs long prompts on %s; to run the experts all the same, set MOE_GGML_DEVICE",
-                      name);
     if (strncmp(name, prefix, strlen(prefix)) != 0 ||
         moe_device_open(r->library, MOE_PLATFORM_CUDA, (uint32_t)strtoul(name + strlen(prefix), NULL, 10), &r->gpu,
                         &cause) != MOE_OK)

@@ -63,7 +63,7 @@ class Engine:
         assert self.process.stdout
         line = self.process.stdout.readline()
         if not line:
-            sys.exit(f"{self.setting.name} failed:\n{self.log.read_text()[-3000:]}")
+            sys.exit(f"{self.setting.name} ended with {self.process.wait()}:\n{self.log.read_text()[-3000:]}")
         return line
 
     def time(self, load: Load) -> float:

@@ -98,7 +98,7 @@ static void refuses_settings_that_it_cannot_follow(void **state)
 static const char *run_emulated(const char *cache)
 {
     assert_int_equal(setenv("MOE_PLUGIN_PATH", MOE_EMULATED_GPU, 1), 0);
-    const char *log = run("CUDA0", "CUDA0", cache);
+    const char *log = run("CUDA0", "", cache);
     assert_int_equal(unsetenv("MOE_PLUGIN_PATH"), 0);
     return log;
 }

@@ -51,6 +51,9 @@ static void runs_the_experts(void **state)
     run_stock(&shape);
     assert_true(logit_error(&ours, &stock) > 4 * LOGIT_TOLERANCE); /* so the logits do depend on them */
 
+    shape.dense = GGML_TYPE_Q8_0; /* where there is AMX, ggml's kernels and ours now take turns with its tiles */
+    check_shape(&shape);
+    shape.dense = GGML_TYPE_F32;
     shape.gate_up = GGML_TYPE_IQ3_XXS;
     shape.down = GGML_TYPE_IQ4_XS;
     check_shape(&shape);
