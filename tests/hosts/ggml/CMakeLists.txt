@@ -10,6 +10,9 @@ elseif(NOT TARGET moe_ggml OR NOT TARGET moe_cpu OR NOT EXISTS ${libraries}/libl
   return()
 endif()
 
+add_test(NAME ggml_exports COMMAND bash -c
+  "[[ $('${CMAKE_NM}' --dynamic --defined-only --just-symbols $0) == ggml_backend_init ]]" $<TARGET_FILE:moe_ggml>)
+
 find_package(OpenMP REQUIRED COMPONENTS C)
 add_library(moe_test_llama STATIC loading.c random_model.c session.c)
 target_include_directories(moe_test_llama SYSTEM PUBLIC
