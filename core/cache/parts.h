@@ -31,6 +31,7 @@ struct moe_cache {
     pid_t process;
     moe_device *device;
     moe_device *cpu;
+    atomic_uint cpu_threads; /* the most that the latest run allows the CPU's share; 0 means no limit */
     const moe_cache_table *table;
     bool holds_all; /* then its layers are ordinary ones, and it has no link, board, worker or pool */
     bool is_empty;

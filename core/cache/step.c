@@ -202,6 +202,8 @@ moe_status moe_bank_run(const moe_delegate *delegate, const moe_op_args *args, m
              .args = *args,
              .waves = moe_pool_waves(bank->pool, args->num_tokens, args->input != NULL)};
     describe_step(&r);
+    /* Less one for the host's own thread, as with the runtime's count. */
+    atomic_store_explicit(&cache->cpu_threads, args->num_threads - (args->num_threads > 2), memory_order_relaxed);
     pthread_mutex_lock(&cache->queue_lock);
     const moe_status status = queue_step(&r, error);
     pthread_mutex_unlock(&cache->queue_lock);

@@ -85,7 +85,8 @@ static moe_status compute(const moe_bank *bank, const moe_cache_report *report, 
     }
     const moe_op_args args =
         MOE_INIT(moe_op_args, .num_tokens = report->num_tokens, .input = box->input, .output = box->output,
-                 .expert_ids = box->experts, .expert_weights = box->weights, .workspace = box->workspace);
+                 .expert_ids = box->experts, .expert_weights = box->weights, .workspace = box->workspace,
+                 .num_threads = atomic_load_explicit(&bank->cache->cpu_threads, memory_order_relaxed));
     moe_error ignored;
     return bank->host_op.backend->plugin.run(bank->host_prepared, &args, &ignored);
 }
