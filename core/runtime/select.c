@@ -26,16 +26,23 @@ static const char *const feature_names[] = {
     "a second choice bias, for image tokens",
     "GGUF's block types",
     "integers of 2, 3, 5 or 6 bits",
+    "a cap on the router's logits",
+    "choosing experts by their logits",
+    "identity experts",
+    "a limit after the activation",
     "running from an expert cache's pool of slots",
     "the layout of panels, which an expert cache needs",
 };
+_Static_assert(UINT64_C(1) << (MOE_COUNT_OF(feature_names) - 1) == MOE_NEEDS_PANELS, "each bit has its name");
 
+/* Never leaves `reason` empty, which would mean that the backend accepts. */
 static void name_missing(uint64_t missing, moe_error *reason)
 {
     const char *lead = "does not implement ";
-    for (size_t bit = 0; bit < MOE_COUNT_OF(feature_names); bit++) {
+    for (size_t bit = 0; bit < 64; bit++) {
         if (missing >> bit & 1) {
-            moe_append(reason, "%s%s", lead, feature_names[bit]);
+            moe_append(reason, "%s%s", lead,
+                       bit < MOE_COUNT_OF(feature_names) ? feature_names[bit] : "a newer feature");
             lead = "; nor ";
         }
     }

@@ -55,6 +55,25 @@ TEST(the_core_refuses_what_a_plugin_does_not_implement)
                         "does not implement an activation with a limit, an offset or an alpha; nor batch invariance");
 }
 
+TEST(a_backend_of_release_1_0_is_not_given_what_newer_families_need)
+{
+    puppets[0].implements = MOE_NEEDS_ACCUMULATE | MOE_NEEDS_CLAMPS;
+    open_puppets(0);
+    model *m = routed_model("bf16");
+    moe_router router = *m->config.router;
+    router.logit_cap = 2;
+    router.flags |= MOE_ROUTER_CHOICE_BIAS | MOE_ROUTER_CHOOSE_BY_LOGIT;
+    m->config.router = &router;
+    m->config.num_identity_experts = 1;
+    m->config.activation.limit = 7;
+    m->config.activation.flags |= MOE_ACTIVATION_LIMIT_AFTER;
+    const moe_plan *plan = make_plan(&m->config, NULL);
+    assert_string_equal(moe_plan_verdict(plan, 0, 0)->refusal, "does not implement a limit after the activation");
+    assert_string_equal(moe_plan_verdict(plan, 1, 0)->refusal,
+                        "does not implement a cap on the router's logits; nor choosing experts by their logits");
+    assert_contains(moe_plan_verdict(plan, 2, 0)->refusal, "identity experts");
+}
+
 TEST(a_forced_backend_binds_only_the_routed_experts)
 {
     puppets[1].probe = only_experts_when_forced;
@@ -323,6 +342,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         UNIT_TEST(each_part_takes_the_first_that_accepts),
         UNIT_TEST(the_core_refuses_what_a_plugin_does_not_implement),
+        UNIT_TEST(a_backend_of_release_1_0_is_not_given_what_newer_families_need),
         UNIT_TEST(a_forced_backend_binds_only_the_routed_experts),
         UNIT_TEST(a_forced_backend_that_refuses_names_those_that_would_work),
         UNIT_TEST(a_backend_of_another_platform_or_no_backend),
