@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import subprocess
+import sys
 import time
 
 import contestants
@@ -77,10 +78,10 @@ def main() -> None:
     problem = Problem(next(stacks), next(stacks), next(stacks), top_k, options.tokens, options.threads)
     inputs = torch.randn(options.tokens, hidden).bfloat16()
     for who, prepare in CONTESTANTS.items():
-        times[who] = {
-            name: time_run(prepare(problem, name), problem, inputs, options.seconds, FORMATS[name][1])
-            for name in options.formats
-        }
+        times[who] = {}
+        for name in options.formats:
+            times[who][name] = time_run(prepare(problem, name), problem, inputs, options.seconds, FORMATS[name][1])
+            print(f"{who}, {name}: {times[who][name]:.2f} ms", file=sys.stderr, flush=True)
 
     print(f"\n{options.shape}, {options.tokens} tokens, {options.threads} threads. Times are in milliseconds.\n")
     print(f"| Format | {' | '.join(PEERS)} | `cpu` | x the fastest |\n|---|--:|--:|--:|--:|--:|")
