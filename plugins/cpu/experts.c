@@ -310,6 +310,13 @@ static void describe_inputs(pass *run)
                              .records = run->down.records};
 }
 
+/* As when one token is decoded, which then needs no job to encode it. */
+static bool are_inputs_alike(const pass *run)
+{
+    const uint64_t by_expert = MOE_NEEDS_COLUMN_ORDER | MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_WEIGHT_ON_INPUT;
+    return run->tokens == 1 && run->batches.count == run->batches.pairs && !(run->op->config->needs & by_expert);
+}
+
 static void run_experts(const cpu_op *op, const moe_op_args *args)
 {
     const moe_experts_config *bank = op->config->experts;
@@ -322,6 +329,7 @@ static void run_experts(const cpu_op *op, const moe_op_args *args)
     for (; run.first_token < args->num_tokens; run.first_token += step) {
         run.tokens = MOE_MIN(step, args->num_tokens - run.first_token);
         sort_pairs(&run);
+        run.up.are_alike = run.gate.are_alike = are_inputs_alike(&run);
         cpu_job_series(op->threads, cpu_panels_ns(&run.batches, &op->down.layout), run_pass, &run);
     }
 }

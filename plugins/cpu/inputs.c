@@ -189,7 +189,7 @@ static void encode_pairs(const void *context, uint64_t first, uint64_t end)
 
 void cpu_encode_inputs(const cpu_inputs *inputs)
 {
-    const uint32_t pairs = inputs->batches->pairs;
+    const uint32_t pairs = inputs->are_alike ? MOE_MIN(inputs->batches->pairs, 1) : inputs->batches->pairs;
     cpu_run_job(inputs->op, &(cpu_job){.task = encode_pairs,
                                        .context = inputs,
                                        .count = pairs,

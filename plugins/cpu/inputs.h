@@ -24,13 +24,15 @@ typedef struct cpu_inputs {
     const uint32_t *tokens;   /* each pair's row; NULL if that is the pair's own number */
     const float *multipliers; /* of each pair's row; NULL for none */
     float *floats;            /* cpu_pair_bytes for each pair, for rows that pass through FP8; may be `rows` itself */
+    bool are_alike;           /* every batch is the same one row, so the first batch's records serve all */
     uint8_t *records;         /* the result; cpu_pair_bytes for each pair */
 } cpu_inputs;
 
 static inline cpu_records cpu_batch_records(const cpu_inputs *inputs, const cpu_batch *batch)
 {
     const cpu_layout *layout = &inputs->projection->layout;
-    return cpu_place_records(layout, inputs->records + batch->first_pair * cpu_pair_bytes(layout->cols), batch->tokens);
+    const uint32_t first_pair = inputs->are_alike ? 0 : batch->first_pair;
+    return cpu_place_records(layout, inputs->records + first_pair * cpu_pair_bytes(layout->cols), batch->tokens);
 }
 
 /* Encodes all the batches, as a job. */

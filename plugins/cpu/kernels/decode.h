@@ -23,10 +23,11 @@ typedef struct code_shape {
 } code_shape;
 
 /* clang-format off */
-#define EACH_CODE_SHAPE(X)                                                                                             \
+#define EACH_PLAIN_SHAPE(X)                                                                                            \
     X(LINEAR, 2, 0) X(LINEAR, 3, 0) X(LINEAR, 4, 0) X(LINEAR, 5, 0) X(LINEAR, 6, 0) X(LINEAR, 8, 0)                    \
-    X(TRITS, 0, 0) X(TABLE, 0, 0)                                                                                      \
-    X(BOOK, 0, 4) X(BOOK, 1, 4) X(BOOK, 0, 8) X(BOOK, 1, 8) X(BOOK, 2, 8) X(BOOK, 4, 8)
+    X(TRITS, 0, 0) X(TABLE, 0, 0)
+#define EACH_CODE_SHAPE(X)                                                                                             \
+    EACH_PLAIN_SHAPE(X) X(BOOK, 0, 4) X(BOOK, 1, 4) X(BOOK, 0, 8) X(BOOK, 1, 8) X(BOOK, 2, 8) X(BOOK, 4, 8)
 /* clang-format on */
 
 /* A number for each shape, to switch on. */

@@ -12,9 +12,9 @@ enum {
     PLANES_AT_ONCE = 4 /* a wide dot product waits for the one before, so several run side by side */
 };
 
-/* Adds a slab's products but for its minimums. Meanwhile it fetches a slab's codes from `next`. */
-typedef void slab_kernel(const code_source *source, const slab *self, const cpu_records *records, const uint8_t *next,
-                         float *sums);
+/* Adds a slab's products but for its minimums. It takes a step of the lookahead for each part. */
+typedef void slab_kernel(const code_source *source, const slab *self, const cpu_records *records,
+                         const lookahead *planned, float *sums);
 
 /* The constants that an instance of the kernel is compiled for. */
 typedef struct dot_shape {
@@ -175,21 +175,22 @@ INLINE uint32_t stored_bytes_of(code_shape shape)
 }
 
 INLINE void add_parts(dot_shape shape, const code_source *source, const slab *self, const cpu_records *records,
-                      size_t tokens, const uint8_t *next, float *sums)
+                      size_t tokens, const lookahead *planned, float *sums)
 {
     const size_t parts = self->cols / MOE_PART_COLS;
-    const size_t step_bytes = source->codes->slab_bytes / SLAB_PARTS, part_blocks = MOE_PART_COLS / shape.block_cols;
+    lookahead ahead = *planned;
+    const size_t part_blocks = MOE_PART_COLS / shape.block_cols;
     const int32_t corrects = SIGNED_DOT && self->offset == 0 ? 0 : -1;
     const uint32_t scale_shift = shape.input == CPU_INPUT_INT16 ? self->scale_shift : 0;
     const uint8_t *lines = records->lines + cpu_values_offset(shape.input, self->col, tokens);
     const cpu_factors *factors = records->factors + self->col / shape.block_cols * tokens;
     _Alignas(LINE_BYTES) found_entries found;
-    decoder codes = start_decoding(shape.codes, source, 0, parts, &found, &(lookahead){next, step_bytes});
+    decoder codes = start_decoding(shape.codes, source, 0, parts, &found, &ahead);
     if (!SIGNED_DOT || shape.codes.bits != 8) /* a table has been lowered already, and the others fit signed bytes */
         codes.lowering = 0;
-    for (size_t part = 0; part < parts; part++, next += step_bytes, factors += part_blocks * tokens) {
+    for (size_t part = 0; part < parts; part++, factors += part_blocks * tokens) {
         if (!is_searched_in_memory(shape.codes))
-            prefetch_bytes(next, stored_bytes_of(shape.codes));
+            look_ahead_by(&ahead, stored_bytes_of(shape.codes) / STREAMS);
         const int8_t *values = (const int8_t *)lines + cpu_values_offset(shape.input, part * MOE_PART_COLS, tokens);
         ROLLED
         for (size_t first = 0; first < PANEL_VECTORS; first += width_of(shape)) {
@@ -212,6 +213,61 @@ INLINE void add_parts(dot_shape shape, const code_source *source, const slab *se
         }
     }
 }
+
+#if TILES
+
+/* The long blocks of tiles, for a batch that would leave them nearly empty. Each token decodes the weights anew. */
+INLINE void add_long_blocks(code_shape codes_shape, const code_source *source, const slab *self,
+                            const cpu_records *records, size_t block_cols, lookahead ahead, float *sums)
+{
+    const dot_shape shape = {codes_shape, CPU_INPUT_SPLIT16, MOE_PART_COLS, 0, false};
+    const size_t tokens = records->tokens, parts = self->cols / MOE_PART_COLS;
+    const cpu_factors *factors = records->factors + (uint32_t)self->col / (uint32_t)block_cols * tokens;
+    decoder codes = start_decoding(codes_shape, source, 0, parts, NULL, NULL);
+    codes.lowering = 0;
+    for (size_t b = 0, first = 0; first < parts; b++, first += block_cols / MOE_PART_COLS, factors += tokens) {
+        for (size_t t = 0; t < tokens; t++) {
+            /* Only the corrected total is sure to fit a signed integer. */
+            vu totals[STRIP_VECTORS] = {(vu)splat_int(factors[t].correction), (vu)splat_int(factors[t].correction)};
+            for (size_t part = first; part < MOE_MIN(first + block_cols / MOE_PART_COLS, parts); part++) {
+                const size_t offset = cpu_values_offset(shape.input, self->col + part * MOE_PART_COLS, tokens);
+                strip block;
+                vi dots[PLANES_AT_ONCE][STRIP_VECTORS];
+                if (t == 0)
+                    look_ahead_by(&ahead, stored_bytes_of(codes_shape) / STREAMS);
+                decode(codes_shape, &codes, part, 0, block.weights[0]);
+                decode(codes_shape, &codes, part, VECTOR_BYTES, block.weights[1]);
+                const block_inputs inputs = {(const int8_t *)records->lines + offset + t * 2 * LINE_BYTES, factors};
+                dot_block(shape, &block, inputs, 0, 1, dots);
+                totals[0] += (vu)dots[0][0];
+                totals[1] += (vu)dots[0][1];
+            }
+            UNROLL
+            for (size_t v = 0; v < STRIP_VECTORS; v++) {
+                float *sum = sums + t * CPU_PANEL_ROWS + v * LANES;
+                store(sum, fused(to_float((vi)totals[v]) * factors[t].scale, self->scales[b][v], load(sum)));
+            }
+        }
+    }
+}
+
+/* No book has long blocks. */
+static void add_long_dots(const code_source *source, const slab *self, const cpu_records *records, size_t block_cols,
+                          const lookahead *ahead, float *sums)
+{
+    switch (code_key(source->codes)) {
+#define ADD_LONG(kind, bits, entry_cols)                                                                               \
+    case CODE_KEY(CPU_CODES_##kind, bits, entry_cols):                                                                 \
+        add_long_blocks((code_shape){CPU_CODES_##kind, bits, entry_cols}, source, self, records, block_cols, *ahead,   \
+                        sums);                                                                                         \
+        break;
+        EACH_PLAIN_SHAPE(ADD_LONG)
+    default:
+        break;
+    }
+}
+
+#endif
 
 /* ---- Instances ----
  *
@@ -272,8 +328,9 @@ INLINE void add_parts(dot_shape shape, const code_source *source, const slab *se
 /* Each is a function of its own, which keeps the register allocator's task small. A loop of its own saves one token
  * an eighth of the time. */
 #define INSTANCE(kind, bits, entry_cols, block_cols, is_for_many, input, run)                                          \
-    static void KERNEL_NAME(kind, bits, entry_cols, block_cols, input, run)(                                           \
-        const code_source *source, const slab *self, const cpu_records *records, const uint8_t *next, float *sums)     \
+    static void KERNEL_NAME(kind, bits, entry_cols, block_cols, input,                                                 \
+                            run)(const code_source *source, const slab *self, const cpu_records *records,              \
+                                 const lookahead *planned, float *sums)                                                \
     {                                                                                                                  \
         const dot_shape shape = {{CPU_CODES_##kind, bits, entry_cols},                                                 \
                                  CPU_INPUT_##input,                                                                    \
@@ -281,9 +338,9 @@ INLINE void add_parts(dot_shape shape, const code_source *source, const slab *se
                                  run,                                                                                  \
                                  is_for_many};                                                                         \
         if (records->tokens == 1)                                                                                      \
-            add_parts(shape, source, self, records, 1, next, sums);                                                    \
+            add_parts(shape, source, self, records, 1, planned, sums);                                                 \
         else                                                                                                           \
-            add_parts(shape, source, self, records, records->tokens, next, sums);                                      \
+            add_parts(shape, source, self, records, records->tokens, planned, sums);                                   \
     }
 EACH_INSTANCE
 #undef INSTANCE

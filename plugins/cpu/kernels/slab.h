@@ -7,7 +7,9 @@
 #include "vector.h"
 
 enum {
-    SLAB_BLOCKS = CPU_SLAB_COLS / 16 /* at most */
+    SLAB_BLOCKS = CPU_SLAB_COLS / 16, /* at most */
+    /* The hardware follows one stream in each page, and a core reads several streams faster than one. */
+    STREAMS = 4
 };
 
 /* weight = scale * (byte - offset) - min */
@@ -23,35 +25,67 @@ typedef struct slab {
 } slab;
 
 /* Memory is busy only while something is asked of it, so the work on a slab is cut into steps, and each step asks for
- * its share of the next slab. */
+ * its share of what lies ahead. That is one slab's worth, in a piece for each stream. */
 typedef struct lookahead {
-    const uint8_t *next;
+    const uint8_t *next[STREAMS];
+    size_t piece_bytes; /* that are left */
     size_t step_bytes;
 } lookahead;
 
-INLINE lookahead plan_lookahead(const uint8_t *from, size_t bytes, size_t steps)
+/* Splits off the first `bytes` of each piece, for so many steps. */
+INLINE lookahead take_lookahead(lookahead *all, size_t bytes, size_t steps)
 {
-    return (lookahead){from, (uint32_t)(bytes + steps - 1) / (uint32_t)steps};
+    lookahead taken = *all;
+    taken.step_bytes = (uint32_t)(bytes + steps - 1) / (uint32_t)steps;
+    all->piece_bytes -= bytes;
+    UNROLL
+    for (size_t i = 0; i < STREAMS; i++)
+        all->next[i] += bytes;
+    return taken;
+}
+
+/* With `bytes` no less than a step's, and best a constant. */
+INLINE void look_ahead_by(lookahead *ahead, size_t bytes)
+{
+    UNROLL_BY_4
+    for (size_t offset = 0; offset < bytes; offset += LINE_BYTES) {
+        UNROLL
+        for (size_t i = 0; i < STREAMS; i++)
+            __builtin_prefetch(ahead->next[i] + offset);
+    }
+    UNROLL
+    for (size_t i = 0; i < STREAMS; i++)
+        ahead->next[i] += ahead->step_bytes;
 }
 
 INLINE void look_ahead(lookahead *ahead)
 {
-    for (size_t offset = 0; offset < ahead->step_bytes; offset += LINE_BYTES)
-        __builtin_prefetch(ahead->next + offset);
-    ahead->next += ahead->step_bytes;
+    look_ahead_by(ahead, ahead->step_bytes);
 }
 
-/* Sets the slab's place, and returns its codes. `next` becomes those of the slab after it, or else its own. */
-INLINE const uint8_t *place_slab(const cpu_layout *layout, const cpu_panel *panel, size_t col, slab *self,
-                                 const uint8_t **next)
+/* The codes of a slab of the panel or, past its end, of the following one. Failing that, any that have been read. */
+INLINE const uint8_t *slab_codes(const cpu_layout *layout, const cpu_panel *panel, size_t index)
 {
-    const uint8_t *codes = panel->codes + col / CPU_SLAB_COLS * layout->codes.slab_bytes;
+    const size_t slabs = moe_ceil_div(layout->padded_cols, CPU_SLAB_COLS);
+    if (index < slabs)
+        return panel->codes + index * layout->codes.slab_bytes;
+    return panel->following ? panel->following + (index - slabs) * layout->codes.slab_bytes : panel->codes;
+}
+
+/* Sets the slab's place and what to fetch meanwhile, and returns its codes. */
+INLINE const uint8_t *place_slab(const cpu_layout *layout, const cpu_panel *panel, size_t col, slab *self,
+                                 lookahead *ahead)
+{
+    const size_t index = col / CPU_SLAB_COLS;
     self->col = col;
     self->cols = MOE_MIN(layout->padded_cols - col, CPU_SLAB_COLS);
     self->blocks = (uint32_t)(self->cols + layout->input.block_cols - 1) / layout->input.block_cols;
-    *next = col + CPU_SLAB_COLS < layout->padded_cols ? codes + layout->codes.slab_bytes : panel->following;
-    *next = *next ? *next : codes;
-    return codes;
+    ahead->piece_bytes = layout->codes.slab_bytes / STREAMS;
+    /* Each stream is in another slab, and so in another page. A slab's first piece is asked for earliest. */
+    UNROLL
+    for (size_t i = 0; i < STREAMS; i++)
+        ahead->next[i] = slab_codes(layout, panel, index + STREAMS - i) + i * ahead->piece_bytes;
+    return panel->codes + index * layout->codes.slab_bytes;
 }
 
 /* ---- Scales ---- */

@@ -53,21 +53,22 @@ static void add_bf16_panel(const cpu_layout *layout, const cpu_panel *panel, con
     for (size_t v = 0; v < PANEL_VECTORS; v++)
         self.scales[0][v] = splat(1); /* without scales, a slab is one block */
     for (size_t col = 0; col < layout->padded_cols; col += CPU_SLAB_COLS) {
-        const uint8_t *next = NULL;
-        const uint8_t *stored = place_slab(layout, panel, col, &self, &next);
-        const size_t pairs = self.cols / 2, next_bytes = layout->codes.slab_bytes;
-        const size_t early_bytes = layout->element == MOE_BF16 ? 0 : next_bytes / 2;
+        lookahead ahead;
+        const uint8_t *stored = place_slab(layout, panel, col, &self, &ahead);
+        const size_t pairs = self.cols / 2;
         self.weights = layout->element == MOE_BF16 ? stored : (const uint8_t *)converted;
         if (layout->element == MOE_FP8_E4M3) {
             read_groups(layout, panel, &self);
             convert_fp8(layout->codes.book, stored, pairs,
-                        plan_lookahead(next, early_bytes, pairs / CONVERSION_STEP_PAIRS), converted);
+                        take_lookahead(&ahead, ahead.piece_bytes / 2, pairs / CONVERSION_STEP_PAIRS), converted);
         } else if (layout->element == MOE_F16) {
+            lookahead early = take_lookahead(&ahead, ahead.piece_bytes / 2, 1);
+            early.piece_bytes = ahead.piece_bytes;
             convert_f16(true, stored, pairs, converted);
-            add_on_tiles(&tiles, &self, records, next, early_bytes, sums);
+            add_on_tiles(&tiles, &self, records, &early, sums);
             convert_f16(false, stored, pairs, converted);
         }
-        add_on_tiles(&tiles, &self, records, next + early_bytes, next_bytes - early_bytes, sums);
+        add_on_tiles(&tiles, &self, records, &ahead, sums);
     }
 }
 

@@ -4,8 +4,8 @@
  * panel's 32 rows. A step multiplies those over one block of columns, and stores the products. Vector registers then
  * apply the scales, exactly as dots.h does, so integers give the same bits in both.
  *
- * Tiles are not renamed, and a product is ready about a hundred cycles after its loads. So steps alternate between two
- * sets of tiles, each stores the products of the one before, and the scaling runs a few steps behind. */
+ * A product is ready about a hundred cycles after its loads, so the scaling runs behind, on what earlier steps stored.
+ */
 #ifndef MOE_CPU_TILES_H
 #define MOE_CPU_TILES_H
 
@@ -23,9 +23,10 @@ enum {
     INPUTS_1 = 5,
     WEIGHTS = 6, /* a pair */
     TILE_ROWS = 16,
-    RUN_STEPS = 4, /* are scaled together, which saves loading and storing the sums for each */
-    /* With fewer rows, a short block takes longer to go through the tiles than through vector registers. */
-    LEAST_TILE_ROWS = 6
+    RUN_STEPS = 4, /* short blocks are scaled so many at a time, which saves loading and storing the sums for each */
+    /* With fewer rows, vector registers are faster than tiles. */
+    LEAST_LONG_ROWS = 6,
+    LEAST_SHORT_ROWS = 32
 };
 
 /* How a batch's lines are cut into tiles. All have as many rows, so the last may overlap the one before. */
@@ -56,9 +57,13 @@ static void set_tiles(const cpu_tile_config *wanted)
 
 static const cpu_tile_keeper tile_keeper = {save_tiles, set_tiles};
 
+/* Sapphire Rapids halves its rate of 512-bit arithmetic while tiles multiply. Scaling a block's products then takes as
+ * long as a block of 32 single bytes takes without tiles, or a block of 16 of any kind. */
 INLINE bool integers_use_tiles(const cpu_encoding *input, size_t tokens)
 {
-    return input->block_cols > 32 || tokens * cpu_planes(input->type) >= LEAST_TILE_ROWS;
+    if (input->type != CPU_INPUT_SPLIT16 || input->block_cols < MOE_PART_COLS)
+        return false;
+    return 2 * tokens >= (input->block_cols > MOE_PART_COLS ? LEAST_LONG_ROWS : LEAST_SHORT_ROWS);
 }
 
 static tiling configure_tiles(const cpu_encoding *input, size_t tokens)
@@ -94,29 +99,6 @@ static tiling configure_tiles(const cpu_encoding *input, size_t tokens)
         TILE_DOT(is_float, (products) + 1, inputs, WEIGHTS + 1);                                                       \
     } while (0)
 
-#define MULTIPLY_BLOCK(products, first_inputs, second_inputs)                                                          \
-    do {                                                                                                               \
-        TILE_ZERO(products);                                                                                           \
-        TILE_ZERO((products) + 1);                                                                                     \
-        for (size_t i = 0; i < depth; i++, lines += lines_stride, weights += TILE_ROWS * WORD_BYTES) {                 \
-            look_ahead(ahead);                                                                                         \
-            if (i % 2 == 0)                                                                                            \
-                MULTIPLY_LINES(is_float, products, first_inputs, lines, weights);                                      \
-            else                                                                                                       \
-                MULTIPLY_LINES(is_float, products, second_inputs, lines, weights);                                     \
-        }                                                                                                              \
-    } while (0)
-
-/* Over `depth` lines of each row. */
-INLINE void multiply_block(bool is_float, bool is_odd, const uint8_t *lines, size_t lines_stride,
-                           const uint8_t *weights, size_t depth, lookahead *ahead)
-{
-    if (is_odd)
-        MULTIPLY_BLOCK(PRODUCTS_1, INPUTS_1, INPUTS_0);
-    else
-        MULTIPLY_BLOCK(PRODUCTS_0, INPUTS_0, INPUTS_1);
-}
-
 typedef vi tile_products[TILE_ROWS][PANEL_VECTORS];
 
 INLINE void store_products(bool is_odd, tile_products *to)
@@ -138,7 +120,6 @@ typedef struct tile_run {
     float *sums; /* these two are of the tile's first token */
     size_t blocks;
     size_t token; /* the next to be scaled, within the tile */
-    size_t end;
 } tile_run;
 
 INLINE vf join_planes(cpu_input_type type, const vi (*rows)[PANEL_VECTORS], size_t v)
@@ -171,29 +152,36 @@ INLINE void scale_tokens(cpu_input_type type, size_t blocks, const tile_run *run
     }
 }
 
-/* Up to `count` more tokens. A run has RUN_STEPS blocks, or one. */
-INLINE void scale_run(cpu_input_type type, tile_run *run, size_t count, size_t batch)
+/* ---- Blocks of 32 columns. Tiles are not renamed, so steps alternate between two sets of them. ---- */
+
+INLINE void multiply_short_block(bool is_odd, const uint8_t *lines, const uint8_t *weights)
 {
-    const size_t end = MOE_MIN(run->token + count, run->end);
-    if (run->blocks == RUN_STEPS)
-        scale_tokens(type, RUN_STEPS, run, end, batch);
-    else if (run->blocks == 1)
-        scale_tokens(type, 1, run, end, batch);
-    run->token = end;
+    if (is_odd) {
+        TILE_ZERO(PRODUCTS_1);
+        TILE_ZERO(PRODUCTS_1 + 1);
+        MULTIPLY_LINES(false, PRODUCTS_1, INPUTS_1, lines, weights);
+    } else {
+        TILE_ZERO(PRODUCTS_0);
+        TILE_ZERO(PRODUCTS_0 + 1);
+        MULTIPLY_LINES(false, PRODUCTS_0, INPUTS_0, lines, weights);
+    }
 }
 
-INLINE void add_typed_on_tiles(cpu_input_type type, bool is_short, tiling tiles, const slab *self,
-                               const cpu_records *records, const uint8_t *next, size_t next_bytes, float *sums)
+/* The run's tokens up to `end`. It has RUN_STEPS blocks, or one. */
+INLINE void scale_short_run(tile_run *run, size_t end, size_t batch)
 {
-    const bool is_float = cpu_is_float_input(type);
-    const size_t planes = cpu_planes(type), tokens = records->tokens, tile_tokens = tiles.rows / planes;
-    const size_t block_cols = tiles.input->block_cols, line_cols = cpu_line_cols(type);
-    const size_t blocks = self->blocks, cols = self->cols;
-    const uint8_t *lines = records->lines + cpu_values_offset(type, self->col, tokens);
-    const cpu_factors *factors =
-        records->factors + (is_float ? 0 : (uint32_t)self->col / (uint32_t)block_cols * tokens);
-    lookahead ahead =
-        plan_lookahead(next, next_bytes, tiles.count * (is_short ? blocks : moe_ceil_div(cols, line_cols)));
+    if (run->blocks == RUN_STEPS)
+        scale_tokens(CPU_INPUT_SPLIT16, RUN_STEPS, run, end, batch);
+    else if (run->blocks == 1)
+        scale_tokens(CPU_INPUT_SPLIT16, 1, run, end, batch);
+    run->token = MOE_MAX(run->token, end);
+}
+
+INLINE void add_short_on_tiles(tiling tiles, const slab *self, const cpu_records *records, lookahead all, float *sums)
+{
+    const size_t tokens = records->tokens, tile_tokens = tiles.rows / 2, blocks = self->blocks;
+    const cpu_factors *factors = records->factors + self->col / MOE_PART_COLS * tokens;
+    lookahead ahead = take_lookahead(&all, all.piece_bytes, tiles.count * blocks);
     tile_products products[2][RUN_STEPS];
     tile_products *unstored = NULL;
     tile_run waiting = {0};
@@ -202,47 +190,105 @@ INLINE void add_typed_on_tiles(cpu_input_type type, bool is_short, tiling tiles,
         count = blocks - first >= RUN_STEPS ? RUN_STEPS : 1;
         for (size_t tile = 0; tile < tiles.count; tile++) {
             const size_t token = MOE_MIN(tile * tile_tokens, tokens - tile_tokens);
+            const uint8_t *lines = records->lines + token * 2 * LINE_BYTES;
             tile_products *to = products[waiting.products == products[0]];
-            for (size_t i = 0, col = first * block_cols; i < count; i++, col += block_cols) {
-                multiply_block(is_float, is_odd,
-                               lines + cpu_values_offset(type, col, tokens) + token * planes * LINE_BYTES,
-                               tiles.all_rows * LINE_BYTES, self->weights + col * CPU_PANEL_ROWS * (is_float ? 2 : 1),
-                               is_short ? 1 : moe_ceil_div(MOE_MIN(block_cols, cols - col), line_cols), &ahead);
+            for (size_t i = 0, col = first * MOE_PART_COLS; i < count; i++, col += MOE_PART_COLS) {
+                look_ahead(&ahead);
+                multiply_short_block(is_odd, lines + cpu_values_offset(CPU_INPUT_SPLIT16, self->col + col, tokens),
+                                     self->weights + col * CPU_PANEL_ROWS);
                 is_odd = !is_odd;
                 if (unstored)
                     store_products(is_odd, unstored);
                 unstored = to + i;
-                scale_run(type, &waiting, count == 1 ? TILE_ROWS : moe_ceil_div(tile_tokens, RUN_STEPS), tokens);
+                scale_short_run(&waiting, count == 1 ? tile_tokens : (i + 1) * tile_tokens / RUN_STEPS, tokens);
             }
             waiting = (tile_run){.products = to,
                                  .scales = self->scales + first,
-                                 .factors = factors + (is_float ? 0 : first * tokens + token),
+                                 .factors = factors + first * tokens + token,
                                  .sums = sums + token * CPU_PANEL_ROWS,
                                  .blocks = count,
-                                 .token = tile * tile_tokens - token,
-                                 .end = tile_tokens};
+                                 .token = tile * tile_tokens - token};
         }
     }
     if (unstored)
         store_products(!is_odd, unstored);
-    scale_run(type, &waiting, TILE_ROWS, tokens);
+    scale_short_run(&waiting, tile_tokens, tokens);
 }
 
-/* Adds a slab's products but for its minimums, and meanwhile fetches `next_bytes` from `next`. */
+/* ---- Blocks of whole lines. A step takes two tiles of inputs, which halves the loads of weights. ---- */
+
+INLINE void multiply_long_block(bool is_float, const uint8_t *lines, const uint8_t *second_lines, size_t lines_stride,
+                                const uint8_t *weights, size_t depth, lookahead *ahead)
+{
+    TILE_ZERO(PRODUCTS_0);
+    TILE_ZERO(PRODUCTS_0 + 1);
+    TILE_ZERO(PRODUCTS_1);
+    TILE_ZERO(PRODUCTS_1 + 1);
+    for (size_t at = 0; at < depth * lines_stride; at += lines_stride, weights += TILE_ROWS * WORD_BYTES) {
+        MULTIPLY_LINES(is_float, PRODUCTS_0, INPUTS_0, lines + at, weights);
+        if (second_lines) {
+            TILE_LOAD(INPUTS_1, second_lines + at, LINE_BYTES);
+            TILE_DOT(is_float, PRODUCTS_1, INPUTS_1, WEIGHTS);
+            TILE_DOT(is_float, PRODUCTS_1 + 1, INPUTS_1, WEIGHTS + 1);
+        }
+        look_ahead(ahead);
+    }
+}
+
+INLINE void add_long_on_tiles(cpu_input_type type, tiling tiles, const slab *self, const cpu_records *records,
+                              lookahead all, float *sums)
+{
+    const bool is_float = cpu_is_float_input(type);
+    const size_t planes = cpu_planes(type), tokens = records->tokens, tile_tokens = tiles.rows / planes;
+    const size_t block_cols = tiles.input->block_cols, line_cols = cpu_line_cols(type), cols = self->cols;
+    const size_t token_bytes = planes * LINE_BYTES;
+    const cpu_factors *factors =
+        records->factors + (is_float ? 0 : (uint32_t)self->col / (uint32_t)block_cols * tokens);
+    lookahead ahead =
+        take_lookahead(&all, all.piece_bytes, moe_ceil_div(tiles.count, 2) * moe_ceil_div(cols, line_cols));
+    tile_products products[2];
+    tile_run waiting[2] = {{0}};
+    for (size_t b = 0, col = 0; col < cols; b++, col += block_cols) {
+        const uint8_t *lines = records->lines + cpu_values_offset(type, self->col + col, tokens);
+        for (size_t tile = 0; tile < tiles.count; tile += 2) {
+            const size_t count = MOE_MIN(tiles.count - tile, 2);
+            const size_t first[2] = {MOE_MIN(tile * tile_tokens, tokens - tile_tokens),
+                                     MOE_MIN((tile + 1) * tile_tokens, tokens - tile_tokens)};
+            multiply_long_block(is_float, lines + first[0] * token_bytes,
+                                count == 2 ? lines + first[1] * token_bytes : NULL, tokens * token_bytes,
+                                self->weights + col * CPU_PANEL_ROWS * (is_float ? 2 : 1),
+                                moe_ceil_div(MOE_MIN(block_cols, cols - col), line_cols), &ahead);
+            for (size_t i = 0; i < 2; i++) {
+                if (waiting[i].blocks)
+                    scale_tokens(type, 1, &waiting[i], tile_tokens, tokens);
+                if (i < count)
+                    store_products(i, &products[i]);
+                waiting[i] = (tile_run){.products = &products[i],
+                                        .scales = self->scales + b,
+                                        .factors = factors + (is_float ? 0 : b * tokens + first[i]),
+                                        .sums = sums + first[i] * CPU_PANEL_ROWS,
+                                        .blocks = i < count,
+                                        .token = (tile + i) * tile_tokens - first[i]};
+            }
+        }
+    }
+    for (size_t i = 0; i < 2 && waiting[i].blocks; i++)
+        scale_tokens(type, 1, &waiting[i], tile_tokens, tokens);
+}
+
+/* Adds a slab's products but for its minimums, and meanwhile fetches all that is left of the lookahead. */
 static __attribute__((noinline)) void add_on_tiles(const tiling *tiles, const slab *self, const cpu_records *records,
-                                                   const uint8_t *next, size_t next_bytes, float *sums)
+                                                   const lookahead *ahead, float *sums)
 {
     const cpu_input_type type = tiles->input->type;
     if (type == CPU_INPUT_BF16)
-        add_typed_on_tiles(CPU_INPUT_BF16, false, *tiles, self, records, next, next_bytes, sums);
+        add_long_on_tiles(CPU_INPUT_BF16, *tiles, self, records, *ahead, sums);
     else if (type == CPU_INPUT_SPLIT_BF16)
-        add_typed_on_tiles(CPU_INPUT_SPLIT_BF16, false, *tiles, self, records, next, next_bytes, sums);
-    else if (type == CPU_INPUT_INT8)
-        add_typed_on_tiles(CPU_INPUT_INT8, true, *tiles, self, records, next, next_bytes, sums);
-    else if (tiles->input->block_cols <= LINE_BYTES)
-        add_typed_on_tiles(CPU_INPUT_SPLIT16, true, *tiles, self, records, next, next_bytes, sums);
+        add_long_on_tiles(CPU_INPUT_SPLIT_BF16, *tiles, self, records, *ahead, sums);
+    else if (tiles->input->block_cols > MOE_PART_COLS)
+        add_long_on_tiles(CPU_INPUT_SPLIT16, *tiles, self, records, *ahead, sums);
     else
-        add_typed_on_tiles(CPU_INPUT_SPLIT16, false, *tiles, self, records, next, next_bytes, sums);
+        add_short_on_tiles(*tiles, self, records, *ahead, sums);
 }
 
 #endif

@@ -61,9 +61,11 @@
 #if defined(__SANITIZE_ADDRESS__) /* with a check on every access of every copy, they would take minutes to compile */
 #define INLINE static inline
 #define UNROLL ROLLED
+#define UNROLL_BY_4 ROLLED
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #endif
 
 enum {

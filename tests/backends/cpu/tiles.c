@@ -36,20 +36,46 @@ static void a_run_leaves_the_hosts_configuration(void **state)
     }
 }
 
-static void many_tokens_reach_the_tiles_in_every_format(void **state)
+static void expect_tiles(const char *format, uint32_t flags, uint32_t tokens, bool expected)
+{
+    test_layer layer;
+    run_layer(&layer, format, flags, tokens);
+    if ((*products > 0) != expected)
+        fail_msg("%s had %zu tile products for %u tokens", format, *products, tokens);
+    test_layer_close(&layer);
+}
+
+static void tiles_take_the_work_that_they_are_faster_at(void **state)
 {
     (void)state;
-#define NAME(type, name, ...) name,
-    static const char *const formats[] = {
-        "bf16",     "f16",       "fp8-block", "mxfp8",        "mxfp4",
-        "nvfp4",    "int4-g32",  "int4-g128", "int4-channel", "int8-channel",
-        "int2-g32", "int3-g128", "int5-g128", "int6-g128",    MOE_EACH_BLOCK_TYPE(NAME)};
+    static const char *const long_blocks[] = {"bf16",      "f16",          "fp8-block",    "mxfp8",
+                                              "int4-g128", "int4-channel", "int8-channel", "int3-g128"};
+    for (size_t i = 0; i < MOE_COUNT_OF(long_blocks); i++)
+        expect_tiles(long_blocks[i], MOE_LAYER_ALLOW_INT8_INPUTS, 17, true);
+#define TYPE_AND_NAME(type, name, ...) {MOE_BLOCK_##type, name},
+    static const struct {
+        moe_dtype type;
+        const char *name;
+    } types[] = {MOE_EACH_BLOCK_TYPE(TYPE_AND_NAME)};
+    for (size_t i = 0; i < MOE_COUNT_OF(types); i++)
+        expect_tiles(types[i].name, 0, 17, moe_block_describe(types[i].type).group_cols == 32);
+    expect_tiles("q4_k", MOE_LAYER_ALLOW_INT8_INPUTS, 40, false);
+    expect_tiles("int8-channel", MOE_LAYER_ALLOW_INT8_INPUTS, 2, false);
+}
+
+static void long_blocks_give_one_token_the_bits_of_many(void **state)
+{
+    (void)state;
+    static const char *const formats[] = {"int4-g128", "int8-channel", "int5-g128", "tq1_0"};
     for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
-        test_layer layer;
-        run_layer(&layer, formats[i], MOE_LAYER_ALLOW_INT8_INPUTS, 17);
-        if (*products == 0)
-            fail_msg("%s did not reach the tiles", formats[i]);
-        test_layer_close(&layer);
+        test_layer many, one;
+        run_layer(&many, formats[i], MOE_LAYER_ALLOW_INT8_INPUTS, 21);
+        assert_true(*products > 0);
+        run_layer(&one, formats[i], MOE_LAYER_ALLOW_INT8_INPUTS, 1);
+        assert_int_equal(*products, 0);
+        assert_memory_equal(many.output, one.output, one.values * sizeof(float));
+        test_layer_close(&many);
+        test_layer_close(&one);
     }
 }
 
@@ -57,15 +83,14 @@ static void many_tokens_reach_the_tiles_in_every_format(void **state)
 static void tiles_and_vectors_give_the_same_bits(void **state)
 {
     (void)state;
-    static const char *const formats[] = {"q4_k", "q6_k", "q8_0", "iq2_xs", "nvfp4"};
-    for (size_t i = 0; i < MOE_COUNT_OF(formats) * 2; i++) {
+    static const char *const formats[] = {"q4_k", "q5_1", "q8_0", "iq3_xxs", "mxfp4"};
+    for (size_t i = 0; i < MOE_COUNT_OF(formats); i++) {
         test_layer on_tiles, on_vectors;
-        const uint32_t flags = i % 2 ? MOE_LAYER_ALLOW_INT8_INPUTS : 0;
-        run_layer(&on_tiles, formats[i / 2], flags, 35);
+        run_layer(&on_tiles, formats[i], 0, 35);
         assert_true(*products > 0);
         /* As when Linux refuses the process its tiles. */
         setenv("TILE_MODEL_REFUSES", "1", 1);
-        run_layer(&on_vectors, formats[i / 2], flags, 35);
+        run_layer(&on_vectors, formats[i], 0, 35);
         unsetenv("TILE_MODEL_REFUSES");
         assert_int_equal(*products, 0);
         assert_memory_equal(on_tiles.output, on_vectors.output, on_tiles.values * sizeof(float));
@@ -86,7 +111,8 @@ int main(int argc, char **argv)
     tiles = plugin ? dlsym(plugin, "tile_model_config") : NULL;
     products = plugin ? dlsym(plugin, "tile_model_products") : NULL;
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_run_leaves_the_hosts_configuration),
-                                       cmocka_unit_test(many_tokens_reach_the_tiles_in_every_format),
+                                       cmocka_unit_test(tiles_take_the_work_that_they_are_faster_at),
+                                       cmocka_unit_test(long_blocks_give_one_token_the_bits_of_many),
                                        cmocka_unit_test(tiles_and_vectors_give_the_same_bits)};
     const int failed = !tiles || !products || cmocka_run_group_tests(tests, NULL, NULL);
     cpu_session_close(&session);

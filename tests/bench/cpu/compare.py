@@ -1,6 +1,7 @@
 """Prints the table of docs/performance.md that sets the cpu backend beside kt-kernel, PyTorch and ggml."""
 
 import argparse
+import dataclasses
 import os
 import statistics
 import subprocess
@@ -19,6 +20,9 @@ FORMATS = {"bf16": ("bf16", 0.02), "int8-channel": ("q8_0", 0.06), "int4-channel
 CONTESTANTS = {"cpu": contestants.ours, "PyTorch": contestants.pytorch, "kt-kernel": contestants.kt_kernel}
 PEERS = ("kt-kernel", "PyTorch", "ggml")
 LEAST_ROUNDS = 3
+WARM_UP_ROUNDS = 2
+# kt-kernel's caller spins beside its workers, so it may be faster with a core left over. It is timed both ways.
+SPARE_CORES = {"kt-kernel": (0, 1)}
 
 
 def random_stack(experts: int, rows: int, cols: int) -> Tensor:
@@ -33,10 +37,11 @@ def expected_output(problem: Problem, token: Tensor, ids: Tensor, weights: Tenso
 
 
 def time_run(run: Run, problem: Problem, inputs: Tensor, seconds: float, tolerance: float) -> float:
-    """The median, in milliseconds, with uniform routing. The first run warms up, and the last is checked."""
+    """The median, in milliseconds, with uniform routing. The last run is checked."""
     routings = torch.rand(8, len(inputs), len(problem.up)).topk(problem.top_k).indices.contiguous()
     weights = torch.full(routings.shape[1:], 1 / problem.top_k)
-    run(inputs, routings[-1], weights)
+    for ids in routings[-WARM_UP_ROUNDS:]:
+        run(inputs, ids, weights)
     times: list[float] = []
     while len(times) < LEAST_ROUNDS or sum(times) < seconds:
         ids = routings[len(times) % len(routings)]
@@ -80,8 +85,12 @@ def main() -> None:
     for who, prepare in CONTESTANTS.items():
         times[who] = {}
         for name in options.formats:
-            times[who][name] = time_run(prepare(problem, name), problem, inputs, options.seconds, FORMATS[name][1])
-            print(f"{who}, {name}: {times[who][name]:.2f} ms", file=sys.stderr, flush=True)
+            for spare in SPARE_CORES.get(who, (0,)):
+                threads = max(options.threads - spare, 1)
+                run = prepare(dataclasses.replace(problem, threads=threads), name)
+                taken = time_run(run, problem, inputs, options.seconds, FORMATS[name][1])
+                times[who][name] = min(taken, times[who].get(name, taken))
+                print(f"{who}, {name}, {threads} threads: {taken:.2f} ms", file=sys.stderr, flush=True)
 
     print(f"\n{options.shape}, {options.tokens} tokens, {options.threads} threads. Times are in milliseconds.\n")
     print(f"| Format | {' | '.join(PEERS)} | `cpu` | x the fastest |\n|---|--:|--:|--:|--:|--:|")

@@ -12,4 +12,6 @@ if [[ ! -e $build/installed ]]; then
     touch "$build/installed"
 fi
 MOE_PLUGINS='cpu;reference' "$build/bin/pip" install --quiet "$here/../../.."
+# The cpu backend asks for huge pages, and this gives them to the peers.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 BUILD=$build/ggml exec "$build/bin/python" "$here/compare.py" --ggml "$here/../ggml/run.sh" "$@"
