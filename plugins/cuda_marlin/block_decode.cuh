@@ -293,8 +293,6 @@ struct block_decoder {
 
     // ---- Biased codes ----
 
-    static constexpr int group_steps = 1;
-
     // Whether the codes are too wide for a bias.
     MOE_DEVICE bool must_widen() const
     {
@@ -382,8 +380,6 @@ struct block_decoder<T, CODING_Q4_K, Fragments> {
                 decoder::template weights<4>(mask_and_fill(word, 0x00f000f0, decoder::base), high_centre, scaling[1]);
         }
     }
-
-    static constexpr int group_steps = 2;
 
     MOE_DEVICE bool must_widen() const
     {

@@ -16,7 +16,7 @@ struct stream : strip_stream<T, Fragments> {
     static constexpr bool is_q4_k = C == CODING_Q4_K, one_copy = is_q4_k && T::is_bf16;
     static constexpr uint32_t stages = gemv_stages(C, Fragments), units_at = block_field_room(C),
                               token_at = units_at + 4 * STRIP_ROWS, codes_at = block_gemv_codes_at(C, T::is_bf16);
-    static constexpr int num_groups = CHUNK_STEPS / decoder::group_steps;
+    static constexpr int num_groups = is_q4_k ? 2 : CHUNK_STEPS, group_steps = CHUNK_STEPS / num_groups;
     static constexpr uint32_t first_token_lane = one_copy ? token_at / 16 : 0;
 
     const block_layout &l;
@@ -69,24 +69,24 @@ struct stream : strip_stream<T, Fragments> {
         const uint32_t low = w.minus_bias(0, Widens), high = w.minus_bias(1, Widens), bias[4] = {low, high, low, high};
         uint32_t b[4];
 #pragma unroll
-        for (int first = 0; first < CHUNK_STEPS; first += decoder::group_steps) {
+        for (int first = 0; first < CHUNK_STEPS; first += group_steps) {
             if (first % 2 == 0)
                 load_matrices(b, token_from + task.lane / 8 * 16 + 32 * first);
             float of_bias[4] = {}, products[Fragments][4];
 #pragma unroll
-            for (int step = first; step < first + decoder::group_steps; step++)
+            for (int step = first; step < first + group_steps; step++)
                 mma<T>(of_bias, bias, b + step % 2 * 2);
 #pragma unroll
             for (int f = 0; f < Fragments; f++) {
                 memcpy(products[f], of_bias, sizeof of_bias);
 #pragma unroll
-                for (int step = first; step < first + decoder::group_steps; step++) {
+                for (int step = first; step < first + group_steps; step++) {
                     uint32_t a[4];
                     w.biased_codes(a, f, step, Widens);
                     mma<T>(products[f], a, b + step % 2 * 2);
                 }
             }
-            groups[first / decoder::group_steps] = {this->own_of(products), of_bias[0]};
+            groups[first / group_steps] = {this->own_of(products), of_bias[0]};
         }
     }
 
