@@ -196,13 +196,13 @@ INLINE void add_parts(dot_shape shape, const code_source *source, const slab *se
         for (size_t first = 0; first < PANEL_VECTORS; first += width_of(shape)) {
             vi quads[STRIP_VECTORS][PART_QUADS];
             UNROLL
-            for (size_t v = 0; v < width_of(shape); v++)
-                decode(shape.codes, &codes, part, (first + v) * VECTOR_BYTES, quads[v]);
-            UNROLL
             for (size_t b = 0; b < part_blocks; b++) {
                 strip block;
                 UNROLL
                 for (size_t v = 0; v < width_of(shape); v++) {
+                    /* Only a book's two blocks share work. The others' would wait in registers that the sums need. */
+                    if (b == 0 || shape.codes.kind != CPU_CODES_BOOK)
+                        decode(shape.codes, &codes, part, (first + v) * VECTOR_BYTES, quads[v]);
                     take_block(shape, quads[v] + b * shape.block_cols / 4, block.weights[v]);
                     block.scales[v] = self->scales[(part * part_blocks + b) >> scale_shift][first + v];
                 }
