@@ -1,5 +1,6 @@
 // From the sums of gate and up to the quantized input of down: global scales, biases, the activation, and blocks.
 // Padding needs no care, since its sums and biases are 0, and so is every function there.
+#include "cutlass_fp4/activation.cuh"
 #include "cutlass_fp4/quantize.cuh"
 
 namespace
@@ -24,27 +25,6 @@ MOE_DEVICE void finish_sums(float *v, const uint4 *halves, float factor, const f
     }
 }
 
-MOE_DEVICE float gelu(const glu_args &a, float v)
-{
-    const float g = at_most(v, a.limit);
-    return g / 2 * erfcf(-g * static_cast<float>(M_SQRT1_2));
-}
-
-MOE_DEVICE void apply_function(float *v, const fp4_activate_args &args)
-{
-    const auto each = [&](auto function) {
-#pragma unroll
-        for (int i = 0; i < FP4_PIECE_COLS; i++)
-            v[i] = function(v[i]);
-    };
-    if (args.function == MOE_RELU2)
-        each([&](float x) { return square_relu(args.glu, x); });
-    else if (args.function == MOE_GELU)
-        each([&](float x) { return gelu(args.glu, x); });
-    else
-        each([&](float x) { return glu_gate(args.glu, x); });
-}
-
 template <moe_block_kind Kind>
 __global__
 __launch_bounds__(FP4_ACTIVATE_THREADS) void activate_and_quantize(const __grid_constant__ fp4_activate_args args)
@@ -66,7 +46,7 @@ __launch_bounds__(FP4_ACTIVATE_THREADS) void activate_and_quantize(const __grid_
     float v[FP4_PIECE_COLS];
     finish_sums(v, first, about.gate, biases);
     if (!args.glu.is_situ)
-        apply_function(v, args);
+        apply_function(v, args.function, args.glu);
     if (args.gated) {
         float up[FP4_PIECE_COLS];
         finish_sums(up, second, about.up, biases ? biases + args.cols : nullptr);

@@ -1,6 +1,7 @@
 #include "cutlass_fp4/experts.h"
 
 #include "base/try.h"
+#include "cutlass_fp4/few_tokens.h"
 
 /* Up to here an expert's time is that of reading its weights, and a wider tile only multiplies more padding. */
 static const double few_rows = 128;
@@ -32,12 +33,14 @@ static const char *probe_device(const moe_op_config *config, moe_error *reason)
                "of FP4 activations";
     if (fp4_gemm_for(arch, MOE_BLOCKS_NVFP4, FP4_FEW_ROWS).kernel)
         return NULL;
-    if (arch == 100 || arch == 120)
+    if (fp4_family(arch))
         return cuda_host->refuse(reason, "the device is %s, which MOE_CUDA_GENCODE left out of this build",
                                  config->device->arch);
-    return cuda_host->refuse(reason,
-                             "the device is %s; it needs sm_100 or sm_120 (Blackwell), or sm_90 if it is forced",
-                             config->device->arch);
+    return cuda_host->refuse(
+        reason,
+        "the device is %s; it needs a Blackwell of the family of sm_100 or of sm_120, or sm_90 if it "
+        "is forced",
+        config->device->arch);
 }
 
 const char *fp4_experts_probe(const moe_op_config *config, moe_error *reason)
@@ -87,9 +90,8 @@ static uint64_t row_bytes(const fp4_weights *w)
 
 /* They must all be resident at once. An expert cache has kernels that stay on some multiprocessors meanwhile: one that
  * fetches, and those of other streams that wait for this run to end. */
-static uint32_t most_gather_blocks(const moe_op_config *config)
+static uint32_t most_gather_blocks(const moe_op_config *config, uint32_t all)
 {
-    const uint32_t all = config->device->compute_units;
     return config->needs & MOE_NEEDS_POOL ? all - all / 4 : all;
 }
 
@@ -106,7 +108,8 @@ fp4_experts fp4_experts_describe(const moe_op_config *config)
     e.batch_limit =
         batch_limit(config, routing_pairs(&e.routing) * (row_bytes(&e.first.weights) + row_bytes(&e.down.weights)));
     /* So that the blocks of `gather` can all be resident. */
-    e.batch_limit = MOE_MIN(e.batch_limit, most_gather_blocks(config) * (FP4_GATHER_THREADS / MOE_MAX(c->top_k, 1)));
+    const uint32_t blocks = most_gather_blocks(config, config->device->compute_units);
+    e.batch_limit = MOE_MIN(e.batch_limit, blocks * (FP4_GATHER_THREADS / MOE_MAX(c->top_k, 1)));
     return e;
 }
 
@@ -117,6 +120,7 @@ typedef struct buffers {
     float *sum_weight;
     fp4_staging staging;
     void *for_gemms;
+    float *activations; /* of the matrix-vector kernel */
 } buffers;
 
 static uint64_t scale_rows(uint64_t rows, uint64_t groups)
@@ -187,6 +191,7 @@ static uintptr_t carve(const fp4_experts *e, uint32_t tokens, uintptr_t next, bu
         for_gemms = MOE_MAX(for_gemms, e->down.gemms[tile].workspace_bytes(&args));
     }
     at->for_gemms = cuda_take(&next, for_gemms);
+    at->activations = cuda_take(&next, sizeof(float) * MOE_MIN(rows, FP4_GEMV_MAX_ROWS) * e->down.weights.cols);
     return next;
 }
 
@@ -263,7 +268,9 @@ static moe_status load_kernels(const fp4_experts *e, moe_error *error)
     load_streaming(&queue, fp4_gather_kernel(e->first.weights.kind, e->config->dtype), 8 * SORT_MAX_EXPERTS);
     load_streaming(&queue, fp4_gather_codes_kernel(e->first.weights.kind), 8 * SORT_MAX_EXPERTS);
     load_streaming(&queue, fp4_activate_kernel(e->down.weights.kind), 0);
+    load_streaming(&queue, combine_bf16_kernel(e->config->dtype, false), 0);
     load_streaming(&queue, sum_kernel(e), 0);
+    fp4_load_gemv(e, &queue);
     moe_status status = load_gemms(&e->first, &queue, error);
     if (status == MOE_OK)
         status = load_gemms(&e->down, &queue, error);
@@ -294,11 +301,25 @@ moe_status fp4_experts_prepare(const moe_op_config *config, moe_source *source, 
 
 /* ---- Run ---- */
 
+/* The blocks of a cooperative launch must all be resident, and the host's stream may have only a partition of the GPU.
+ * Returns the tokens of each, or 0 if the launch is to be an ordinary one. */
+static uint32_t staged_block_tokens(const fp4_experts *e, batch *b)
+{
+    const routing *r = &b->routing;
+    if (b->rows < staged_rows || routing_expert_rows(r, r->tokens) < staged_expert_rows)
+        return 0;
+    const uint32_t blocks = most_gather_blocks(e->config, cuda_stream_multiprocessors(&b->queue, e->config->device));
+    const uint64_t tokens = moe_ceil_div(r->tokens, blocks);
+    return tokens * r->top_k <= FP4_GATHER_THREADS ? (uint32_t)tokens : 0;
+}
+
 static void gather(const fp4_experts *e, batch *b, const buffers *at, const moe_op_args *run)
 {
     const routing *r = &b->routing;
     const moe_block_kind kind = e->first.weights.kind;
-    const bool stages = b->rows >= staged_rows && routing_expert_rows(r, r->tokens) >= staged_expert_rows;
+    const uint32_t staged_tokens = staged_block_tokens(e, b);
+    const uint32_t spread_tokens = (uint32_t)moe_ceil_div(r->tokens, e->config->device->compute_units);
+    const bool stages = staged_tokens != 0;
     fp4_gather_args args = {.routing = *r,
                             .sorted = b->sorted,
                             .rows = at->rows,
@@ -308,7 +329,7 @@ static void gather(const fp4_experts *e, batch *b, const buffers *at, const moe_
                             .down = at->down,
                             .input = b->input,
                             .input_cols = e->first.cols,
-                            .block_tokens = (uint32_t)moe_ceil_div(r->tokens, most_gather_blocks(e->config)),
+                            .block_tokens = stages ? staged_tokens : spread_tokens,
                             .num_groups = at->num_groups};
     if (run->input_codes) {
         const uint64_t skipped = (uint64_t)b->first_token * moe_block_row_bytes(kind, e->first.cols);
@@ -360,6 +381,10 @@ moe_status fp4_experts_run(const fp4_experts *e, const moe_op_args *args, moe_er
     while (batch_next(&b, args, e->batch_limit, &workspace)) {
         buffers at;
         carve(e, b.routing.tokens, workspace, &at);
+        if (!args->input_codes && fp4_prefers_gemv(e, b.routing.tokens)) {
+            fp4_run_few_tokens(e, &b, at.activations, at.down.sums);
+            continue;
+        }
         gather(e, &b, &at, args);
         multiply(e, &b, &at, &e->first, &at.first);
         activate(e, &b, &at);

@@ -1,17 +1,17 @@
 #include "cutlass_fp4/gemms.h"
 
 #include <cuda.h>
+#include <limits.h>
 
 /* From gemm_blackwell.cu. The build defines FP4_SM100 and FP4_SM120 if it has them. */
 extern const fp4_gemm fp4_gemm_sm100_nvfp4_few, fp4_gemm_sm100_nvfp4_many, fp4_gemm_sm100_mxfp4_few,
     fp4_gemm_sm100_mxfp4_many, fp4_gemm_sm100_mxfp8_few, fp4_gemm_sm100_mxfp8_many;
-extern const fp4_gemm fp4_gemm_sm120_nvfp4_few, fp4_gemm_sm120_nvfp4_many, fp4_gemm_sm120_mxfp4_few,
-    fp4_gemm_sm120_mxfp4_many, fp4_gemm_sm120_mxfp8_few;
+extern const fp4_gemm fp4_gemm_sm120_nvfp4_few, fp4_gemm_sm120_mxfp4_few, fp4_gemm_sm120_mxfp8_few;
 
 fp4_gemm fp4_gemm_for(uint32_t arch, moe_block_kind kind, fp4_tile tile)
 {
     static const struct {
-        uint32_t arch;
+        uint32_t family;
         moe_block_kind kind;
         const fp4_gemm *tiles[FP4_TILES];
     } built[] = {
@@ -21,14 +21,14 @@ fp4_gemm fp4_gemm_for(uint32_t arch, moe_block_kind kind, fp4_tile tile)
         {100, MOE_BLOCKS_MXFP8, {&fp4_gemm_sm100_mxfp8_few, &fp4_gemm_sm100_mxfp8_many}},
 #endif
 #ifdef FP4_SM120
-        {120, MOE_BLOCKS_NVFP4, {&fp4_gemm_sm120_nvfp4_few, &fp4_gemm_sm120_nvfp4_many}},
-        {120, MOE_BLOCKS_MXFP4, {&fp4_gemm_sm120_mxfp4_few, &fp4_gemm_sm120_mxfp4_many}},
+        {120, MOE_BLOCKS_NVFP4, {&fp4_gemm_sm120_nvfp4_few, &fp4_gemm_sm120_nvfp4_few}},
+        {120, MOE_BLOCKS_MXFP4, {&fp4_gemm_sm120_mxfp4_few, &fp4_gemm_sm120_mxfp4_few}},
         {120, MOE_BLOCKS_MXFP8, {&fp4_gemm_sm120_mxfp8_few, &fp4_gemm_sm120_mxfp8_few}},
 #endif
         {0}};
 
-    for (size_t i = 0; built[i].arch; i++) {
-        if (built[i].arch == arch && built[i].kind == kind)
+    for (size_t i = 0; built[i].family; i++) {
+        if (built[i].family == fp4_family(arch) && built[i].kind == kind)
             return *built[i].tiles[tile];
     }
     return arch == 90 ? fp4_hopper_gemm(kind) : (fp4_gemm){0};
@@ -46,12 +46,22 @@ CUresult fp4_encode_tensor_map(CUtensorMap *map, CUtensorMapDataType type, cuuin
                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill)
 {
-    __typeof__(cuTensorMapEncodeTiled) *encode = NULL;
-    CUDA_TRY(planning, cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode, 12000,
-                                                        cudaEnableDefault, NULL));
+    __typeof__(cuTensorMapEncodeTiled) *encode = cuda_driver_function(planning, "cuTensorMapEncodeTiled", 12000);
     if (!encode || encode(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill) !=
                        CUDA_SUCCESS)
         CUDA_TRY(planning, cudaErrorInvalidValue);
+    /* Some drivers set this bit, which holds only for a tensor whose first 128 KiB are contiguous. The kernels point
+     * these descriptors at groups of any size. */
+    map->opaque[1] &= ~(UINT64_C(1) << 21);
+    return CUDA_SUCCESS;
+}
+
+/* CUTLASS 4.3 would link to the driver to ask whether to clear that bit. The answer is that it need not. */
+__typeof__(cuDriverGetVersion) fp4_driver_version;
+
+CUresult fp4_driver_version(int *version)
+{
+    *version = INT_MAX;
     return CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-/* What the host code and our own kernels agree on. A batch is five launches:
+/* What the host code and our own kernels agree on. A batch of more tokens than gemv.h takes is five launches:
  *
  *     gather -> GEMM (gate and up) -> activate -> GEMM (down) -> combine
  *

@@ -14,9 +14,9 @@ typedef struct fp4_op {
 /* It is first in line, so it leaves routing to cuda_marlin on devices where it takes no experts by itself. */
 static const char *probe_route(const moe_op_config *config, moe_error *reason)
 {
-    const uint32_t arch = cuda_arch(config->device);
-    if (arch != 100 && arch != 120 && !(config->flags & MOE_OP_FORCED))
-        return "it routes only on sm_100 and sm_120, unless it is forced; cuda_marlin has the same router";
+    if (!fp4_family(cuda_arch(config->device)) && !(config->flags & MOE_OP_FORCED))
+        return "it routes only on the families of sm_100 and sm_120, unless it is forced; cuda_marlin has the same "
+               "router";
     const char *refusal = cuda_probe_ampere(config, reason);
     if (!refusal)
         refusal = cuda_probe_halves(config, reason);

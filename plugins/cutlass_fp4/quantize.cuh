@@ -79,18 +79,29 @@ MOE_DEVICE float scale_value(uint8_t scale)
     return __uint_as_float(static_cast<uint32_t>(scale) << 23 | (scale == 0 || scale == 0xff) << 22);
 }
 
+struct block_scale {
+    uint8_t code;
+    float inverse; // what turns values into codes
+};
+
+template <moe_block_kind Kind>
+MOE_DEVICE block_scale scale_of_block(float largest, float global_scale)
+{
+    if constexpr (Kind == MOE_BLOCKS_NVFP4) {
+        const uint8_t code = __nv_cvt_float_to_fp8(moe_nv_scale(largest, global_scale), __NV_SATFINITE, __NV_E4M3);
+        return {code, moe_block_inverse(scale_value<Kind>(code) * global_scale)};
+    } else {
+        const uint8_t code = moe_mx_scale(Kind, largest);
+        return {code, __uint_as_float((254U - code) << 23)};
+    }
+}
+
 template <moe_block_kind Kind>
 MOE_DEVICE piece<Kind> quantize_piece(const float *v, float largest, float global_scale)
 {
+    const auto [scale, inverse] = scale_of_block<Kind>(largest, global_scale);
     piece<Kind> made;
-    float inverse;
-    if constexpr (Kind == MOE_BLOCKS_NVFP4) {
-        made.scale = __nv_cvt_float_to_fp8(moe_nv_scale(largest, global_scale), __NV_SATFINITE, __NV_E4M3);
-        inverse = moe_block_inverse(scale_value<Kind>(made.scale) * global_scale);
-    } else {
-        made.scale = moe_mx_scale(Kind, largest);
-        inverse = __uint_as_float((254U - made.scale) << 23);
-    }
+    made.scale = scale;
 #pragma unroll
     for (uint32_t i = 0; i < made.words; i++)
         made.codes[i] = Kind == MOE_BLOCKS_MXFP8 ? encode_fp8(v + 4 * i, inverse) : encode_fp4(v + 8 * i, inverse);

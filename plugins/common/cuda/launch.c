@@ -1,5 +1,6 @@
 #include "common/cuda/launch.h"
 
+#include <cuda.h>
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -137,6 +138,32 @@ bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes)
     CUDA_TRY(queue, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                          cudaSharedmemCarveoutMaxShared));
     return pdl;
+}
+
+void *cuda_driver_function(cuda_queue *queue, const char *name, unsigned version)
+{
+    void *function = NULL;
+#if CUDART_VERSION >= 12050
+    CUDA_TRY(queue, cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, NULL));
+#else
+    (void)version; /* it is the runtime's own */
+    CUDA_TRY(queue, cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, NULL));
+#endif
+    return function;
+}
+
+uint32_t cuda_stream_multiprocessors(cuda_queue *queue, const moe_device_info *device)
+{
+    const unsigned version = 12040; /* the first with green contexts */
+    __typeof__(cuStreamGetGreenCtx) *partition_of = cuda_driver_function(queue, "cuStreamGetGreenCtx", version);
+    __typeof__(cuGreenCtxGetDevResource) *resource_of =
+        cuda_driver_function(queue, "cuGreenCtxGetDevResource", version);
+    CUgreenCtx partition = NULL;
+    CUdevResource resource = {0};
+    if (!partition_of || !resource_of || partition_of(queue->stream, &partition) != CUDA_SUCCESS || !partition ||
+        resource_of(partition, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS)
+        return device->compute_units;
+    return MOE_MIN(resource.sm.smCount, device->compute_units);
 }
 
 bool cuda_has_wgmma(cuda_queue *queue)

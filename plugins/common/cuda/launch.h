@@ -72,6 +72,12 @@ static inline cudaLaunchAttribute cuda_clusters_of(uint32_t blocks)
  * Returns whether the driver chose a build with bulk copies and programmatic dependent launch: Hopper's or later. */
 bool cuda_load(cuda_queue *queue, const void *kernel, uint32_t shared_bytes);
 
+/* The multiprocessors that the queue's kernels can have: fewer than the device's if its stream is a green context's. */
+uint32_t cuda_stream_multiprocessors(cuda_queue *queue, const moe_device_info *device);
+
+/* A function of the driver, as of a CUDA version such as 12040; NULL if the driver lacks it. */
+void *cuda_driver_function(cuda_queue *queue, const char *name, unsigned version);
+
 /* Whether the driver chooses the kernels that were built for sm_90a. */
 bool cuda_has_wgmma(cuda_queue *queue);
 

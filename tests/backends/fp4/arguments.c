@@ -1,11 +1,10 @@
 /* What we hand to the Blackwell GEMMs, as CUTLASS's host code sees it. None of this needs a GPU. */
 #include "cutlass.h"
 #include "cutlass_fp4/experts.h"
+#include "kinds.h"
 #include "support/test.h"
 
 #include <cuda.h>
-
-static const moe_block_kind kinds[] = {MOE_BLOCKS_NVFP4, MOE_BLOCKS_MXFP4, MOE_BLOCKS_MXFP8};
 
 static void assert_same_scales(moe_block_kind kind, fp4_shape shape, bool of_rows)
 {
@@ -80,10 +79,7 @@ static void check_shapes(const instance *self)
 {
     static const uint32_t widths[][2] = {{1, 1},       {7, 5},     {203, 141},         {2048, 768},
                                          {2880, 2880}, {7168, 96}, {MOE_MAX_WIDTH, 33}};
-    const bool nv = self->kind == MOE_BLOCKS_NVFP4;
-    const moe_format format = {.input_element = self->kind == MOE_BLOCKS_MXFP8 ? MOE_FP8_E4M3 : MOE_FP4_E2M1,
-                               .input_scale_type = nv ? MOE_FP8_E4M3 : MOE_E8M0,
-                               .input_block_cols = moe_block_cols(self->kind)};
+    const moe_format format = format_of(self->kind);
     for (size_t i = 0; i < 2 * MOE_COUNT_OF(widths); i++) {
         const moe_experts_config bank =
             MOE_INIT(moe_experts_config, .hidden_size = widths[i / 2][0], .intermediate_size = widths[i / 2][1],
@@ -131,7 +127,8 @@ static void check_launch(const instance *self)
     assert_int_equal(launch.blocks[0] * launch.blocks[1] * launch.blocks[2], multiprocessors);
     assert_int_equal(launch.blocks[0] % self->gemm.cluster, 0);
     assert_in_range(self->gemm.shared_bytes, 48 << 10, self->device.shared_memory_bytes);
-    assert_in_range(self->gemm.workspace_bytes(&args), 4 * sizeof(CUtensorMap) * multiprocessors, 1 << 20);
+    /* Descriptors for each multiprocessor: one set, or from CUTLASS 4.3 on, a ring of sets. */
+    assert_in_range(self->gemm.workspace_bytes(&args), 4 * sizeof(CUtensorMap) * multiprocessors, 4 << 20);
 
     /* Both types read FP4 as we store it, two codes to a byte; the second spreads them out for FP8's sake. */
     const bool fp8 = self->kind == MOE_BLOCKS_MXFP8;

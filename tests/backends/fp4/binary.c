@@ -30,17 +30,15 @@ static void every_gemm_has_its_block_scaled_product(void **state)
 {
     (void)state;
     static const char *const gemms[][3] = {
-        {"sm_100a", "sm100_nvfp4_few", "UTCOMMA.4X "},
-        {"sm_100a", "sm100_nvfp4_many", "UTCOMMA.2CTA.4X "},
-        {"sm_100a", "sm100_mxfp4_few", "UTCOMMA "},
-        {"sm_100a", "sm100_mxfp4_many", "UTCOMMA.2CTA "},
-        {"sm_100a", "sm100_mxfp8_few", "UTCQMMA "},
-        {"sm_100a", "sm100_mxfp8_many", "UTCQMMA.2CTA "},
-        {"sm_120a", "sm120_nvfp4_few", "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X "},
-        {"sm_120a", "sm120_nvfp4_many", "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X "},
-        {"sm_120a", "sm120_mxfp4_few", "OMMA.SF.16864.F32.E2M1.E2M1.E8 "},
-        {"sm_120a", "sm120_mxfp4_many", "OMMA.SF.16864.F32.E2M1.E2M1.E8 "},
-        {"sm_120a", "sm120_mxfp8_few", "QMMA.SF.16832.F32.E2M1.E4M3.E8 "},
+        {"sm_100", "sm100_nvfp4_few", "UTCOMMA.4X "},
+        {"sm_100", "sm100_nvfp4_many", "UTCOMMA.2CTA.4X "},
+        {"sm_100", "sm100_mxfp4_few", "UTCOMMA "},
+        {"sm_100", "sm100_mxfp4_many", "UTCOMMA.2CTA "},
+        {"sm_100", "sm100_mxfp8_few", "UTCQMMA "},
+        {"sm_100", "sm100_mxfp8_many", "UTCQMMA.2CTA "},
+        {"sm_120", "sm120_nvfp4_few", "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X "},
+        {"sm_120", "sm120_mxfp4_few", "OMMA.SF.16864.F32.E2M1.E2M1.E8 "},
+        {"sm_120", "sm120_mxfp8_few", "QMMA.SF.16832.F32.E2M1.E4M3.E8 "},
     };
     for (size_t i = 0; i < MOE_COUNT_OF(gemms); i++) {
         char name[64];
@@ -54,25 +52,35 @@ static void every_gemm_has_its_block_scaled_product(void **state)
     }
 }
 
-/* A spill would show as a stack frame. Each kernel is there as machine code, so nothing is left for run time. */
+/* A spill would show as a stack frame. gather_arrays and fetch_experts only bring weights to the GPU, and keep arrays
+ * there on purpose. */
+static void assert_no_frames(const char *usage)
+{
+    for (const char *at = usage; (at = strstr(at, " Function ")); at++) {
+        char name[256];
+        assert_int_equal(sscanf(at, " Function %255s", name), 1);
+        const char *stack = strstr(at, " STACK:");
+        assert_non_null(stack);
+        if (stack != strstr(at, " STACK:0 ") && !strstr(name, "gather_arrays") && !strstr(name, "fetch_experts"))
+            fail_msg("%s has a stack frame", name);
+    }
+}
+
+/* Each kernel is there as machine code, so nothing is left for run time. */
 static void every_kernel_is_built_and_none_of_a_run_spills(void **state)
 {
     (void)state;
-    static const char *const archs[] = {"sm_90a", "sm_100a", "sm_120a"};
-    static const size_t gemms[] = {3, 6, 5};
+    static const char *const archs[] = {"sm_90a", "sm_100", "sm_120"};
+    static const size_t gemms[] = {3, 6, 3};
     for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
         process usage = dump(archs[i], "--dump-resource-usage", NULL);
         assert_int_equal(count_of(usage.out, "gather_and_quantize"), 6);
         assert_int_equal(count_of(usage.out, "gather_codes"), 3);
         assert_int_equal(count_of(usage.out, "activate_and_quantize"), 3);
+        assert_int_equal(count_of(usage.out, "grouped_gemv_w4a4"), 12);
         assert_int_equal(count_of(usage.out, "combine_rows"), 5);
         assert_int_equal(count_of(usage.out, i ? "fp4_kernel_" : "grouped_gemm_w4a4_sm90I"), gemms[i]);
-        /* gather_arrays runs only while weights are loaded. Without a frame it takes twice the registers. */
-        const char *loader = strstr(usage.out, "gather_arrays_args:");
-        assert_non_null(loader);
-        const size_t loader_frames = strstr(loader, " STACK:") != strstr(loader, " STACK:0 ");
-        if (count_of(usage.out, " STACK:0 ") + loader_frames != count_of(usage.out, " STACK:"))
-            fail_msg("a kernel of a run has a stack frame:\n%s", usage.out);
+        assert_no_frames(usage.out);
         process_free(&usage);
     }
 }

@@ -8,10 +8,10 @@
 static moe_device *device;
 
 /* Capturing in the strictest mode fails if the run waits, allocates or copies back. */
-static void assert_five_kernels(const char *name, uint32_t flags, uint32_t num_tokens)
+static void assert_kernels(size_t expected, const char *name, uint32_t flags, uint32_t num_tokens)
 {
     const moe_expert_format format = same_formats(name);
-    moe_layer_config config = layer_of((shape){"small", 16, 4, 200, 72}, &format);
+    moe_layer_config config = layer_of((shape){"small", 16, 4, 2056, 1032}, &format);
     config.flags = flags;
     call memory;
     moe_error error;
@@ -25,7 +25,7 @@ static void assert_five_kernels(const char *name, uint32_t flags, uint32_t num_t
     assert_int_equal(call_enqueue(&memory, &error), MOE_OK);
     assert_int_equal(cudaStreamEndCapture(memory.args.stream, &graph), cudaSuccess);
     assert_int_equal(cudaGraphGetNodes(graph, nodes, &count), cudaSuccess);
-    assert_int_equal(count, 5);
+    assert_int_equal(count, expected);
     for (size_t i = 0; i < count; i++) {
         enum cudaGraphNodeType type = cudaGraphNodeTypeEmpty;
         assert_int_equal(cudaGraphNodeGetType(nodes[i], &type), cudaSuccess);
@@ -35,20 +35,21 @@ static void assert_five_kernels(const char *name, uint32_t flags, uint32_t num_t
     close_random_call(&memory);
 }
 
-static void a_layer_is_five_launches(void **state)
+static void a_layer_is_two_three_or_five_launches(void **state)
 {
     (void)state;
     for (size_t i = 0; i < MOE_COUNT_OF(block_scaled); i++) {
-        assert_five_kernels(block_scaled[i], 0, 1);
-        assert_five_kernels(block_scaled[i], MOE_LAYER_BIAS, 4096);
-        assert_five_kernels(block_scaled[i], MOE_LAYER_INPUT_CODES, 33);
+        assert_kernels(2, block_scaled[i], 0, 1);
+        assert_kernels(3, block_scaled[i], 0, 16);
+        assert_kernels(5, block_scaled[i], MOE_LAYER_BIAS, 4096);
+        assert_kernels(5, block_scaled[i], MOE_LAYER_INPUT_CODES, 33);
     }
 }
 
 int main(void)
 {
-    static const char *const archs[] = {"sm_90", "sm_100", "sm_120"};
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_layer_is_five_launches)};
+    static const char *const archs[] = {"sm_90", "sm_100", "sm_103", "sm_120", "sm_121"};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_layer_is_two_three_or_five_launches)};
     moe_runtime *runtime = NULL;
     moe_error error = {"the GPU is no Hopper or Blackwell"};
     int status = 77;

@@ -5,7 +5,7 @@
 
 #define FIXTURES MOE_SOURCE_DIR "/tests/fixtures/checkpoints/"
 
-static const char *const blackwells[] = {"sm_100", "sm_120"};
+static const char *const blackwells[] = {"sm_100", "sm_103", "sm_120", "sm_121"};
 
 static moe_runtime *runtime;
 static moe_plan_info info;
@@ -61,9 +61,9 @@ static void hopper_must_be_forced(void **state)
 static void other_devices_are_refused_even_so(void **state)
 {
     (void)state;
-    static const char *const archs[] = {"sm_75", "sm_89", "sm_103", "sm_121"};
+    static const char *const archs[] = {"sm_75", "sm_89", "sm_101", "sm_110"};
     for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
-        assert_contains(ask_about(archs[i], same_formats("w4a4-nv"), 0, true), "it needs sm_100 or sm_120");
+        assert_contains(ask_about(archs[i], same_formats("w4a4-nv"), 0, true), "the family of sm_100 or of sm_120");
         assert_contains(verdict.message, archs[i]);
     }
 }
@@ -85,14 +85,14 @@ static void any_shape_is_accepted_and_few_are_padded(void **state)
     (void)state;
     static const shape odd[] = {{"", 1, 1, 1, 1}, {"", 5, 2, 136, 72}, {"", 4096, 64, 2881, 683}};
     for (size_t i = 0; i < MOE_COUNT_OF(blackwells) * MOE_COUNT_OF(block_scaled); i++) {
-        const moe_expert_format format = same_formats(block_scaled[i / 2]);
+        const moe_expert_format format = same_formats(block_scaled[i / MOE_COUNT_OF(blackwells)]);
         for (size_t s = 0; s < MOE_COUNT_OF(odd); s++) {
             const moe_layer_config config = layer_of(odd[s], &format);
-            assert_string_equal(ask(blackwells[i % 2], &config, false), "accepts");
+            assert_string_equal(ask(blackwells[i % MOE_COUNT_OF(blackwells)], &config, false), "accepts");
         }
         for (size_t s = 0; s < MOE_COUNT_OF(shapes); s++) {
             const moe_layer_config config = layer_of(shapes[s], &format);
-            assert_string_equal(ask(blackwells[i % 2], &config, false), "accepts");
+            assert_string_equal(ask(blackwells[i % MOE_COUNT_OF(blackwells)], &config, false), "accepts");
             assert_in_range(info.resident_bytes, info.stored_bytes, info.stored_bytes * 105 / 100);
         }
     }
