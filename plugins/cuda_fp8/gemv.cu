@@ -33,7 +33,7 @@ struct stream {
     const uint8_t *codes; // this lane's first piece
     uint32_t scale_at;    // from there
     input_piece token;
-    float row_scale, bias; // of row g of half t % 2, which this lane finishes
+    float of_row; // g of half t % 2: its scale in the lanes that finish it, with t < 2, and its bias in the others
     float token_scale = 0; // unless it has one for each group
     float sum = 0;
 
@@ -53,8 +53,8 @@ struct stream {
         pin(token.from);
         const uint32_t at =
             (own.expert() * a.plan.tiles + blockIdx.z) * PIPELINE_TILE_ROWS + t % 2 * FP8_HALF_ROWS + output();
-        row_scale = a.row_scales ? __ldg(a.row_scales + at) : 1;
-        bias = a.biases && own.split == 0 ? __ldg(a.biases + at) : 0;
+        const float *values = t < 2 ? a.row_scales : own.split == 0 ? a.biases : nullptr;
+        of_row = values ? __ldg(values + at) : t < 2;
     }
 
     MOE_DEVICE uint32_t output() const
@@ -166,7 +166,8 @@ struct stream {
     // With the routing weights and the bias.
     MOE_DEVICE float total() const
     {
-        const float both = (sum + __shfl_xor_sync(all_lanes, sum, 2)) * row_scale;
+        const float both = (sum + __shfl_xor_sync(all_lanes, sum, 2)) * of_row,
+                    bias = __shfl_xor_sync(all_lanes, of_row, 2);
         return Second ? (both + bias) * task.pair.output_weight : both * task.pair.input_weight + bias;
     }
 };

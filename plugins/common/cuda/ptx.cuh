@@ -300,9 +300,16 @@ MOE_DEVICE void prefetch_bulk(const void *from, uint32_t bytes)
                  "l"(cache_policy(true)));
 }
 
+// On sm_120, a copy that may go to another block of a cluster calls into the driver. The other form needs nvcc 12.8.
+#if MOE_HOPPER || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+#define MOE_BULK_SPACE "shared::cluster"
+#else
+#define MOE_BULK_SPACE "shared::cta"
+#endif
+
 MOE_DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, uint64_t policy)
 {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    asm volatile("cp.async.bulk." MOE_BULK_SPACE ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
                  : "memory");

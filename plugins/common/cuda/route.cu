@@ -203,7 +203,7 @@ MOE_DEVICE float2 receive_sums(const fused_route_args &args, uint32_t token, uin
 }
 
 // On Hopper two blocks fit a multiprocessor. For the other architectures ptxas would spill with so few.
-#if __CUDA_ARCH__ == 900
+#if MOE_HOPPER
 template <bool Extended>
 constexpr int fused_route_registers = Extended ? 64 : 56;
 #else
