@@ -11,6 +11,8 @@ expect() {
     kernel=$("$cuobjdump" -res-usage -arch "$2" "$1" | sed -n "s/^ Function \(.*$3.*\):\$/\1/p" | head -n 1)
     code=$("$cuobjdump" -sass -arch "$2" -fun "${kernel:-none}" "$1" 2>/dev/null)
     what="$3 for $2"
+    # See MOE_BULK_SPACE.
+    if "$cuobjdump" -symbols -arch "$2" "$1" | grep -m 1 __cuda_syscall; then status=1; fi
     shift 3
     for instruction; do
         count=$(printf '%s\n' "$code" | grep -c " $instruction")
