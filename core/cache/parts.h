@@ -48,6 +48,7 @@ struct moe_cache {
     moe_pool *pools;
     moe_bank **banks; /* by number, which is never used twice; NULL for one that is gone */
     uint32_t num_banks;
+    int64_t computed_ns; /* when the CPU last finished */
 };
 
 /* A forked child has neither the worker nor the pinned memory, and may have inherited a lock that is held. */

@@ -19,6 +19,8 @@ static const float LEAST_GAIN = 1.1F;
  * past tells of the future, so the number is scaled by the trust that scores have earned: under uniform routing, 0. */
 static const double PAYBACK_TOKENS = 48;
 static const float TRUST_DECAY = 0.998F; /* for each step */
+static const float TESTED_RANGE = 2;
+static const float MISS_SCORE_RATE = 0.02F; /* at which that average follows each miss */
 
 enum {
     NONE = -1,
@@ -114,26 +116,28 @@ void moe_policy_forget(moe_policy *policy, uint32_t bank)
     policy->banks[bank] = (bank_state){.weakest = NONE};
 }
 
-/* Sets the scores as they were against what the step picked. */
+/* Sets the scores as they were against what the step picked. Only scores near those of the misses count, since those
+ * are the ones that decide: a few favorites would make the rest seem predictable too. */
 static void test_scores(moe_policy *policy, uint32_t bank, uint32_t num_tokens, const moe_cache_use *uses,
                         uint32_t num_uses)
 {
     const bank_state *state = &policy->banks[bank];
     const place *places = policy->places + (size_t)bank * policy->num_experts;
-    float scores = 0, squares = 0, picks = 0, products = 0;
-    if (state->seen == 0)
-        return;
+    const float most = TESTED_RANGE * policy->miss_score;
+    float count = 0, scores = 0, squares = 0, picks = 0, products = 0;
     for (uint32_t expert = 0; expert < policy->num_experts; expert++) {
-        const float score = score_in(state, &places[expert]);
-        scores += score;
-        squares += score * score;
+        const float score = score_in(state, &places[expert]), counts = score < most ? 1.0F : 0.0F;
+        count += counts;
+        scores += counts * score;
+        squares += counts * score * score;
     }
     for (const moe_cache_use *use = uses; use < uses + num_uses; use++) {
-        const float picked = (float)use->pairs / (float)num_tokens;
+        const float score = score_in(state, &places[use->expert]);
+        const float picked = score < most ? (float)use->pairs / (float)num_tokens : 0;
         picks += picked;
-        products += picked * score_in(state, &places[use->expert]);
+        products += picked * score;
     }
-    const float mean = scores / (float)policy->num_experts;
+    const float mean = scores / fmaxf(count, 1);
     policy->covariance = TRUST_DECAY * policy->covariance + products - mean * picks;
     policy->variance = TRUST_DECAY * policy->variance + squares - mean * scores;
 }
@@ -171,8 +175,10 @@ void moe_policy_observe(moe_policy *policy, uint32_t bank, uint32_t num_tokens, 
         policy->used_in[use->expert] = policy->steps;
         if (at->slot != use->slot)
             settle(policy, first + use->expert, use->slot);
-        if (use->slot == NONE)
-            policy->misses[policy->num_misses++] = (miss){score_in(state, at), use->expert, use->pairs};
+        if (use->slot != NONE)
+            continue;
+        policy->misses[policy->num_misses++] = (miss){score_in(state, at), use->expert, use->pairs};
+        policy->miss_score += MISS_SCORE_RATE * (score_in(state, at) - policy->miss_score);
     }
 }
 
@@ -229,8 +235,7 @@ static int by_falling_score(const void *a, const void *b)
 
 static double step_time(const moe_costs *costs, uint32_t fetched, uint32_t misses, double cpu_work)
 {
-    return fmax(fetched ? costs->link_start + fetched * costs->link : 0,
-                fetched < misses ? costs->cpu_start + cpu_work * costs->cpu : 0);
+    return fmax(moe_cost_of(costs->link, fetched), fetched < misses ? moe_cost_of(costs->cpu, cpu_work) : 0);
 }
 
 /* The likeliest experts go first, since they are the ones to keep, and in a batch they have the most pairs. */
@@ -251,8 +256,8 @@ uint32_t moe_policy_order(moe_policy *policy, const moe_costs *costs, moe_cache_
         float least = 0;
         const int32_t slot = may_stay ? find_victim(policy, &least) : NONE;
         may_stay = slot != NONE && next->score > LEAST_GAIN * least;
-        const bool pays = may_stay && (least == 0 || (next->score - least) * horizon * costs->cpu > loss);
-        if (costs->cpu > 0 && loss > 0 && !pays)
+        const bool pays = may_stay && (least == 0 || (next->score - least) * horizon * costs->cpu.each > loss);
+        if (costs->cpu.each > 0 && loss > 0 && !pays)
             break;
         if (may_stay)
             settle(policy, policy->bank * policy->num_experts + next->expert, slot);

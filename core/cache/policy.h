@@ -16,6 +16,7 @@ typedef struct moe_policy {
     uint64_t steps;
     float covariance; /* of scores and the picks that followed them, summed over recent steps */
     float variance;   /* of those scores */
+    float miss_score; /* what a miss has lately had, on average */
     struct moe_policy_bank *banks;
     struct moe_policy_place *places;
     int32_t *place_of_slot;
@@ -25,14 +26,22 @@ typedef struct moe_policy {
     uint32_t bank;
 } moe_policy;
 
-/* What a step's misses would take, in any one unit of time. */
+/* What a step's misses would take on one side, in any one unit of time. */
+typedef struct moe_cost {
+    double start; /* once, if the side has any work */
+    double each;
+} moe_cost;
+
 typedef struct moe_costs {
-    double link;       /* for each expert */
-    double link_start; /* once, if any crosses */
-    double cpu;        /* for each unit of moe_cpu_work; 0 if the CPU takes no part */
-    double cpu_start;  /* once, if it has any work */
+    moe_cost link;     /* by the expert */
+    moe_cost cpu;      /* by the unit of moe_cpu_work; all 0 if the CPU takes no part */
     uint32_t capacity; /* the most experts that may cross the link */
 } moe_costs;
+
+static inline double moe_cost_of(moe_cost cost, double work)
+{
+    return work > 0 ? cost.start + work * cost.each : 0;
+}
 
 /* The CPU's work for an expert. Its weights are read once, and each further pair adds only arithmetic. */
 static inline double moe_cpu_work(uint32_t pairs)

@@ -41,8 +41,8 @@ typedef struct moe_pool {
     moe_berth *berths;
     uint32_t free_berths;
     moe_policy policy;
-    double link_ns; /* as moe_costs has them; 0 until they are first needed */
-    double cpu_ns[MOE_BATCH_CLASSES];
+    moe_cost link_ns; /* 0 until they are first needed */
+    moe_cost cpu_ns[MOE_BATCH_CLASSES];
 } moe_pool;
 
 /* Close it even if this fails, unless it is NULL. */

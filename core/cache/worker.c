@@ -18,15 +18,18 @@
 #define IDLE_NS INT64_C(1000000000)
 #define LONG_NAP_NS 1000000
 
-/* What the two sides take before their first byte: launches on the device, and four parallel loops on the CPU. */
-static const double LINK_START_NS = 15000;
-static const double CPU_START_NS = 10000;
-/* Bytes in a nanosecond, which hold only until the first steps have been timed. */
+/* These hold only until the first steps have been timed: what the two sides take before their first byte, and their
+ * bytes in a nanosecond. */
+static const double FIRST_LINK_START_NS = 15000;
+static const double FIRST_CPU_START_NS = 10000;
 static const double FIRST_LINK_RATE = 25;
 static const double FIRST_THREAD_RATE = 5;
-/* A timing moves a cost by this share of the difference, and counts as at most so many times the cost. */
+/* A timing removes this share of a cost's error, and counts as at most so many times the cost. */
 static const double LEARNING_RATE = 0.125;
-static const double MOST_SURPRISE = 3;
+static const double MOST_SURPRISE = 2;
+/* After a longer pause the CPU's other threads may be asleep. Learning from such a step would make the CPU seem slow,
+ * and so make the pauses longer still. */
+#define AWAKE_NS 1500000
 /* A side that gets no work is not timed, so its cost falls a little each time until it is tried again. */
 static const double UNTRIED_DISCOUNT = 0.999;
 /* The device waits for so many times the expected time, and for a time slice of the scheduler's on top. */
@@ -41,12 +44,23 @@ static int64_t now_ns(void)
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-static void learn(double *cost, double measured)
+/* The least change that would do so, as in a normalized least-mean-squares filter. */
+static void learn(moe_cost *cost, double work, double measured)
 {
-    *cost += LEARNING_RATE * (fmin(fmax(measured, *cost / MOST_SURPRISE), *cost * MOST_SURPRISE) - *cost);
+    const double expected = moe_cost_of(*cost, work);
+    const double change = LEARNING_RATE * (fmin(measured, expected * MOST_SURPRISE) - expected) / (1 + work * work);
+    cost->start = fmax(cost->start + change, 0);
+    cost->each = fmax(cost->each + change * work, cost->each / MOST_SURPRISE);
 }
 
-static double *cpu_cost(moe_pool *pool, uint32_t num_tokens)
+static void discount(moe_cost *cost)
+{
+    const double least_ns = 1;
+    cost->start *= UNTRIED_DISCOUNT;
+    cost->each = fmax(cost->each * UNTRIED_DISCOUNT, least_ns);
+}
+
+static moe_cost *cpu_cost(moe_pool *pool, uint32_t num_tokens)
 {
     return &pool->cpu_ns[31 - __builtin_clz(num_tokens)];
 }
@@ -56,15 +70,14 @@ static moe_costs costs_of(const moe_bank *bank, const moe_cache_report *report)
     moe_pool *pool = bank->pool;
     const double bytes = (double)pool->share.kind.expert_host_bytes;
     const moe_waves waves = moe_pool_waves(pool, report->num_tokens, report->ask == MOE_ASK_HELP);
-    if (pool->link_ns == 0) {
-        pool->link_ns = bytes / FIRST_LINK_RATE;
+    if (pool->link_ns.each == 0) {
+        pool->link_ns = (moe_cost){FIRST_LINK_START_NS, bytes / FIRST_LINK_RATE};
         for (int i = 0; i < MOE_BATCH_CLASSES; i++)
-            pool->cpu_ns[i] = bytes / (FIRST_THREAD_RATE * bank->cache->cpu->info.compute_units);
+            pool->cpu_ns[i] =
+                (moe_cost){FIRST_CPU_START_NS, bytes / (FIRST_THREAD_RATE * bank->cache->cpu->info.compute_units)};
     }
     return (moe_costs){.link = pool->link_ns,
-                       .link_start = LINK_START_NS,
-                       .cpu = report->ask == MOE_ASK_HELP ? *cpu_cost(pool, report->num_tokens) : 0,
-                       .cpu_start = CPU_START_NS,
+                       .cpu = report->ask == MOE_ASK_HELP ? *cpu_cost(pool, report->num_tokens) : (moe_cost){0},
                        .capacity = waves.count * waves.experts};
 }
 
@@ -99,12 +112,12 @@ static bool answer(const moe_bank *bank, const moe_cache_report *report, moe_cac
     double work = 0;
     const uint32_t moves = moe_policy_order(&pool->policy, &costs, board->moves, &work);
     const bool computes = moves < pool->policy.num_misses;
-    const double patience_us = LEAST_PATIENCE_US + PATIENCE * (costs.cpu_start + work * costs.cpu) / 1000;
+    const double patience_us = LEAST_PATIENCE_US + PATIENCE * moe_cost_of(costs.cpu, work) / 1000;
     board->num_moves = moves;
     board->patience_us = computes ? (uint32_t)fmin(patience_us, MOST_PATIENCE_US) : 0;
     if (!computes) {
         if (report->ask == MOE_ASK_HELP)
-            *cpu_cost(pool, report->num_tokens) *= UNTRIED_DISCOUNT;
+            discount(cpu_cost(pool, report->num_tokens));
         __atomic_store_n(&board->finished, number, __ATOMIC_RELEASE);
     }
     __atomic_store_n(&board->ordered, number, __ATOMIC_RELEASE);
@@ -113,9 +126,12 @@ static bool answer(const moe_bank *bank, const moe_cache_report *report, moe_cac
     const int64_t start = now_ns();
     if (compute(bank, report, board) != MOE_OK)
         return false;
-    learn(cpu_cost(pool, report->num_tokens), ((double)(now_ns() - start) - CPU_START_NS) / work);
+    const int64_t end = now_ns();
+    if (start - bank->cache->computed_ns < AWAKE_NS || end - start > AWAKE_NS)
+        learn(cpu_cost(pool, report->num_tokens), work, (double)(end - start));
+    bank->cache->computed_ns = end;
     if (!moves)
-        pool->link_ns *= UNTRIED_DISCOUNT;
+        discount(&pool->link_ns);
     return true;
 }
 
@@ -130,7 +146,7 @@ static void serve(moe_cache *cache, moe_cache_board *board, uint32_t number)
     pthread_mutex_lock(&cache->lock);
     const moe_bank *timed = report->timed_experts ? bank_numbered(cache, report->timed_bank) : NULL;
     if (timed)
-        learn(&timed->pool->link_ns, ((double)report->timed_ns - LINK_START_NS) / report->timed_experts);
+        learn(&timed->pool->link_ns, report->timed_experts, (double)report->timed_ns);
     const moe_bank *bank = bank_numbered(cache, report->bank);
     if (bank)
         moe_policy_observe(&bank->pool->policy, bank->row, report->num_tokens, report->uses, report->num_uses);

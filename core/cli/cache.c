@@ -8,7 +8,7 @@
 /* Measured on an H100 and its host: what a block of one token takes beside its bytes, with the cache's launches, and
  * the time of the misses over that of reading them at the host's rate. */
 static const double LAYER_SECONDS = 30e-6;
-static const double MISS_SLOWNESS = 1.2;
+static const double MISS_SLOWNESS = 1.4;
 
 moe_status cache_for(const session *self, moe_device *device, const moe_plan *plan, uint32_t layers, moe_cache **cache,
                      moe_error *error)

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 
 /* In microseconds, for an expert of Qwen3-30B-A3B in int4 on an H100 and its host. */
-static const moe_costs costs = {.link = 60, .link_start = 15, .cpu = 25, .cpu_start = 10, .capacity = 32};
+static const moe_costs costs = {.link = {15, 55}, .cpu = {10, 28}, .capacity = 32};
 
 typedef struct outcome {
     double hits;
@@ -48,7 +48,7 @@ static outcome replay_policy(const trace *routing, uint32_t slots)
         }
         total.fetched += count;
         total.microseconds +=
-            fmax(count ? costs.link_start + count * costs.link : 0, work > 0 ? costs.cpu_start + work * costs.cpu : 0);
+            fmax(moe_cost_of(costs.link, count), count < policy.num_misses ? moe_cost_of(costs.cpu, work) : 0);
     }
     moe_policy_close(&policy);
     free(slot_of);

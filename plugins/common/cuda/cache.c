@@ -5,10 +5,10 @@
 #include "common/cuda/device.h"
 
 enum {
-    /* A warp has 2 KB of reads in flight, and a link of 64 GB/s with a delay of 2 us holds 128 KB. More blocks finish a
-     * single expert sooner; fewer leave the multiprocessors to a GEMM on the other stream. */
+    /* Twelve blocks fill an H100's link. More finish a single expert sooner; fewer leave the multiprocessors to a GEMM
+     * on the other stream. */
     FETCH_BLOCKS = 32,
-    FETCH_BLOCKS_BESIDE = 20,
+    FETCH_BLOCKS_BESIDE = 16,
     WIDE_BLOCKS_FACTOR = 4, /* restoring blocks is bound by its instructions */
     SMALL_STEP_THREADS = 256,
     SMALL_STEP_PAIRS = 32, /* up to this many, `post` has little to copy */

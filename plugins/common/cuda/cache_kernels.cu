@@ -112,42 +112,40 @@ MOE_DEVICE void let_next_start()
 
 #include "common/cache/step.h"
 
-// All of a lane's reads are in flight together.
-MOE_DEVICE void copy_tile(const fetch_tile &tile, piece *copy, uint32_t lane)
+// It does not wait for the reads, so all of a tile's are in flight together. They are asynchronous copies since, with
+// loads into registers, 12 blocks brought 36 GB/s to an H100 rather than 46. Up to `room` is filled with zeros.
+MOE_DEVICE void start_copy(const fetch_tile &tile, uint32_t room, piece *copy, uint32_t lane)
 {
-    constexpr uint32_t lane_pieces = FETCH_ROW_BYTES / sizeof(piece);
     if ((reinterpret_cast<uintptr_t>(tile.from) | tile.bytes) % sizeof(piece)) {
         for (uint32_t i = lane; i < tile.bytes / 4; i += 32)
             copy[i / 4].words[i % 4] = __ldcs(reinterpret_cast<const uint32_t *>(tile.from) + i);
         return;
     }
-    uint4 pieces[lane_pieces];
-#pragma unroll
-    for (uint32_t i = 0; i < lane_pieces; i++) {
-        const uint32_t at = (i * 32 + lane) * sizeof(piece);
-        pieces[i] = at < tile.bytes ? __ldcs(reinterpret_cast<const uint4 *>(tile.from + at)) : uint4{0, 0, 0, 0};
+    for (uint32_t at = lane * sizeof(piece); at < max(tile.bytes, room); at += 32 * sizeof(piece)) {
+        if (at < tile.bytes)
+            asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(copy) + at),
+                         "l"(tile.from + at)
+                         : "memory");
+        else
+            copy[at / sizeof(piece)] = {};
     }
-#pragma unroll
-    for (uint32_t i = 0; i < lane_pieces; i++)
-        copy[i * 32 + lane] = to_piece(pieces[i]);
 }
 
-// It does not wait for the reads, so that those of a tile's three runs are in flight together too.
-MOE_DEVICE void start_copy(const fetch_tile &tile, piece *copy, uint32_t lane)
+template <bool HasWideTiles>
+MOE_DEVICE void move_tile(const fetch_tile &tile, uint32_t expert, piece *copy, uint32_t lane, uint8_t *record)
 {
-    for (uint32_t at = lane * sizeof(piece); at < tile.bytes; at += 32 * sizeof(piece))
-        copy_16_or_zero(shared_address(copy) + at, tile.from + at, sizeof(piece));
-}
-
-MOE_DEVICE void move_wide_tile(const fetch_tile &tile, uint32_t expert, piece *copy, uint32_t lane, uint8_t *record)
-{
-    start_copy(tile, copy, lane);
-    for (uint32_t which = 1; which <= 2; which++)
-        start_copy(fetch_locate_units(&tile, expert, which), copy + fetch_units_at(which) / sizeof(piece), lane);
+    const bool is_wide = HasWideTiles && fetch_is_wide(tile.array);
+    start_copy(tile, FETCH_TILE_BYTES, copy, lane);
+    for (uint32_t which = 1; is_wide && which <= 2; which++)
+        start_copy(fetch_locate_units(&tile, expert, which), 0, copy + fetch_units_at(which) / sizeof(piece), lane);
     commit_copies();
     wait_for_copies<0>();
     __syncwarp();
-    fetch_write_wide(&tile, copy, lane, record);
+    if (is_wide)
+        fetch_write_wide(&tile, copy, lane, record);
+    else
+        fetch_write(&tile, copy, lane, record);
+    __syncwarp();
 }
 
 // The packers that follow read nothing before they wait, so they may start at once. On a side stream they may not, as
@@ -167,18 +165,9 @@ __global__ __launch_bounds__(FETCH_WARPS * 32) void fetch_experts(const __grid_c
         const int32_t expert = __ldcg(job.experts + record);
         if (expert < 0)
             return;
-        for (; index < job.tiles; index += gridDim.x * warps) {
-            const fetch_tile tile = fetch_locate(&job, expert, index);
-            uint8_t *const to = job.records + record * job.record_bytes;
-            if (HasWideTiles && fetch_is_wide(tile.array)) {
-                move_wide_tile(tile, expert, copy, lane, to);
-            } else {
-                copy_tile(tile, copy, lane);
-                __syncwarp();
-                fetch_write(&tile, copy, lane, to);
-            }
-            __syncwarp();
-        }
+        for (; index < job.tiles; index += gridDim.x * warps)
+            move_tile<HasWideTiles>(fetch_locate(&job, expert, index), expert, copy, lane,
+                                    job.records + record * job.record_bytes);
     }
 }
 

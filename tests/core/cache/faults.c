@@ -188,8 +188,7 @@ TEST(the_link_stands_in_for_a_stalled_worker)
     release_workers();
     assert_int_equal(during.computed_misses, before.computed_misses);
     assert_true(during.fetched_misses > before.fetched_misses + 80);
-    for (uint32_t step = 0;
-         rig_info().computed_misses == before.computed_misses && !moe_rounds_sums(&rig.formats[0].up); step++) {
+    for (uint32_t step = 0; rig_info().computed_misses == before.computed_misses && rig_cpu_helps(); step++) {
         assert_true(step < 500);
         rig_check(step % 2, 1, ROUTING_UNIFORM, false);
     }

@@ -10,14 +10,14 @@ enum {
     SLOTS = BANKS * EXPERTS / 4
 };
 
-static const moe_costs costs = {.link = 60, .link_start = 15, .cpu = 25, .cpu_start = 10, .capacity = TOP_K};
+static const moe_costs costs = {.link = {15, 55}, .cpu = {10, 28}, .capacity = TOP_K};
 
 static struct {
     moe_policy policy;
     int16_t slots[BANKS][EXPERTS];
     uint64_t last_used[BANKS][EXPERTS]; /* for LRU */
     uint64_t clock, random;
-    double steps, hits, lru_hits, microseconds, fixed_microseconds;
+    double steps, hits, fetched, lru_hits, microseconds, fixed_microseconds;
 } sim;
 
 static int set_up(void **state)
@@ -37,8 +37,7 @@ static int tear_down(void **state)
 
 static double time_of(uint32_t fetched, uint32_t computed)
 {
-    return fmax(fetched ? costs.link_start + fetched * costs.link : 0,
-                computed ? costs.cpu_start + computed * costs.cpu : 0);
+    return fmax(moe_cost_of(costs.link, fetched), moe_cost_of(costs.cpu, computed));
 }
 
 static bool is_among_most_recent(uint64_t used)
@@ -88,6 +87,7 @@ static void step(uint32_t bank, uint32_t first, uint32_t favorites, float odds, 
     for (uint32_t i = 0; obeys && i < count; i++)
         carry_out(bank, &moves[i], uses);
     sim.steps++;
+    sim.fetched += count;
     sim.hits += TOP_K - misses;
     sim.microseconds += time_of(count, misses - count);
     sim.fixed_microseconds += time_of(0, fixed_misses);
@@ -95,7 +95,7 @@ static void step(uint32_t bank, uint32_t first, uint32_t favorites, float odds, 
 
 static void run_tokens(uint32_t tokens, uint32_t banks, uint32_t first, uint32_t favorites, float odds)
 {
-    sim.steps = sim.hits = sim.lru_hits = sim.microseconds = sim.fixed_microseconds = 0;
+    sim.steps = sim.hits = sim.fetched = sim.lru_hits = sim.microseconds = sim.fixed_microseconds = 0;
     for (uint32_t i = 0; i < tokens * banks; i++)
         step(i % banks, first, favorites, odds, true);
 }
@@ -124,6 +124,14 @@ static void it_follows_a_change_of_subject_and_beats_lru(void **state)
     }
 }
 
+static void favorites_do_not_make_it_pay_for_misses_that_are_chance(void **state)
+{
+    (void)state;
+    run_tokens(200, BANKS, 0, 8, 0.9F);
+    run_tokens(1000, BANKS, 0, 8, 0.9F);
+    assert_true(hit_rate() > 0.85 && sim.fetched < 0.1 * (sim.steps * TOP_K - sim.hits));
+}
+
 static void banks_that_fall_idle_give_up_their_slots(void **state)
 {
     (void)state;
@@ -148,6 +156,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(uniform_routing_is_no_slower_than_a_fixed_split, set_up, tear_down),
         cmocka_unit_test_setup_teardown(it_follows_a_change_of_subject_and_beats_lru, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(favorites_do_not_make_it_pay_for_misses_that_are_chance, set_up, tear_down),
         cmocka_unit_test_setup_teardown(banks_that_fall_idle_give_up_their_slots, set_up, tear_down),
         cmocka_unit_test_setup_teardown(it_recovers_from_orders_that_the_device_missed, set_up, tear_down),
     };

@@ -23,7 +23,8 @@ static void check_every_path(routing kind)
     static const uint32_t sizes[] = {1, 7, PREFILL_TOKENS, 40, 2, 1};
     for (uint32_t i = 0; i < 2 * MOE_COUNT_OF(sizes); i++)
         rig_check(i % rig.layers, sizes[i / 2], kind, i % 3 == 0);
-    check_until_the_cpu_helps(kind);
+    if (rig_cpu_helps())
+        check_until_the_cpu_helps(kind);
     const moe_cache_info info = rig_info();
     assert_in_range(info.resident_experts, 1, info.experts - 1);
     assert_true(info.hits > 0 && info.fetched_misses > 0);
@@ -44,8 +45,7 @@ static bool check_format(const char *name, uint32_t hidden, uint32_t width)
     rig_check(0, PREFILL_TOKENS, ROUTING_UNIFORM, false);
     assert_int_equal(rig_info().fetched_misses, 6);
 
-    /* The CPU does not round inputs as FP4 tensor cores want them, so it must stay out. */
-    if (!moe_rounds_sums(&rig.formats[0].up)) {
+    if (rig_cpu_helps()) {
         check_until_the_cpu_helps(ROUTING_UNIFORM);
     } else {
         rig_check(0, 1, ROUTING_UNIFORM, true);
@@ -255,7 +255,7 @@ TEST(a_graph_follows_new_routing)
         free(actual);
     }
     const moe_cache_info info = rig_info();
-    assert_true(info.hits > 0 && info.fetched_misses > 0 && info.computed_misses > 0);
+    assert_true(info.hits > 0 && info.fetched_misses > 0 && (info.computed_misses > 0) == rig_cpu_helps());
 }
 
 TEST(a_mutable_layer_changes_on_both_sides_of_the_link)

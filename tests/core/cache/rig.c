@@ -132,6 +132,11 @@ moe_cache_info rig_info(void)
     return info;
 }
 
+bool rig_cpu_helps(void)
+{
+    return !moe_rounds_sums(&rig.formats[0].up);
+}
+
 void require_emulator(void)
 {
     if (!emulator)

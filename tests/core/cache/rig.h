@@ -59,6 +59,9 @@ void rig_check(uint32_t layer, uint32_t tokens, routing kind, bool in_place);
 
 moe_cache_info rig_info(void);
 
+/* It does not round inputs as FP4 tensor cores want them, and so stays out of such layers. */
+bool rig_cpu_helps(void);
+
 void require_emulator(void);
 
 /* Holds every worker wherever it is, and lets them go on. */

@@ -137,7 +137,7 @@ TEST(soak_with_a_tiny_pool_and_two_streams)
                   (unsigned long long)info.fetched_misses, (unsigned long long)info.late_misses,
                   fmax(soakers[0].largest, soakers[1].largest));
     assert_true(info.hits > steps / 10 && info.fetched_misses > steps / 10);
-    assert_true(info.computed_misses > 0 || moe_rounds_sums(&rig.formats[0].up));
+    assert_true((info.computed_misses > 0) == rig_cpu_helps());
 }
 
 int test_soak(void)
