@@ -1,0 +1,109 @@
+/* moe probe, on every safetensors fixture and each target. It needs the plugins, but no GPU and no emulator. */
+#include "base/block_inputs.h"
+#include "moe/checkpoint.h"
+#include "support/process.h"
+#include "support/test.h"
+
+#include <glob.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <unistd.h>
+
+typedef struct target {
+    const char *arch;
+    const char *backend; /* for any fixture that no other is wanted for */
+    bool blackwell;
+} target;
+
+static const target targets[] = {
+    {"sm_89", "cuda_marlin", false}, {"sm_100", "cuda_marlin", true}, {"sm_103", "cuda_marlin", true},
+    {"sm_120", "cuda_marlin", true}, {"sm_121", "cuda_marlin", true}, {"gfx942", "hip_mxfp4", false},
+    {"gfx950", "hip_mxfp4", false},  {"gfx1100", "hip_mxfp4", false}, {"gfx1151", "hip_mxfp4", false},
+    {"gfx1201", "hip_mxfp4", false}, {"pvc", "xpu_wna16", false},
+};
+
+static glob_t configs;
+
+static void require_plugin(const char *name)
+{
+    char path[512];
+    snprintf(path, sizeof path, MOE_BINARY_DIR "/lib/moe/%s.so", name);
+    if (access(path, F_OK) != 0) {
+        print_message("%s is not built\n", name);
+        skip();
+    }
+}
+
+/* In the routed experts of the first layer, which the probe names the backend of. */
+static moe_format first_format(const char *model)
+{
+    moe_checkpoint *checkpoint = NULL;
+    moe_layer_config config = {.struct_size = sizeof config};
+    moe_error error;
+    if (moe_checkpoint_open(model, &checkpoint, &error) != MOE_OK ||
+        moe_checkpoint_config(checkpoint, moe_checkpoint_get_info(checkpoint)->moe_layers[0], &config, &error) !=
+            MOE_OK)
+        fail_msg("%s", error.message);
+    const moe_format format = config.formats ? config.formats->up : (moe_format){0};
+    moe_checkpoint_close(checkpoint);
+    return format;
+}
+
+static bool is_cuda(const target *gpu)
+{
+    return strncmp(gpu->arch, "sm_", 3) == 0;
+}
+
+/* A backend that only works is not enough where a GPU has instructions for the declared inputs. */
+static const char *wanted_backend(const target *gpu, const moe_format *format)
+{
+    if (gpu->blackwell && format->element == MOE_FP4_E2M1 && format->input_element)
+        return "cutlass_fp4";
+    const bool fp8 = format->element == MOE_FP8_E4M3 && moe_declares_fp8_inputs(format) && !moe_block_inputs(format);
+    return is_cuda(gpu) && fp8 ? "cuda_fp8" : gpu->backend;
+}
+
+static bool selects(const char *model, const char *arch, const char *backend)
+{
+    static const char command[] = MOE_BINARY_DIR "/bin/moe";
+    char wanted[64];
+    snprintf(wanted, sizeof wanted, "\n  \"selected\": \"%s\"", backend);
+    process ended =
+        process_run((const char *[]){command, "probe", model, "--dtype", "bf16", "--target", arch, "--json", NULL}, 0);
+    const bool selected = ended.status == 0 && strstr(ended.out, wanted);
+    if (!selected)
+        print_error("%s on %s: %.200s %s\n", model, arch, ended.out, ended.err);
+    process_free(&ended);
+    return selected;
+}
+
+static void every_fixture_has_a_backend(void **state)
+{
+    const target *gpu = *state;
+    require_plugin(gpu->backend);
+    if (is_cuda(gpu))
+        require_plugin("cuda_fp8");
+    if (gpu->blackwell)
+        require_plugin("cutlass_fp4");
+    size_t wrong = 0, with_fp4_inputs = 0, with_fp8_inputs = 0;
+    for (size_t i = 0; i < configs.gl_pathc; i++) {
+        const moe_format format = first_format(configs.gl_pathv[i]);
+        with_fp4_inputs += format.input_element == MOE_FP4_E2M1;
+        with_fp8_inputs += format.input_element == MOE_FP8_E4M3;
+        wrong += !selects(configs.gl_pathv[i], gpu->arch, wanted_backend(gpu, &format));
+    }
+    assert_int_equal(wrong, 0);
+    assert_true(configs.gl_pathc > 100 && with_fp4_inputs > 0 && with_fp8_inputs > 0);
+}
+
+int main(void)
+{
+    struct CMUnitTest tests[MOE_COUNT_OF(targets)];
+    for (size_t i = 0; i < MOE_COUNT_OF(targets); i++)
+        tests[i] = (struct CMUnitTest){targets[i].arch, every_fixture_has_a_backend, NULL, NULL, (void *)&targets[i]};
+    if (glob(MOE_SOURCE_DIR "/tests/fixtures/checkpoints/*/config.json", 0, NULL, &configs) != 0)
+        return 1;
+    const int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    globfree(&configs);
+    return failed;
+}
