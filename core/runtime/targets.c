@@ -19,15 +19,17 @@ typedef struct target {
 
 static const target targets[] = {
     /* Shared memory is the largest carve-out in cuda_occupancy.h of CUDA 13, less the 1 KiB that a block reserves from
-     * sm_80 on. Multiprocessors are as the device reports them, in the published output of NVIDIA's deviceQuery unless
-     * a row names another source. */
+     * sm_80 on. Multiprocessors are what NVIDIA's sample deviceQuery prints, in listings that owners have posted: a
+     * search of GitHub for 'Device 0: "NVIDIA GeForce RTX 4090"' finds such. The exceptions are the H100, which we read
+     * from the device; the B200 and GB10, from table 8 of "Scaling Autonomous AI Agents and Workloads with NVIDIA DGX
+     * Spark" in NVIDIA's technical blog; and the B300, from openxla/xla, xla/backends/gpu/target_config/specs. */
     {"sm_75", NULL, "NVIDIA T4", MOE_PLATFORM_CUDA, 40, 64},
     {"sm_80", NULL, "NVIDIA A100", MOE_PLATFORM_CUDA, 108, 163},
     {"sm_86", NULL, "NVIDIA GeForce RTX 3090", MOE_PLATFORM_CUDA, 82, 99},
     {"sm_89", NULL, "NVIDIA GeForce RTX 4090", MOE_PLATFORM_CUDA, 128, 99},
-    {"sm_90", NULL, "NVIDIA H100 SXM", MOE_PLATFORM_CUDA, 132, 227}, /* read from the device */
-    {"sm_100", NULL, "NVIDIA B200", MOE_PLATFORM_CUDA, 148, 227},    /* NVIDIA's technical blog, on DGX Spark */
-    {"sm_103", NULL, "NVIDIA B300", MOE_PLATFORM_CUDA, 148, 227},    /* XLA's record of the device, b300.txtpb */
+    {"sm_90", NULL, "NVIDIA H100 SXM", MOE_PLATFORM_CUDA, 132, 227},
+    {"sm_100", NULL, "NVIDIA B200", MOE_PLATFORM_CUDA, 148, 227},
+    {"sm_103", NULL, "NVIDIA B300", MOE_PLATFORM_CUDA, 148, 227},
     {"sm_120", NULL, "NVIDIA GeForce RTX 5090", MOE_PLATFORM_CUDA, 170, 99},
     {"sm_121", NULL, "NVIDIA GB10 (DGX Spark)", MOE_PLATFORM_CUDA, 48, 99},
     /* From the GPU specifications in ROCm's documentation. On RDNA, HIP counts workgroup processors, of two compute
@@ -38,10 +40,11 @@ static const target targets[] = {
     {"gfx1100", NULL, "AMD Radeon RX 7900 XTX", MOE_PLATFORM_ROCM, 48, 64},
     {"gfx1101", NULL, "AMD Radeon RX 7800 XT", MOE_PLATFORM_ROCM, 30, 64},
     {"gfx1102", NULL, "AMD Radeon RX 7600", MOE_PLATFORM_ROCM, 16, 64},
-    /* These two are as the device reports them, in ROCm/rocm-libraries pull request 8013 and hipfire's 138. */
+    /* These two are as the device reports them, in pull requests 8013 of ROCm/rocm-libraries and 138 of
+     * warpfront/hipfire. */
     {"gfx1151", NULL, "AMD Radeon 8060S (Strix Halo)", MOE_PLATFORM_ROCM, 20, 64},
     {"gfx1201", NULL, "AMD Radeon RX 9070 XT", MOE_PLATFORM_ROCM, 32, 64},
-    /* From the GPU Occupancy Calculator in Intel's oneAPI samples: execution units, over those of an Xe core. */
+    /* From the GPU Occupancy Calculator in oneapi-src/oneAPI-samples: execution units, over those of an Xe core. */
     {"pvc", NULL, "Intel Data Center GPU Max 1100", MOE_PLATFORM_XPU, 56, 128},
     {"dg2", "acm-g10", "Intel Arc A770", MOE_PLATFORM_XPU, 32, 64},
     {"bmg", NULL, "Intel Arc B-series", MOE_PLATFORM_XPU, 0, 0},
