@@ -59,7 +59,8 @@ set(gfx950_cases format/bf16/* range/* */w4a4-mx fp8-inputs/nan*)
 set(gfx90a_cases format/f16/* range/*f16* router/f32*)
 set(gfx1100_cases format/odd-sizes/* router/*-hidden/mxfp4 router/top-64*/mxfp4 routing/top-64/mxfp4
   routing/repeated/mxfp4 shared/fused*/mxfp4 bias/*/mxfp4 invariance/*/mxfp4 mixed/gate-and-up/*)
-set(gfx1201_cases format/odd-sizes/* fp8-inputs/nan* bias/*/w8a8-block invariance/*/w8a8-block)
+set(gfx1201_cases format/odd-sizes/* router/top-64*/mxfp4 routing/top-64/mxfp4 range/tiny-scales*
+  fp8-inputs/nan* bias/*/w8a8-block invariance/*/w8a8-block)
 foreach(arch gfx90a gfx942 gfx950 gfx1100 gfx1201)
   add_test(NAME rocm_conformance_${arch} COMMAND ${emulate} $<TARGET_FILE:test_conformance> hip_mxfp4 ${${arch}_cases})
   set_tests_properties(rocm_conformance_${arch} PROPERTIES ENVIRONMENT MOE_EMULATE_ARCH=${arch})
