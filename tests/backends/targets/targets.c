@@ -1,6 +1,8 @@
-/* moe probe, on every safetensors fixture and each target. It needs the plugins, but no GPU and no emulator. */
+/* Every safetensors fixture on each target. It needs the plugins, but no GPU and no emulator. Starting moe probe for
+ * each would take half a minute, so the plans that it makes are made here, and it runs where inputs are FP4. */
 #include "base/block_inputs.h"
 #include "moe/checkpoint.h"
+#include "moe/moe.h"
 #include "support/process.h"
 #include "support/test.h"
 
@@ -23,6 +25,10 @@ static const target targets[] = {
 };
 
 static glob_t configs;
+static moe_runtime *runtime;
+static moe_error error;
+
+#define assert_ok(status) assert_string_equal((status) == MOE_OK ? "" : error.message, "")
 
 static void require_plugin(const char *name)
 {
@@ -32,21 +38,6 @@ static void require_plugin(const char *name)
         print_message("%s is not built\n", name);
         skip();
     }
-}
-
-/* In the routed experts of the first layer, which the probe names the backend of. */
-static moe_format first_format(const char *model)
-{
-    moe_checkpoint *checkpoint = NULL;
-    moe_layer_config config = {.struct_size = sizeof config};
-    moe_error error;
-    if (moe_checkpoint_open(model, &checkpoint, &error) != MOE_OK ||
-        moe_checkpoint_config(checkpoint, moe_checkpoint_get_info(checkpoint)->moe_layers[0], &config, &error) !=
-            MOE_OK)
-        fail_msg("%s", error.message);
-    const moe_format format = config.formats ? config.formats->up : (moe_format){0};
-    moe_checkpoint_close(checkpoint);
-    return format;
 }
 
 static bool is_cuda(const target *gpu)
@@ -77,6 +68,31 @@ static bool selects(const char *model, const char *arch, const char *backend)
     return selected;
 }
 
+/* Returns the inputs that the first layer's routed experts declare. */
+static moe_dtype check_fixture(const target *gpu, moe_device *device, const char *model)
+{
+    moe_checkpoint *checkpoint = NULL;
+    assert_ok(moe_checkpoint_open(model, &checkpoint, &error));
+    const moe_checkpoint_info *info = moe_checkpoint_get_info(checkpoint);
+    moe_dtype declared = MOE_DTYPE_NONE;
+    for (uint32_t i = 0; i < info->num_moe_layers; i++) {
+        moe_layer_config config = {.struct_size = sizeof config};
+        moe_plan *plan = NULL;
+        assert_ok(moe_checkpoint_config(checkpoint, info->moe_layers[i], &config, &error));
+        config.dtype = MOE_BF16;
+        assert_ok(moe_plan_create(device, &config, NULL, &plan, &error));
+        const char *refusal = moe_plan_get_info(plan)->refusal, *wanted = wanted_backend(gpu, &config.formats->up);
+        if (refusal || strcmp(moe_plan_part(plan, 0)->backend, wanted) != 0)
+            fail_msg("%s is not on %s: %s", model, wanted, refusal ? refusal : moe_plan_part(plan, 0)->backend);
+        declared = i ? declared : config.formats->up.input_element;
+        if (i == 0 && declared == MOE_FP4_E2M1)
+            assert_true(selects(model, gpu->arch, wanted));
+        moe_plan_free(plan);
+    }
+    moe_checkpoint_close(checkpoint);
+    return declared;
+}
+
 static void every_fixture_has_a_backend(void **state)
 {
     const target *gpu = *state;
@@ -85,14 +101,15 @@ static void every_fixture_has_a_backend(void **state)
         require_plugin("cuda_fp8");
     if (gpu->blackwell)
         require_plugin("cutlass_fp4");
-    size_t wrong = 0, with_fp4_inputs = 0, with_fp8_inputs = 0;
+    moe_device *device = NULL;
+    assert_ok(moe_device_open_target(runtime, gpu->arch, &device, &error));
+    size_t with_fp4_inputs = 0, with_fp8_inputs = 0;
     for (size_t i = 0; i < configs.gl_pathc; i++) {
-        const moe_format format = first_format(configs.gl_pathv[i]);
-        with_fp4_inputs += format.input_element == MOE_FP4_E2M1;
-        with_fp8_inputs += format.input_element == MOE_FP8_E4M3;
-        wrong += !selects(configs.gl_pathv[i], gpu->arch, wanted_backend(gpu, &format));
+        const moe_dtype declared = check_fixture(gpu, device, configs.gl_pathv[i]);
+        with_fp4_inputs += declared == MOE_FP4_E2M1;
+        with_fp8_inputs += declared == MOE_FP8_E4M3;
     }
-    assert_int_equal(wrong, 0);
+    moe_device_close(device);
     assert_true(configs.gl_pathc > 100 && with_fp4_inputs > 0 && with_fp8_inputs > 0);
 }
 
@@ -101,9 +118,11 @@ int main(void)
     struct CMUnitTest tests[MOE_COUNT_OF(targets)];
     for (size_t i = 0; i < MOE_COUNT_OF(targets); i++)
         tests[i] = (struct CMUnitTest){targets[i].arch, every_fixture_has_a_backend, NULL, NULL, (void *)&targets[i]};
-    if (glob(MOE_SOURCE_DIR "/tests/fixtures/checkpoints/*/config.json", 0, NULL, &configs) != 0)
+    if (glob(MOE_SOURCE_DIR "/tests/fixtures/checkpoints/*/config.json", 0, NULL, &configs) != 0 ||
+        moe_runtime_open(NULL, &runtime, &error) != MOE_OK)
         return 1;
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    moe_runtime_close(runtime);
     globfree(&configs);
     return failed;
 }
