@@ -202,14 +202,9 @@ MOE_DEVICE float2 receive_sums(const fused_route_args &args, uint32_t token, uin
     return sum;
 }
 
-// On Hopper two blocks fit a multiprocessor. For the other architectures ptxas would spill with so few.
-#if MOE_HOPPER
+// With the fewer, two blocks fit a multiprocessor. The other kernels would spill.
 template <bool Extended>
-constexpr int fused_route_registers = Extended ? 64 : 56;
-#else
-template <bool Extended>
-constexpr int fused_route_registers = 72;
-#endif
+constexpr int fused_route_registers = MOE_HOPPER && !Extended ? 56 : 72;
 
 // The receivers come first, so no sender waits for a block that has yet to start. They are too few to keep the senders
 // from the GPU: route.c allows one for two multiprocessors.
