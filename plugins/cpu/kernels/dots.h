@@ -8,8 +8,10 @@
 #include "decode.h"
 
 enum {
-    STRIP_VECTORS = 2, /* at most. Two share each broadcast of an input, which pays for many tokens. */
-    PLANES_AT_ONCE = 4 /* a wide dot product waits for the one before, so several run side by side */
+    STRIP_VECTORS = 2,  /* at most. Two share each broadcast of an input, which pays for many tokens. */
+    PLANES_AT_ONCE = 4, /* a wide dot product waits for the one before, so several run side by side */
+    /* On Zen 5, asking again from nearby makes codes of 4 bits or more 5% faster, as if it dropped some prefetches. */
+    PREFETCHES_TWICE = BF16_DOT && !TILES
 };
 
 /* Adds a slab's products but for its minimums. It takes a step of the lookahead for each part. */
@@ -191,6 +193,9 @@ INLINE void add_parts(dot_shape shape, const code_source *source, const slab *se
     for (size_t part = 0; part < parts; part++, factors += part_blocks * tokens) {
         if (!is_searched_in_memory(shape.codes))
             look_ahead_by(&ahead, stored_bytes_of(shape.codes) / STREAMS);
+        if (PREFETCHES_TWICE && stored_bytes_of(shape.codes) > 4 * WORD_BYTES)
+            prefetch_ahead(source->from + part * (source->codes->slab_bytes / SLAB_PARTS),
+                           stored_bytes_of(shape.codes));
         const int8_t *values = (const int8_t *)lines + cpu_values_offset(shape.input, part * MOE_PART_COLS, tokens);
         ROLLED
         for (size_t first = 0; first < PANEL_VECTORS; first += width_of(shape)) {
