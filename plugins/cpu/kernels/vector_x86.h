@@ -199,8 +199,9 @@ INLINE vi look_up(vi table, vi indices)
 INLINE vi look_up_far(const uint8_t *table, uint32_t bits, vi low, vi high)
 {
     whole found[CPU_MOST_PLANE_ENTRIES / 128];
+    size_t count = (size_t)1 << (bits - 7);
     UNROLL
-    for (size_t i = 0; i < 1U << (bits - 7); i++)
+    for (size_t i = 0; i < count; i++)
         found[i] =
             _mm512_permutex2var_epi8((whole)load(table + 128 * i), (whole)low, (whole)load(table + 128 * i + 64));
     UNROLL
@@ -208,8 +209,9 @@ INLINE vi look_up_far(const uint8_t *table, uint32_t bits, vi low, vi high)
         const __mmask64 is_set = bit == 7
                                      ? _mm512_movepi8_mask((whole)low)
                                      : _mm512_test_epi8_mask((whole)high, _mm512_set1_epi8((char)(1 << (bit - 8))));
+        count /= 2;
         UNROLL
-        for (size_t i = 0; i < 1U << (bits - 1 - bit); i++)
+        for (size_t i = 0; i < count; i++)
             found[i] = _mm512_mask_blend_epi8(is_set, found[2 * i], found[2 * i + 1]);
     }
     return (vi)found[0];
