@@ -251,6 +251,9 @@ static void read_router(const moe_family *family, const moe_fields *fields, moe_
                                                                : "softmax");
     if (router->scoring != MOE_SCORE_SOFTMAX && (router->flags & MOE_ROUTER_CHOICE_BIAS))
         moe_json_expect(moe_json_get(fields->config, "topk_method"), "noaux_tc");
+    const moe_json normalize = moe_json_get(fields->config, "route_norm|norm_expert_weight");
+    if (router->flags & MOE_ROUTER_NORMALIZE && !moe_json_flag(normalize, true))
+        moe_json_refuse(normalize, "transformers normalizes whatever this says, and vLLM follows it");
 }
 
 static void read_shared(const moe_family *family, const moe_fields *fields, moe_architecture *layer)

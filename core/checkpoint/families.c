@@ -30,13 +30,8 @@
            "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,                  \
            "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,                         \
            "first_k_dense_replace": 3, "?moe_layer_freq": 1, "?mlp_layer_types": null, "?mlp_bias": false)
-#define KIMI_LINEAR LIKE_DEEPSEEK_V3, ADJUST(kimi), LIKE_MIXTRAL, .flags = MOE_FAMILY_SITU,                             \
-    .latent = {"routed_expert_down_proj", "routed_expert_up_proj"}, .sum_norm = "routed_expert_norm.weight",            \
-    FIELDS("num_hidden_layers": 27, "hidden_size": 2304, "moe_intermediate_size": 1024, "hidden_act": "silu",           \
-           "num_local_experts|num_experts": 256, "num_experts_per_tok|num_experts_per_token": 8,                        \
-           "n_shared_experts|num_shared_experts": 1, "routed_scaling_factor": 2.446, "n_group|num_expert_group": 1,     \
-           "topk_group": 1, "norm_topk_prob|moe_renormalize": true, "mlp_layer_types": null,                            \
-           "first_k_dense_replace": 1, "rms_norm_eps": 1e-6)
+#define LIKE_KIMI LIKE_DEEPSEEK_V3, ADJUST(kimi), LIKE_MIXTRAL, .flags = MOE_FAMILY_SITU,                               \
+    .latent = {"routed_expert_down_proj", "routed_expert_up_proj"}, .sum_norm = "routed_expert_norm.weight"
 #define LIKE_INKLING .prefixes = {"model.llm.layers.", "model.language_model.layers."}, .naming = MOE_NAMING_INKLING,   \
     .flags = MOE_FAMILY_GATE_BIAS_CHOOSES
 #define LIKE_KOLIBRI .shared = "shared_experts",                                                                        \
@@ -191,8 +186,12 @@ static const moe_family families[] = {
             "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,
             "routed_scaling_factor": 2.827, "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "swiglu_limit": 10,
             "mlp_layer_types": null, "?first_k_dense_replace": 1)},
-    {.model_types = "kimi_linear", KIMI_LINEAR},
-    {.model_types = "kimi_k3|kimi_k31", KIMI_LINEAR, .prefixes = {"language_model.model.layers.", "language_model.layers."}},
+    {.model_types = "kimi_linear", LIKE_KIMI,
+     FIELDS("num_hidden_layers": 27, "hidden_size": 2304, "moe_intermediate_size": 1024, "hidden_act": "silu",
+            "num_local_experts|num_experts": 256, "num_experts_per_tok|num_experts_per_token": 8,
+            "n_shared_experts|num_shared_experts": 1, "routed_scaling_factor": 2.446, "n_group|num_expert_group": 1,
+            "topk_group": 1, "norm_topk_prob|moe_renormalize": true, "mlp_layer_types": null,
+            "first_k_dense_replace": 1, "rms_norm_eps": 1e-6)},
     {.model_types = "axk1", LIKE_DEEPSEEK_V3, ADJUST(axk1), .sum_norm = "post_mlp_layernorm.weight",
      FIELDS("num_hidden_layers": 61, "hidden_size": 7168, "moe_intermediate_size": 2048, "hidden_act": "silu",
             "n_routed_experts|num_local_experts": 192, "num_experts_per_tok": 8, "n_shared_experts": 1,
@@ -369,8 +368,14 @@ static const moe_family families[] = {
             "routed_scaling_factor": 1, "topk_method": "greedy", "n_group": 1, "topk_group": 1,
             "mlp_layer_types": null, "first_k_dense_replace": 1)},
 
-    /* transformers does not have these. DeepSeek V4.1 and Ling are read as vLLM reads them, and LLaDA 2 as its
-     * publisher's code does. */
+    /* transformers does not have these. Kimi K3, DeepSeek V4.1 and Ling are read as vLLM reads them, and LLaDA 2 as
+     * its publisher's code does. */
+    {.model_types = "kimi_k3|kimi_k31", LIKE_KIMI, .prefixes = {"language_model.model.layers.", "language_model.layers."},
+     FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "moe_intermediate_size": null, "hidden_act": "silu",
+            "num_experts|num_local_experts": null, "num_experts_per_tok|num_experts_per_token": null,
+            "n_shared_experts|num_shared_experts": 0, "routed_scaling_factor": 1, "n_group|num_expert_group": 1,
+            "topk_group": 1, "norm_topk_prob|moe_renormalize": true, "first_k_dense_replace": 0, "moe_layer_freq": 1,
+            "rms_norm_eps": 1e-6)},
     {.model_types = "deepseek_v41|deepseek_v41_text", LIKE_DEEPSEEK_V4, ADJUST(deepseek_v41),
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "n_routed_experts": null, "num_experts_per_tok": null, "n_shared_experts": null, "norm_topk_prob": true,

@@ -51,6 +51,7 @@ static void routers_and_widths(void **state)
         {FAMILY("granitemoeshared") ",'shared_intermediate_size':48", MOE_SCORE_SOFTMAX, NORM, 96, 48},
         {FAMILY("deepseek_v2"), MOE_SCORE_SOFTMAX, 0, 32, 64},
         {FAMILY("kimi_k2") ",'n_shared_experts':0", MOE_SCORE_SIGMOID, BIASED, 32, 0},
+        {"'model_type':'kimi_k3','text_config':{" FAMILY("kimi_linear") "}", MOE_SCORE_SIGMOID, BIASED, 32, 0},
         {"'model_type':'kimi_vl','text_config':{" SIZES "'n_routed_experts':16}", MOE_SCORE_SIGMOID, BIASED, 32, 32},
         {"'model_type':'unlimited-ocr','language_config':{" FAMILY("unlimited_language") "}", MOE_SCORE_SOFTMAX, 0, 32,
          64},

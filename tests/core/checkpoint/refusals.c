@@ -69,6 +69,9 @@ static void families_and_routers(void **state)
     (void)state;
     static const char *const cases[][2] = {
         {TINY ",'model_type':'deepseek_v4','norm_topk_prob':false", "transformers normalizes whatever this says"},
+        {LARGE ",'model_type':'afmoe','route_norm':false", "route_norm is false"},
+        {LARGE ",'model_type':'hy_v3','route_norm':false", "route_norm is false"},
+        {LARGE ",'model_type':'step3p5','norm_expert_weight':false", "norm_expert_weight is false"},
         {"'model_type':'muse_spark','text_config':{" LARGE "}",
          "model_type is \"muse_spark\": this family of MoE models is"},
         {LARGE ",'model_type':'bailing_hybrid','hidden_act':'gelu','swiglu_limits':[0,0,7]", "can follow only SiLU"},
