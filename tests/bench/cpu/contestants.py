@@ -16,6 +16,7 @@ Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 Product = Callable[[Tensor], Tensor]
 
 INT4_GROUP = 256  # the largest that PyTorch's kernel takes
+KT_TOKEN_STEP = 32  # kt-kernel's buffers hold a multiple of this
 
 
 @dataclass
@@ -120,7 +121,7 @@ def kt_kernel(problem: Problem, format_name: str) -> Run:
     experts, width, hidden = problem.up.shape
     on_gpu = torch.zeros(experts, dtype=torch.bool)
     config = extension.moe.MOEConfig(experts, problem.top_k, hidden, width, on_gpu.data_ptr())
-    config.pool, config.max_len = pool.backend_, problem.most_tokens
+    config.pool, config.max_len = pool.backend_, -(-problem.most_tokens // KT_TOKEN_STEP) * KT_TOKEN_STEP
     config.gate_proj, config.up_proj, config.down_proj = (
         w.data_ptr() for w in (problem.gate, problem.up, problem.down)
     )

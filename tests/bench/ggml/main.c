@@ -280,7 +280,9 @@ int main(int argc, char **argv)
     }
     fclose(notes);
     require(c.cells > 0, "no shape has that name, or its rows are not whole blocks");
-    printf("\nWith int8 inputs, %.2f times ggml's speed in geometric mean.\n%s", exp(c.log_speedups / c.cells), text);
+    if (!c.options.peer_only)
+        printf("\nWith int8 inputs, %.2f times ggml's speed in geometric mean.\n%s", exp(c.log_speedups / c.cells),
+               text);
     free(text);
     moe_device_close(c.device);
     moe_runtime_close(runtime);
