@@ -10,6 +10,7 @@ typedef struct context {
     runner runner;
     fallback fallback;
     backlog backlog;
+    bool has_warned;
     uint64_t subgraphs; /* computed so far */
 } context;
 
@@ -33,7 +34,26 @@ static void free_backend(ggml_backend_t backend)
     free(backend);
 }
 
-/* The scheduler shows each of our splits before any is computed. Nothing is changed. */
+/* With a GPU, ggml must know while it still reserves memory, since it needs room there for a copy of the weights. */
+static void leave_early(context *c, const ggml_tensor *weights)
+{
+    weight *w = weight_of(weights);
+    if (!w)
+        return;
+    if (!c->has_warned)
+        LOG_WARNING("leaves %s and any like it to ggml: the graph uses it in a way that we do not compute\n",
+                    weights->name);
+    c->has_warned = true;
+    if (!runtime_get()->their_gpu)
+        return;
+    weights_lock();
+    if (w->owner == OWNER_NONE)
+        w->owner = OWNER_GGML;
+    w->is_left = true;
+    weights_unlock();
+}
+
+/* The scheduler shows each of our splits before any is computed. The graph is not changed. */
 static void preview(ggml_backend_t backend, ggml_cgraph *graph)
 {
     context *c = backend->context;
@@ -45,6 +65,7 @@ static void preview(ggml_backend_t backend, ggml_cgraph *graph)
             i = subgraph.end - 1;
         } else if (node->op == GGML_OP_MUL_MAT_ID && !node_is_idle(node)) {
             backlog_remove(&c->backlog, node->src[0]);
+            leave_early(c, node->src[0]);
         }
     }
 }

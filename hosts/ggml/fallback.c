@@ -82,7 +82,7 @@ static ggml_tensor *choose_weights(const fallback *f, const ggml_tensor *product
         if (w->owner == OWNER_NONE) {
             w->owner = OWNER_GGML;
             /* Locked weights stay where they are, since ggml's buffer could be swapped out. */
-            const bool repacks = f->repacks && weights_fit_in_memory() && !pages_are_locked(stored);
+            const bool repacks = f->repacks && weights_fit_in_memory(stored) && !pages_are_locked(stored);
             w->twin = (repacked *)(repacks ? make_twin(product) : NULL);
             if (w->twin)
                 weight_release(stored);

@@ -32,15 +32,17 @@ static void describe(source *s, const expert_recipe *recipe)
     const projection *p = recipe->projections;
     const ggml_tensor *down = p[MOE_ROLE_DOWN].weights;
     const bool has_bias = p[MOE_ROLE_GATE].bias || p[MOE_ROLE_UP].bias || p[MOE_ROLE_DOWN].bias;
+    /* For f16 weights the flag would allow bf16 inputs, which are coarser than the f16 that ggml takes. */
+    const bool keeps_inputs =
+        recipe->keeps_inputs || down->type == GGML_TYPE_F16 || p[MOE_ROLE_UP].weights->type == GGML_TYPE_F16;
     s->recipe = recipe;
     s->format = (moe_expert_format){format_of(recipe, MOE_ROLE_GATE), format_of(recipe, MOE_ROLE_UP),
                                     format_of(recipe, MOE_ROLE_DOWN)};
-    s->config =
-        MOE_INIT(moe_layer_config,
-                 .flags = (has_bias ? MOE_LAYER_BIAS : 0) | (recipe->keeps_inputs ? 0 : MOE_LAYER_ALLOW_INT8_INPUTS),
-                 .dtype = MOE_F32, .hidden_size = (uint32_t)down->ne[1], .intermediate_size = (uint32_t)down->ne[0],
-                 .num_experts = (uint32_t)down->ne[2], .top_k = recipe->top_k, .activation = recipe->activation,
-                 .num_formats = 1, .formats = &s->format);
+    s->config = MOE_INIT(
+        moe_layer_config, .flags = (has_bias ? MOE_LAYER_BIAS : 0) | (keeps_inputs ? 0 : MOE_LAYER_ALLOW_INT8_INPUTS),
+        .dtype = MOE_F32, .hidden_size = (uint32_t)down->ne[1], .intermediate_size = (uint32_t)down->ne[0],
+        .num_experts = (uint32_t)down->ne[2], .top_k = recipe->top_k, .activation = recipe->activation,
+        .num_formats = 1, .formats = &s->format);
 }
 
 static moe_status get_matrix(void *context, moe_role role, uint32_t expert, moe_matrix *matrix, moe_error *error)
@@ -205,7 +207,7 @@ static void adopt_all(backlog *b)
     }
     b->count = count;
     moe_error error = {"out of memory"};
-    if (count && !weights_fit_in_memory()) {
+    if (count && !weights_fit_in_memory(b->recipes[0].projections[MOE_ROLE_DOWN].weights)) {
         LOG_WARNING("leaves the experts to ggml: they do not fit in memory, and must be paged from their file\n");
     } else if (count && runtime_get()->gpu) {
         if (adopt_into_cache(b, &error) != MOE_OK)

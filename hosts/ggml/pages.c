@@ -218,13 +218,47 @@ void pages_free_locked(void *context, void *memory)
     munmap(start, *start);
 }
 
-uint64_t pages_memory_bytes(void)
+/* The number after the first line's start that matches, or UINT64_MAX. */
+static uint64_t read_number(const char *path, const char *start)
 {
-    const uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * page_bytes();
-    char text[32] = "";
-    FILE *file = fopen("/sys/fs/cgroup/memory.max", "re");
-    const uint64_t limit = file && fgets(text, sizeof text, file) ? strtoull(text, NULL, 10) : 0; /* "max" gives 0 */
+    FILE *file = fopen(path, "re");
+    uint64_t number = 0; /* also what a limit of "max" gives */
+    for (char line[128]; file && !number && fgets(line, sizeof line, file);)
+        number = strncmp(line, start, strlen(start)) == 0 ? strtoull(line + strlen(start), NULL, 10) : 0;
     if (file)
         (void)fclose(file);
-    return limit && limit < installed ? limit : installed;
+    return number ? number : UINT64_MAX;
+}
+
+/* The least limit of a group and those above it. It shortens `group`. */
+static uint64_t group_limit(const char *root, char *group, const char *name)
+{
+    uint64_t least = UINT64_MAX;
+    for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
+        char path[2 * PATH_MAX];
+        *end = '\0';
+        (void)snprintf(path, sizeof path, "%s%s/%s", root, group, name);
+        const uint64_t limit = read_number(path, "");
+        least = MIN(least, limit);
+    }
+    return least;
+}
+
+uint64_t pages_memory_bytes(void)
+{
+    const uint64_t kibibytes = read_number("/proc/meminfo", "MemAvailable:");
+    uint64_t least = kibibytes == UINT64_MAX ? (uint64_t)sysconf(_SC_PHYS_PAGES) * page_bytes() : kibibytes << 10;
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    for (char line[PATH_MAX]; groups && fgets(line, sizeof line, groups);) {
+        char *version1 = strstr(line, ":memory:");
+        uint64_t limit = UINT64_MAX;
+        if (version1)
+            limit = group_limit("/sys/fs/cgroup/memory", version1 + strlen(":memory:"), "memory.limit_in_bytes");
+        else if (strncmp(line, "0::", strlen("0::")) == 0)
+            limit = group_limit("/sys/fs/cgroup", line + strlen("0::"), "memory.max");
+        least = MIN(least, limit);
+    }
+    if (groups)
+        (void)fclose(groups);
+    return least;
 }

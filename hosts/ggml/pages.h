@@ -26,7 +26,8 @@ void pages_unlock(const ggml_tensor *tensor);
 void *pages_allocate_locked(void *context, uint64_t bytes);
 void pages_free_locked(void *context, void *memory);
 
-/* Of the machine, or of the container if that has less. */
+/* What the system has available, which counts the page cache; or the limit of the process's cgroups, if that is less.
+ */
 uint64_t pages_memory_bytes(void);
 
 #endif

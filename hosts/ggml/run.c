@@ -3,9 +3,8 @@
 #include "runtime.h"
 
 enum {
-    ALIGNMENT_BYTES = 256, /* of each array in an arena */
-    PIECE_VALUES = 4096,   /* that a thread converts at a time */
-    LEAST_SHARED_PIECES = 8,
+    ALIGNMENT_BYTES = 256,   /* of each array in an arena */
+    PIECE_VALUES = 4096,     /* that a thread converts at a time */
     MOST_HELPED_TOKENS = 256 /* up to which an expert cache gives the CPU a share by itself */
 };
 
@@ -127,10 +126,11 @@ static void convert_pieces(void *context)
     }
 }
 
-static void convert(const runner *r, conversion *c)
+/* OpenMP's threads would go on spinning while a cache's workers compute their share of a smaller batch. */
+static void convert(const runner *r, const expert_subgraph *subgraph, conversion *c)
 {
     const openmp *o = &runtime_get()->openmp;
-    if (o->parallel && c->count >= (uint64_t)LEAST_SHARED_PIECES * PIECE_VALUES)
+    if (o->parallel && subgraph->output->ne[1] > MOST_HELPED_TOKENS)
         o->parallel(convert_pieces, c, (unsigned)r->num_threads, 0);
     else
         convert_pieces(c);
@@ -165,7 +165,7 @@ static moe_status start_on_gpu(runner *r, const layer *l, const expert_subgraph 
         return status;
 
     char *here = ggml_backend_buffer_get_base(r->pinned), *there = r->on_gpu.memory;
-    convert(r,
+    convert(r, subgraph,
             &(conversion){.kind = NARROW, .wide = subgraph->input->data, .narrow = (uint16_t *)here, .count = values});
     gather_routing(subgraph, experts, (int32_t *)(here + rows_bytes), (float *)(here + rows_bytes + pairs_bytes));
     status = moe_device_upload(gpu, there, here, sent_bytes, error);
@@ -184,10 +184,10 @@ static moe_status finish_on_gpu(runner *r, const expert_subgraph *subgraph, bool
     const moe_status status =
         moe_device_download(runtime_get()->gpu, rows, r->on_gpu.memory, values * sizeof *rows, error);
     if (status == MOE_OK)
-        convert(r, &(conversion){.kind = adds ? WIDEN_AND_ADD : WIDEN,
-                                 .wide = subgraph->output->data,
-                                 .narrow = rows,
-                                 .count = values});
+        convert(
+            r, subgraph,
+            &(conversion){
+                .kind = adds ? WIDEN_AND_ADD : WIDEN, .wide = subgraph->output->data, .narrow = rows, .count = values});
     r->gpu_runs++;
     return status;
 }

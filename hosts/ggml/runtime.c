@@ -99,7 +99,7 @@ static moe_status open_devices(runtime *r, moe_error *error)
     if (choice && !is_cpu_chosen && !r->their_gpu)
         return refuse(error, "MOE_GGML_DEVICE is \"%.64s\", which is neither cpu nor a GPU that --list-devices shows",
                       choice);
-    r->keeps_experts_on_gpu = size && strcmp(size, "0") != 0;
+    r->keeps_experts_on_gpu = size && (*size != '0' || strpbrk(size, "123456789")); /* "0", "0%" and so on do not */
     if (r->keeps_experts_on_gpu && !r->their_gpu)
         return refuse(error, "MOE_EXPERT_CACHE is \"%.64s\", but there is no GPU to keep experts on; unset it", size);
     find_openmp(&r->openmp);

@@ -22,7 +22,7 @@ typedef struct store {
 } store;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic uint64_t mapped_bytes; /* of all stores' tensors */
+static _Atomic uint64_t mapped_bytes; /* of all stores' tensors that are not yet repacked */
 
 void weights_lock(void)
 {
@@ -189,13 +189,18 @@ void weight_release(ggml_tensor *tensor)
     if (w->is_released)
         return;
     w->is_released = s->is_allocated ? pages_move_to_file(s->files, tensor) : pages_drop(tensor);
+    if (w->is_released && !s->is_allocated) {
+        s->mapped_bytes -= ggml_nbytes(tensor);
+        mapped_bytes -= ggml_nbytes(tensor);
+    }
     if (!w->is_released && !s->has_warned) {
         s->has_warned = true;
         LOG_WARNING("the file that holds %s was not found, so its experts take twice their memory\n", tensor->name);
     }
 }
 
-bool weights_fit_in_memory(void)
+bool weights_fit_in_memory(const ggml_tensor *one_of_them)
 {
-    return (double)mapped_bytes <= MOST_SHARE_OF_MEMORY * (double)pages_memory_bytes();
+    return !mapped_bytes || pages_are_locked(one_of_them) ||
+           (double)mapped_bytes <= MOST_SHARE_OF_MEMORY * (double)pages_memory_bytes();
 }

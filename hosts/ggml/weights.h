@@ -47,6 +47,6 @@ void weights_unlock(void);
 void weight_release(ggml_tensor *tensor);
 
 /* False if the mapped experts are too large to repack, and can only be paged in from their file. */
-bool weights_fit_in_memory(void);
+bool weights_fit_in_memory(const ggml_tensor *one_of_them);
 
 #endif

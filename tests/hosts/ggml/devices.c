@@ -85,7 +85,7 @@ static void leaves_experts_to_a_gpu_that_it_cannot_use(void **state)
     (void)state;
     assert_left(run("Vulkan0", "", ""), "leaves all experts to ggml: ggml runs long prompts on Vulkan0");
     assert_left(run("CUDA99", "", ""), "leaves all experts to ggml: ggml runs long prompts on CUDA99");
-    assert_contains(run("Vulkan0", "cpu", "0"), work_line(SUBGRAPHS, 0));
+    assert_contains(run("Vulkan0", "cpu", "0GiB"), work_line(SUBGRAPHS, 0));
 }
 
 static void refuses_settings_that_it_cannot_follow(void **state)

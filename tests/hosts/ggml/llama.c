@@ -150,6 +150,7 @@ static void gives_a_layer_back_while_an_adapter_is_on(void **state)
         switch_adapter(maps ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE, actual);
         assert_work(3 * SUBGRAPHS - (1 + STEPS), 3 * (1 + STEPS));
         assert_lacks(log_text(), "twice their memory");
+        assert_int_equal(log_count("in a way that we do not compute"), 1);
         for (int i = 0; i < 3; i++)
             assert_close(&actual[i], &expected[i]);
     }
