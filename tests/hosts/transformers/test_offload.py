@@ -2,6 +2,9 @@
 
 # mypy: allow-untyped-defs
 
+import gc
+from types import SimpleNamespace
+
 import moe_runtime as moe
 import pytest
 import tiny
@@ -36,6 +39,8 @@ def caches(model):
         ({"device_map": "auto", "expert_cache": None}, 30, 2, None),
         ({"device_map": {"": 0}}, 30, 2, None),
         ({"device_map": "auto", "max_memory": {0: "8GiB", "cpu": "64GiB"}}, 10, 2, 6 * GIB),
+        ({"device_map": "auto", "max_memory": {0: "8GiB", "cpu": "8GiB"}}, 10, 2, None),
+        ({"device_map": "auto"}, 100, 2, None),
         ({"device_map": "cuda", "expert_cache": "25%"}, 1, 1, "25%"),
     ],
 )
@@ -43,8 +48,19 @@ def test_only_a_model_that_would_not_fit_gets_a_cache_unasked(monkeypatch, keywo
     answers = {"is_available": True, "device_count": 1, "mem_get_info": (16 * GIB, 16 * GIB)}
     for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+    def info_on_a_host_of_64_gib():
+        if experts > 64:
+            raise moe.OutOfMemoryError
+        return SimpleNamespace(host_bytes=experts * GIB)
+
+    monkeypatch.setattr(
+        _offload,
+        "ExpertCache",
+        type("Cache", (), {"__init__": lambda *_: None, "info": staticmethod(info_on_a_host_of_64_gib)}),
+    )
     offload = _offload.Offload(dict(keywords))
-    offload.decide(experts * GIB, rest * GIB)
+    offload.decide(experts * GIB, rest * GIB, lambda _: [])
     assert (offload._size_on(torch.device("cuda", 0), 1) if offload.is_on else None) == expected
 
 
@@ -61,8 +77,25 @@ def test_a_size_gives_all_layers_one_cache(source, keywords):
     assert model.generate(tiny.TOKENS.cuda(), min_new_tokens=4, max_new_tokens=4).shape == (1, 16)
     (cache,) = {module.layer.expert_cache for module in model.modules() if isinstance(module, moe.torch.MoE)}
     assert cache.info().experts == 8 and cache.info().computed_misses > 0
-    with pytest.raises(moe.UnsupportedError, match="expert cache"):
+    with pytest.raises(moe.UnsupportedError, match="cannot"):
         model.bfloat16()
+
+
+@needs_gpu
+def test_a_model_with_a_cache_can_go_to_the_cpu_but_not_return(source):
+    model = from_pretrained(source, device_map="cuda", dtype=torch.float16, expert_cache="0").cpu()
+    assert_close(logits(model), logits(theirs(source)), TOLERANCE)
+    gc.collect()
+    with pytest.raises(moe.UnsupportedError, match="nor return from the CPU"):
+        model.cuda()
+
+
+@needs_gpu
+def test_a_cache_keeps_to_the_limit_on_host_memory(source):
+    with pytest.raises(moe.OutOfMemoryError, match="max_memory allows"):
+        from_pretrained(
+            source, device_map="cuda", dtype=torch.float16, expert_cache=0, max_memory={0: "8GiB", "cpu": "1MiB"}
+        )
 
 
 @needs_gpu

@@ -6,7 +6,7 @@ import copy
 import functools
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -155,6 +155,7 @@ class _Loading:
         self._model: Any = None
         self._units: list[Unit] = []
         self._devices: dict[str, torch.device] = {}
+        self._plain_bytes: dict[str, int] = {}
         self._hidden: list[tuple[Any, str, Tensor]] = []
         self._packed_names: set[str] = set()
         self._adapter: Callable[[], Any] | None = None
@@ -186,9 +187,14 @@ class _Loading:
             self._plan = self._make_plan(model)
         self._units = list(self._plan.units.values())
         inside = {id(tensor) for unit in self._units for tensor in unit.module.parameters()}
-        rest = sum(each.numel() * each.element_size() for each in model.parameters() if id(each) not in inside)
+        self._plain_bytes = {name: each.nbytes for name, each in model.named_parameters() if id(each) not in inside}
+        rest = sum(self._plain_bytes.values()) + sum(unit.size_bytes for unit in self._units)
         experts = sum(unit.expert_bytes for unit in self._units)
-        self._offload.decide(experts, rest + sum(unit.size_bytes for unit in self._units) - experts)
+        self._offload.decide(
+            experts,
+            rest - experts,
+            lambda device: [unit.probe(self._dtype, device) for unit in self._units if unit.probe],
+        )
         self._packed_names |= self._plan.aliases
         for unit in self._units:
             check_placement(unit.path, self._dtype, torch.device("cpu"))
@@ -210,9 +216,9 @@ class _Loading:
             if place == "disk":
                 raise UnsupportedError(f"device_map puts {name} on disk, where it is quantized")
         if self._offload.is_on:
-            self._caches = self._open_caches()
-            for cache in self._caches:
-                cache.info()  # which fails if memory is short, before any weight is read
+            tied = getattr(model, "all_tied_weights_keys", None) or ()
+            plain = [name for name in self._plain_bytes if name not in tied]
+            self._caches = self._open_caches(expand_device_map(device_map, plain))
         # transformers reserves GPU memory for the keys that it expects.
         expected = [name for name in model.state_dict() if name not in self._packed_names]
         report, offloaded = self._class._load_pretrained_model(
@@ -240,12 +246,19 @@ class _Loading:
         model.load_adapter = load_adapter_later
         return report
 
-    def _open_caches(self) -> list[ExpertCache]:
+    def _open_caches(self, places: dict[str, Any]) -> list[ExpertCache]:
+        """`places` has the device map's entry for each weight that transformers loads."""
         plans = defaultdict(list)
+        coming: Counter[torch.device] = Counter()
         for unit in self._units:
-            if unit.probe and (device := self._devices[unit.path]).type != "cpu":
+            if not unit.probe:
+                coming[self._devices[unit.path]] += unit.size_bytes
+            elif (device := self._devices[unit.path]).type != "cpu":
                 plans[device].append(unit.probe(self._dtype, device))
-        return self._offload.open(self._dtype, plans)
+        for name, place in places.items():
+            if place != "disk":
+                coming[torch.empty(0, device=place).device] += self._plain_bytes[name]
+        return self._offload.open(self._dtype, plans, coming)
 
     def _pack(self, progress: Callable[[int, int], object] | None) -> None:
         for held in self._hidden:

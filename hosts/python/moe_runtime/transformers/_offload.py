@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
+import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers.utils.hub import convert_file_size_to_int
 
-from .. import ArgumentError, ExpertCache, Plan, UnsupportedError
+from .. import ArgumentError, Error, ExpertCache, OutOfMemoryError, Plan, UnsupportedError
 
 # A model that would take more of the GPUs than this leaves too little for its activations and its KV cache.
 _MOST_SHARE = 0.9
@@ -40,6 +41,7 @@ class Offload:
         if isinstance(self._size, ExpertCache):
             raise ArgumentError("from_pretrained makes its own expert cache; give it a size, such as '8GiB'")
         self._max_memory = keywords.get("max_memory")
+        self._most_host_bytes: int = convert_file_size_to_int((self._max_memory or {}).get("cpu", sys.maxsize))
         self._room: dict[int, int] = {}
         self._rest_bytes = 0
         self._caches: weakref.WeakValueDictionary[object, ExpertCache] = weakref.WeakValueDictionary()
@@ -48,13 +50,22 @@ class Offload:
     def is_on(self) -> bool:
         return self._size is not None
 
-    def decide(self, expert_bytes: int, rest_bytes: int) -> None:
-        """With an automatic device map, a model that fits only without its experts gets a cache."""
+    def decide(self, expert_bytes: int, rest_bytes: int, plan: Callable[[torch.device], Sequence[Plan]]) -> None:
+        """With an automatic device map, a model that fits only without its experts gets a cache, if it can have one."""
         if self._may_decide and torch.cuda.is_available():
             limits = _limits(self._max_memory)
-            if rest_bytes < sum(limits.values()) < rest_bytes + expert_bytes:
+            if rest_bytes < sum(limits.values()) < rest_bytes + expert_bytes and self._can_cache(
+                plan, max(limits, key=limits.__getitem__)
+            ):
                 self._size = "auto"
                 self._room, self._rest_bytes = limits if self._max_memory else {}, rest_bytes
+
+    def _can_cache(self, plan: Callable[[torch.device], Sequence[Plan]], index: int) -> bool:
+        """Whether this GPU has expert caches, and the host has room for all the experts."""
+        try:
+            return ExpertCache(0, plan(torch.device("cuda", index))).info().host_bytes <= self._most_host_bytes
+        except Error:
+            return False
 
     def _size_on(self, device: torch.device, share: float) -> str | int:
         """For a GPU that has this share of the layers."""
@@ -66,12 +77,26 @@ class Offload:
             return f"{float(match[1]) * share:f}{match[2]}"
         return int(self._size * share) if share < 1 and isinstance(self._size, int) else self._size
 
-    def open(self, dtype: torch.dtype, plans: Mapping[torch.device, Sequence[Plan]]) -> list[ExpertCache]:
-        """The caller holds the caches until their layers do."""
+    def open(
+        self, dtype: torch.dtype, plans: Mapping[torch.device, Sequence[Plan]], coming: Mapping[torch.device, int]
+    ) -> list[ExpertCache]:
+        """Fails if memory would be short once each GPU has its `coming` bytes of other weights. The caller holds the
+        caches until their layers do."""
         if not plans:
             raise ArgumentError("expert_cache is for experts on a GPU, but device_map puts none there")
         layers = sum(map(len, plans.values()))
-        caches = [ExpertCache(self._size_on(device, len(each) / layers), each) for device, each in plans.items()]
+        sizes = {device: self._size_on(device, len(each) / layers) for device, each in plans.items()}
+        torch.cuda.empty_cache()
+        host_bytes = sum(
+            ExpertCache(sizes[device], each, reserve_bytes=coming[device]).info().host_bytes
+            for device, each in plans.items()
+        )
+        if host_bytes > self._most_host_bytes:
+            raise OutOfMemoryError(
+                f"the expert cache needs {host_bytes / 2**30:.3g} GiB of host memory, but max_memory allows "
+                f"{self._most_host_bytes / 2**30:.3g} GiB"
+            )
+        caches = [ExpertCache(sizes[device], each) for device, each in plans.items()]
         self._caches.update({(dtype, device): cache for device, cache in zip(plans, caches, strict=True)})
         return caches
 
@@ -80,6 +105,7 @@ class Offload:
             return None
         if (cache := self._caches.get((dtype, device))) is None:
             raise UnsupportedError(
-                f"a model with an expert cache cannot go to {device} in {dtype}: load it with that device_map and dtype"
+                f"a model with an expert cache cannot go to {device} in {dtype}, nor return from the CPU: load it "
+                "again, with that device_map and dtype"
             )
         return cache
