@@ -156,8 +156,10 @@ moe_status moe_cache_get_info(moe_cache *cache, moe_cache_info *info, moe_error 
     moe_cache_info ours = cache->info;
     pthread_mutex_unlock(&cache->queue_lock);
     moe_error cause = {""};
-    if (cache->link)
+    if (cache->link) {
+        MOE_TRY(moe_cache_check_turns(cache, error));
         MOE_TRY(pass_on(cache->table->count(cache->link, &ours, &cause), &cause, error));
+    }
     return MOE_STRUCT_WRITE(moe_cache_info, info, &ours, error);
 }
 

@@ -185,16 +185,23 @@ static moe_status queue_step(run *r, moe_error *error)
     return status;
 }
 
+moe_status moe_cache_check_turns(const moe_cache *cache, moe_error *error)
+{
+    if (__atomic_load_n(&((moe_cache_board *)cache->board.memory)->jammed, __ATOMIC_RELAXED))
+        return moe_fail(
+            error, MOE_ERROR_DEVICE,
+            "an earlier run gave up waiting for another to leave the expert cache, so outputs since then may "
+            "be wrong; make a new cache");
+    return MOE_OK;
+}
+
 moe_status moe_bank_run(const moe_delegate *delegate, const moe_op_args *args, moe_error *error)
 {
     const moe_bank *bank = (const moe_bank *)delegate;
     moe_cache *cache = bank->cache;
     if (moe_cache_is_inherited(cache))
         return moe_fail(error, MOE_ERROR_ARGUMENT, "a layer with an expert cache cannot run in a forked child");
-    if (__atomic_load_n(&((moe_cache_board *)cache->board.memory)->jammed, __ATOMIC_RELAXED))
-        return moe_fail(error, MOE_ERROR_DEVICE,
-                        "an earlier run gave up waiting for another to leave the expert cache, so its output may be "
-                        "wrong; make a new cache");
+    MOE_TRY(moe_cache_check_turns(cache, error));
     run r = {.bank = bank,
              .pool = bank->pool,
              .table = cache->table,

@@ -6,9 +6,10 @@
 #include <stdlib.h>
 
 /* Measured on an H100 and its host: what a block of one token takes beside its bytes, with the cache's launches, and
- * the time of the misses over that of reading them at the host's rate. */
+ * the time of the misses over that of reading them at the host's rate, or at the link's if the CPU takes no part. */
 static const double LAYER_SECONDS = 30e-6;
 static const double MISS_SLOWNESS = 1.4;
+static const double LINK_SLOWNESS = 1.2;
 
 moe_status cache_for(const session *self, moe_device *device, const moe_plan *plan, uint32_t layers, moe_cache **cache,
                      moe_error *error)
@@ -93,32 +94,36 @@ static double seconds_for(double bytes, double rate)
     return rate > 0 ? bytes / rate : 0;
 }
 
-static double decode_seconds(const forecast *model, double hit_rate)
+static double decode_seconds(const forecast *model, double hit_rate, double miss_bytes_per_second)
 {
     const double share = model->token_experts / (double)model->info.experts;
     return model->layers * LAYER_SECONDS +
            seconds_for(hit_rate * share * (double)model->info.expert_bytes, model->gpu.read_bytes_per_second) +
-           seconds_for(MISS_SLOWNESS * (1 - hit_rate) * share * (double)model->info.host_bytes,
-                       model->host.read_bytes_per_second);
+           seconds_for((1 - hit_rate) * share * (double)model->info.host_bytes, miss_bytes_per_second);
 }
 
-/* Routing without any locality hits as often as chance does. Trained Granite's miss rate is under the square of that
+/* Routing without any locality hits as often as chance does. Trained Granite's miss rate is about the square of that
  * one's. */
 static void say_speed(const forecast *model, json_object *object)
 {
     const double least = resident_share(&model->info), likely = 1 - (1 - least) * (1 - least);
     const double link = model->gpu.link_bytes_per_second;
     const double prefill = link > 0 ? (1 - least) * (double)model->info.host_bytes / link : NAN;
+    const double both = model->host.read_bytes_per_second / MISS_SLOWNESS;
+    const double worst = decode_seconds(model, least, both), usual = decode_seconds(model, likely, both);
+    const double link_only = link > 0 ? decode_seconds(model, least, link / LINK_SLOWNESS) : NAN;
     put_real(object, "host_read_bytes_per_second", model->host.read_bytes_per_second);
     put_real(object, "link_bytes_per_second", link > 0 ? link : NAN);
-    put_real(object, "worst_decode_seconds", decode_seconds(model, least));
-    put_real(object, "likely_decode_seconds", decode_seconds(model, likely));
+    put_real(object, "worst_decode_seconds", worst);
+    put_real(object, "likely_decode_seconds", usual);
+    put_real(object, "link_only_decode_seconds", link_only);
     put_real(object, "prefill_seconds", prefill);
     say("  Decode:  about %.3g ms a token in these layers at %.0f%% hits, and at worst %.3g ms at %.0f%%; the host "
-        "reads "
-        "%.3g GB/s",
-        1e3 * decode_seconds(model, likely), 100 * likely, 1e3 * decode_seconds(model, least), 100 * least,
-        model->host.read_bytes_per_second / 1e9);
+        "reads %.3g GB/s",
+        1e3 * usual, 100 * likely, 1e3 * worst, 100 * least, model->host.read_bytes_per_second / 1e9);
+    if (link > 0)
+        say("           at worst %.3g ms without the CPU: with FP4 inputs, batch invariance or no cpu plugin",
+            1e3 * link_only);
     if (link > 0)
         say("  Prefill: at least %.3g ms for a batch of any length; the link carries %.3g GB/s", 1e3 * prefill,
             link / 1e9);

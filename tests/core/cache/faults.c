@@ -243,6 +243,8 @@ TEST(a_turn_that_never_ends_is_given_up_and_reported)
     float output[128];
     assert_status(call_once(subject.device, rig.cached[0], &tokens, POISON_NAN, output, &error), MOE_ERROR_DEVICE);
     assert_contains(error.message, "gave up waiting");
+    assert_status(moe_cache_get_info(rig.cache, &(moe_cache_info){.struct_size = sizeof(moe_cache_info)}, &error),
+                  MOE_ERROR_DEVICE);
     batch_free(&tokens);
 }
 

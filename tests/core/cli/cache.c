@@ -28,7 +28,7 @@ static void probe_says_what_fits_and_how_fast_from_the_config_alone(void **state
     assert_true(flag_of(cache, "memory_checked") && number_of(cache, "experts") > 0);
     assert_int_equal(number_of(cache, "resident_experts"), 0);
     assert_true(fabs(number_of(cache, "prefill_seconds") * 1e10 / number_of(cache, "host_bytes") - 1) < 1e-3);
-    assert_true(number_of(cache, "worst_decode_seconds") > 0);
+    assert_true(number_of(cache, "worst_decode_seconds") > 0 && number_of(cache, "link_only_decode_seconds") > 0);
 
     cache = member(moe_json(0, "probe model --expert-cache auto"), "expert_cache", json_type_object);
     assert_int_equal(number_of(cache, "resident_experts"), number_of(cache, "experts"));
