@@ -95,8 +95,7 @@ def test_logits_are_stocks(engines, name):
     assert stock["ran"]["blocks"] == 0 and "moe-runtime" not in stock["log"]
     assert ours["ran"]["blocks"] == checkpoints.LAYERS
     assert ours["ran"]["backends"] == ["cuda_fp8" if "fp8" in name else "cuda_marlin"]
-    projections = 2 if name in checkpoints.INTEGER_FORMATS else name == "fp8-block"
-    assert ours["ran"]["projections"] == projections * checkpoints.LAYERS
+    assert ours["ran"]["projections"] == (2 * checkpoints.LAYERS if name in checkpoints.INTEGER_FORMATS else 0)
     assert ours["calls while decoding"] == 0, "a step did not replay a graph"
     for part in "prefill", "decode":
         assert_close(ours[part], stock[part], FP8_TOLERANCE if "fp8" in name else TOLERANCE)
