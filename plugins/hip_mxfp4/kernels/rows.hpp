@@ -199,6 +199,10 @@ DEVICE void weighted_sum(const rocm_sum_params &params)
     for (u32 first = 0; first < params.routing.per_token; first += ROCM_LANES)
         total = params.partials.type == MOE_F32 ? add_pairs<MOE_F32>(params, first, readable, total)
                                                 : add_pairs<MOE_BF16>(params, first, readable, total);
+    // A NaN's sign depends on where the sort has put its row, which is chance.
+    UNROLL
+    for (u32 i = 0; i < ROCM_SUM_COLS; i++)
+        total[i] = __builtin_isnan(total[i]) ? __builtin_nanf("") : total[i];
 
     if (output.cols % ROCM_SUM_COLS == 0 && col < output.cols) {
         if (params.accumulate)
