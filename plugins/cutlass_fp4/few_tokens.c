@@ -8,8 +8,9 @@ enum {
 
 /* These were fitted to a sweep of every split, over the shapes of `moe bench` at 1 to 16 tokens on Hopper. */
 enum {
-    BLOCK_WARPS = 16, /* two such blocks share a multiprocessor, and one loads while the other starts or ends */
-    SMALL_TEAM = 4,   /* the least that quantizes a stage of every row of a group in one round */
+    BLOCK_WARPS = 16,     /* two such blocks share a multiprocessor, and one loads while the other starts or ends */
+    UNGROUPED_TOKENS = 2, /* so few share too little to repay the search for an expert's pairs */
+    SMALL_TEAM = 4,       /* the least that quantizes a stage of every row of a group in one round */
     LARGE_TEAM = 8,
     SPLIT_STAGES = 4,     /* a warp with fewer spends much of its time on starting and on adding up */
     LONG_ROW_STAGES = 16, /* from here on, that is worth it to occupy the device */
@@ -71,7 +72,6 @@ static uint32_t power_of_two_within(uint32_t wanted, uint32_t most)
     return 1U << (31 - __builtin_clz(within(wanted, most)));
 }
 
-/* Gate and up of one token. */
 static fp4_gemv_split split_by_pair(const batch *b, const fp4_gemv_args *args)
 {
     const load l = load_of(b, args, b->rows);
@@ -79,7 +79,7 @@ static fp4_gemv_split split_by_pair(const batch *b, const fp4_gemv_args *args)
     if (l.stages >= LONG_ROW_STAGES && 2 * splits * l.fragments <= l.device_warps)
         splits *= 2;
     splits = within(splits, l.block_warps);
-    const uint32_t team = splits * l.fragments > l.device_warps ? SMALL_TEAM : LARGE_TEAM;
+    const uint32_t team = 2 * splits * l.fragments > l.device_warps ? SMALL_TEAM : LARGE_TEAM;
     return (fp4_gemv_split){FP4_BY_PAIR, power_of_two_within(team, l.block_warps / splits), splits};
 }
 
@@ -155,12 +155,13 @@ static bool sums_pairs(const fp4_experts *e, const batch *b)
 void fp4_run_few_tokens(const fp4_experts *e, batch *b, float *activations, uint16_t *products)
 {
     const bool combines = !sums_pairs(e, b);
+    const bool by_pair = b->routing.tokens == 1 || (b->routing.tokens <= UNGROUPED_TOKENS && !combines);
     b->queue.pdl = true; /* every GPU of this plugin has it, but CUTLASS's kernels are built without */
     fp4_gemv_args first = args_of(e, b, &e->first), down = args_of(e, b, &e->down);
     first.input = b->input;
     first.output = activations;
     first.row_of_pair = combines ? b->sorted.row_of_pair : NULL;
-    launch(b, first, b->routing.tokens == 1 ? split_by_pair(b, &first) : split_by_expert(b, &first), false);
+    launch(b, first, by_pair ? split_by_pair(b, &first) : split_by_expert(b, &first), false);
     down.input = activations;
     down.output = combines ? products : b->output;
     launch(b, down, combines ? split_by_expert(b, &down) : split_by_token(b, &down), true);
