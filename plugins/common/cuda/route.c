@@ -183,8 +183,10 @@ static void launch_batch(const cuda_route *route, const moe_op_args *args, uint6
     const moe_route_config *r = config->route;
     const uint32_t begin = args->expert_ids && !args->logits ? 0 : router_rows(r);
     const uint32_t end = router_rows(r) + r->shared_gate;
-    const bool fuses = tokens <= MOE_MIN(FUSED_TOKENS, config->device->compute_units / 2) &&
-                       route->matrix.rows <= FUSED_ROWS && !(config->needs & MOE_NEEDS_BATCH_INVARIANCE);
+    /* A block for each token waits for the others, which need room beside them, also on a partition of the GPU. */
+    const bool fuses = tokens <= FUSED_TOKENS && route->matrix.rows <= FUSED_ROWS &&
+                       !(config->needs & MOE_NEEDS_BATCH_INVARIANCE) &&
+                       tokens <= cuda_stream_multiprocessors(queue, config->device) / 2;
     const uint32_t block_rows = fuses ? FUSED_BLOCK_ROWS : LOGITS_TILE_ROWS;
     const logits_args logits = {.matrix = route->matrix,
                                 .input = (const uint16_t *)args->input + first * r->hidden_size,

@@ -1,4 +1,5 @@
 /* What a run launches on each Blackwell. The linker puts this file in place of the CUDA runtime, so it needs no GPU. */
+#include "common/cuda/route.h"
 #include "cutlass_fp4/few_tokens.h"
 #include "kinds.h"
 #include "shapes.h"
@@ -171,12 +172,41 @@ static void a_cooperative_launch_fits_its_partition(void **state)
     for_each_device(check_partitions);
 }
 
+/* The fused router's blocks for 20 tokens would fill 16 multiprocessors, and wait for blocks that could never start. */
+static void check_router(const moe_device_info *device)
+{
+    static int32_t ids[20 * 8];
+    static float weights[20 * 8];
+    const moe_router router = {0};
+    const moe_route_config route =
+        MOE_INIT(moe_route_config, .hidden_size = 2048, .num_experts = 128, .top_k = 8, .router = &router);
+    const moe_op_config config =
+        MOE_INIT(moe_op_config, .kind = MOE_OP_ROUTE, .dtype = MOE_BF16, .device = device, .route = &route);
+    const cuda_route prepared = {.config = &config, .matrix = {.planes = 1, .rows = 128, .stride = 2048}};
+    for (partition = 0; partition <= 16; partition += 16) {
+        num_launches = 0;
+        assert_int_equal(
+            cuda_route_run(&prepared,
+                           &MOE_INIT(moe_op_args, .num_tokens = 20, .expert_ids = ids, .expert_weights = weights),
+                           NULL),
+            MOE_OK);
+        assert_int_equal(num_launches, partition ? 2 : 1);
+    }
+}
+
+static void the_router_is_fused_only_if_its_partition_has_room(void **state)
+{
+    (void)state;
+    for_each_device(check_router);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decode_takes_two_launches_or_three),
         cmocka_unit_test(descriptors_have_the_drivers_bit_cleared),
         cmocka_unit_test(a_cooperative_launch_fits_its_partition),
+        cmocka_unit_test(the_router_is_fused_only_if_its_partition_has_room),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
