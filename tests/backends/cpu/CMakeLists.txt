@@ -42,7 +42,11 @@ endif()
 
 get_target_property(sets moe_cpu MOE_INSTRUCTION_SETS)
 foreach(isa IN LISTS sets)
-  moe_test_cpu_set(cpu_${isa} ${isa} native $<TARGET_FILE:isa_checks> ${native_cases})
+  set(own_cases ${native_cases})
+  if(NOT sanitized AND isa MATCHES "^(portable|avx_vnni|avx512_bf16)$") # the slowest, and two near copies of others
+    set(own_cases ${cases} "rows/1-to-9/*")
+  endif()
+  moe_test_cpu_set(cpu_${isa} ${isa} native $<TARGET_FILE:isa_checks> ${own_cases})
   moe_test_cpu_set(cpu_whole_${isa} ${isa} native $<TARGET_FILE:isa_checks> CONFIGURATIONS whole)
 endforeach()
 
