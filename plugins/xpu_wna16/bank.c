@@ -57,13 +57,11 @@ static void plan_experts(xpu_bank *bank, const moe_experts_config *experts)
         add_projection(bank, MOE_ROLE_GATE, &format->gate, width, hidden, false);
     xpu_epilogue *up = &add_projection(bank, MOE_ROLE_UP, &format->up, width, hidden, together)->epilogue;
     up->kind = together ? XPU_GATE_IN_PANEL : gated ? XPU_GATE_IN_OUTPUT : XPU_ACTIVATE;
-    up->function = activation->function;
-    up->alpha = activation->alpha;
+    const bool is_situ = activation->function == MOE_SITU;
+    up->function = activation->flags & MOE_ACTIVATION_LIMIT_AFTER ? XPU_SILU_THEN_LIMIT : (int)activation->function;
+    up->alpha = is_situ ? activation->gate_cap : activation->alpha;
     up->limit = activation->limit != 0 ? activation->limit : INFINITY;
-    up->up_offset = activation->up_offset;
-    up->limits_after = (activation->flags & MOE_ACTIVATION_LIMIT_AFTER) != 0;
-    up->gate_cap = activation->gate_cap;
-    up->up_cap = activation->up_cap;
+    up->up_offset = is_situ ? activation->up_cap : activation->up_offset;
     add_projection(bank, MOE_ROLE_DOWN, &format->down, hidden, width, false)->input =
         (xpu_input){.type = MOE_F32, .cols = width, .stride = up->stride};
 }

@@ -90,6 +90,7 @@ enum {
     XPU_GELU_TANH = 2,
     XPU_RELU2 = 3,
     XPU_SITU = 4,
+    XPU_SILU_THEN_LIMIT = -1, /* ours alone: SiLU with MOE_ACTIVATION_LIMIT_AFTER */
     XPU_SCORE_SOFTMAX = 0,
     XPU_SCORE_SIGMOID = 1,
     XPU_SCORE_SPARSEMIXER = 2,
@@ -117,16 +118,14 @@ enum {
     XPU_GATE_IN_OUTPUT = 3 /* the matrix is the up projection, and the output already holds the gate's products */
 };
 
+/* Members stay in registers all through a kernel. With three more, the INT4 gemv spills on Xe-LP. */
 typedef struct xpu_epilogue {
     unsigned kind;
     unsigned stride; /* of the f32 output rows, which have room for whole panels */
-    unsigned function;
-    float alpha;
-    float limit; /* infinity if there is none */
-    float up_offset;
-    unsigned limits_after;
-    float gate_cap;
-    float up_cap;
+    int function;
+    float alpha;     /* in SiTU, the gate's cap */
+    float limit;     /* infinity if there is none */
+    float up_offset; /* in SiTU, up's cap */
 } xpu_epilogue;
 
 /* A pair is one token's visit to one expert: first its top_k routed ones, then every shared one. */

@@ -76,11 +76,11 @@ INLINE half2 widen_pair(uint word, uint col)
 INLINE float activate(xpu_epilogue epilogue, float v)
 {
     if (epilogue.function == XPU_SITU)
-        return soft_cap(v, epilogue.gate_cap) * sigmoid(v);
-    if (epilogue.limits_after)
+        return soft_cap(v, epilogue.alpha) * sigmoid(v);
+    if (epilogue.function == XPU_SILU_THEN_LIMIT)
         v *= sigmoid(epilogue.alpha * v);
     v = v > epilogue.limit ? epilogue.limit : v;
-    if (epilogue.limits_after)
+    if (epilogue.function == XPU_SILU_THEN_LIMIT)
         return v;
     if (epilogue.function == XPU_RELU2)
         return v < 0 ? 0 : v * v;
@@ -94,7 +94,7 @@ INLINE float activate(xpu_epilogue epilogue, float v)
 INLINE float clamp_up(xpu_epilogue epilogue, float up)
 {
     if (epilogue.function == XPU_SITU)
-        return soft_cap(up, epilogue.up_cap);
+        return soft_cap(up, epilogue.up_offset);
     up = up > epilogue.limit ? epilogue.limit : up;
     return (up < -epilogue.limit ? -epilogue.limit : up) + epilogue.up_offset;
 }
