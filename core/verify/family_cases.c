@@ -13,7 +13,7 @@
 #define GEMMA_4(more_flags) NORM(more_flags), .router = ROUTER(.flags = GEMMA_FLAGS, .logit_scaling = 0.7F)
 
 #define LONGCAT .identity_experts = 3, .router = ROUTER(.flags = MOE_ROUTER_CHOICE_BIAS, .scaling = 6)
-#define SUM_NORM(more_flags) .layer_flags = MOE_LAYER_NORMALIZE_SUM | (more_flags)
+#define SUM_NORM .layer_flags = MOE_LAYER_NORMALIZE_SUM
 #define LATENT .latent = MOE_INIT(moe_latent, .size = 128, .in.element = MOE_BF16, .out.element = MOE_BF16)
 
 #define FROM_HIDDEN .routing = ROUTING_HIDDEN_STATES
@@ -37,7 +37,7 @@ static void add_lesser_routers(case_list *list, const char *format)
     ADD("router/longcat-top-40-logits", .experts = 40, .top_k = 40, .identity_experts = 30, NARROW, .router = ROUTER(),
         .routing = ROUTING_LOGITS, .tokens = {9});
     ADD("router/longcat-f32", .dtype = MOE_F32, NARROW, LONGCAT);
-    ADD("router/sum-norm", .hidden = 203, .intermediate = 32, SUM_NORM(0), .routing = ROUTING_SOME_SKIPPED);
+    ADD("router/sum-norm", .hidden = 203, .intermediate = 32, SUM_NORM, .routing = ROUTING_SOME_SKIPPED);
 }
 
 void add_family_routers(case_list *list, const char *format)
@@ -129,13 +129,13 @@ static void add_activations(case_list *list, const char *format)
 static void add_blocks(case_list *list, const char *format)
 {
     const moe_activation situ = {.function = MOE_SITU, .gate_cap = 4, .up_cap = 25};
-    ADD("family/kimi-k3-graph", SUM_NORM(0), LATENT, .hidden = 192, .activation = situ, .router = ROUTER(), FROM_HIDDEN,
+    ADD("family/kimi-k3-graph", SUM_NORM, LATENT, .hidden = 192, .activation = situ, .router = ROUTER(), FROM_HIDDEN,
         .shared = SHARED(96, "bf16", .activation = situ), .tokens = {1, 40}, .flags = CASE_IN_PLACE | CASE_REPLAY);
-    ADD("family/kimi-k3-tp2-ep2-gated", SUM_NORM(0), LATENT, .hidden = 192, .activation = situ, .router = ROUTER(),
+    ADD("family/kimi-k3-tp2-ep2-gated", SUM_NORM, LATENT, .hidden = 192, .activation = situ, .router = ROUTER(),
         FROM_HIDDEN, .shared = SHARED(96, "bf16", .flags = MOE_SHARED_GATED), .tp = 2, .ep = 2, .intermediate = 256,
         .flags = CASE_IN_PLACE);
-    ADD("family/output-norm-ep3", SUM_NORM(0), .shared = SHARED(96, "f16", ), .ep = 3);
-    ADD("family/output-norm-mutable", SUM_NORM(0), .tokens = {2, 40}, .updates = UPDATE_WEIGHTS | UPDATE_AFTER_SLEEP);
+    ADD("family/output-norm-ep3", SUM_NORM, .shared = SHARED(96, "f16", ), .ep = 3);
+    ADD("family/output-norm-mutable", SUM_NORM, .tokens = {2, 40}, .updates = UPDATE_WEIGHTS | UPDATE_AFTER_SLEEP);
     ADD("family/longcat-in-place-graph", LONGCAT, FROM_HIDDEN, .tokens = {1, 40}, .flags = CASE_IN_PLACE | CASE_REPLAY);
     ADD("family/longcat-tp2-ep2", LONGCAT, FROM_HIDDEN, .tp = 2, .ep = 2, .intermediate = 256);
 }

@@ -4,6 +4,7 @@
 #include "cuda_marlin/block_book_data.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     LANES = 32,
@@ -48,8 +49,10 @@ static void find_book(block_layout *l, moe_dtype element, bool ternary)
     memcpy(l->table, table, sizeof table);
 }
 
-static void lay_out_table(block_layout *l, const int8_t *levels)
+static void lay_out_table(block_layout *l, const int8_t *book)
 {
+    int8_t levels[16];
+    memcpy(levels, book, sizeof levels);
     l->form = FORM_TABLE;
     add_plane(l, 32 * 4);
     for (uint32_t i = 0; i < 16; i++)
@@ -160,8 +163,8 @@ block_layout describe_blocks(const projection *p)
     block_layout l = {0};
     const uint32_t zero = lay_out_codes(&l, element, info);
     const float level_gain = block_level_gain(dtype == MOE_BF16);
-    l.gain = level_gain * (integer_bits ? lay_out_integer_scales(&l, p, level_gain)
-                                        : lay_out_block_scales(&l, element, info, level_gain));
+    l.gain = level_gain * (info.group_cols ? lay_out_block_scales(&l, element, info, level_gain)
+                                           : lay_out_integer_scales(&l, p, level_gain));
 
     const uint32_t centre = l.has_mins ? 1U << (info.code_bits - 1) : zero;
     l.centre_offset = (float)(centre - zero) * level_gain;

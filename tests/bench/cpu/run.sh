@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Times the cpu backend beside kt-kernel, PyTorch and ggml. Arguments go to compare.py: try --help.
+# Times the cpu backend beside kt-kernel, PyTorch and ggml. Arguments go to cpu_speed.py: try --help.
 # It installs all of them under build-cpu-peers, which takes some minutes the first time.
 set -euo pipefail
 
@@ -14,4 +14,4 @@ fi
 MOE_PLUGINS='cpu;reference' "$build/bin/pip" install --quiet "$here/../../.."
 # The cpu backend asks for huge pages, and this gives them to the peers.
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
-BUILD=$build/ggml exec "$build/bin/python" "$here/compare.py" --ggml "$here/../ggml/run.sh" "$@"
+BUILD=$build/ggml exec "$build/bin/python" "$here/cpu_speed.py" --ggml "$here/../ggml/run.sh" "$@"

@@ -1,4 +1,4 @@
-/* Times llama.cpp on request, so that compare.py can have several settings take turns.
+/* Times llama.cpp on request, so that llama_speed.py can have several settings take turns.
  *
  *     time_llama write MODEL LAYERS
  *     time_llama time MODEL THREADS [no-repack] [cpu-moe] [no-mmap] [moe-cache-mib=N] [cpu-share=X]
