@@ -166,7 +166,7 @@ block_layout describe_blocks(const projection *p)
     l.gain = level_gain * (info.group_cols ? lay_out_block_scales(&l, element, info, level_gain)
                                            : lay_out_integer_scales(&l, p, level_gain));
 
-    const uint32_t centre = l.has_mins ? 1U << (info.code_bits - 1) : zero;
+    const uint32_t centre = l.has_mins ? (1U << info.code_bits) / 2 : zero;
     l.centre_offset = (float)(centre - zero) * level_gain;
     l.minus_centre =
         moe_half_encode(dtype, -(float)(dtype == MOE_BF16 ? centre : 1024 + centre) * level_gain) * 0x10001U;
