@@ -247,6 +247,9 @@ uint32_t moe_policy_order(moe_policy *policy, const moe_costs *costs, moe_cache_
     *cpu_work = 0;
     for (uint32_t i = 0; i < misses; i++)
         *cpu_work += moe_cpu_work(policy->misses[i].pairs);
+    /* Steps that all have the same work cannot tell the CPU's start from its time for each miss, and the fit may leave
+     * nearly all in the start. So the start counts for no more than one miss does. */
+    const double miss_cost = fmax(costs->cpu.each, moe_cost_of(costs->cpu, *cpu_work) / (*cpu_work + 1));
 
     uint32_t count = 0;
     for (bool may_stay = policy->num_slots > 0; count < MOE_MIN(misses, costs->capacity); count++) {
@@ -256,7 +259,7 @@ uint32_t moe_policy_order(moe_policy *policy, const moe_costs *costs, moe_cache_
         float least = 0;
         const int32_t slot = may_stay ? find_victim(policy, &least) : NONE;
         may_stay = slot != NONE && next->score > LEAST_GAIN * least;
-        const bool pays = may_stay && (least == 0 || (next->score - least) * horizon * costs->cpu.each > loss);
+        const bool pays = may_stay && (least == 0 || (next->score - least) * horizon * miss_cost > loss);
         if (costs->cpu.each > 0 && loss > 0 && !pays)
             break;
         if (may_stay)

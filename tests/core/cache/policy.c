@@ -10,7 +10,7 @@ enum {
     SLOTS = BANKS * EXPERTS / 4
 };
 
-static const moe_costs costs = {.link = {15, 55}, .cpu = {10, 28}, .capacity = TOP_K};
+static moe_costs costs;
 
 static struct {
     moe_policy policy;
@@ -23,6 +23,7 @@ static struct {
 static int set_up(void **state)
 {
     (void)state;
+    costs = (moe_costs){.link = {15, 55}, .cpu = {10, 28}, .capacity = TOP_K};
     memset(&sim, 0, sizeof sim);
     memset(sim.slots, 0xff, sizeof sim.slots);
     return !moe_policy_open(&sim.policy, BANKS, EXPERTS, SLOTS);
@@ -132,6 +133,16 @@ static void favorites_do_not_make_it_pay_for_misses_that_are_chance(void **state
     assert_true(hit_rate() > 0.85 && sim.fetched < 0.1 * (sim.steps * TOP_K - sim.hits));
 }
 
+static void experts_come_to_stay_though_the_cpus_time_seems_to_be_all_start(void **state)
+{
+    (void)state;
+    run_tokens(100, BANKS, 0, 16, 1);
+    costs.cpu = (moe_cost){.start = 40, .each = 0.001};
+    run_tokens(50, BANKS, 30, TOP_K, 1);
+    run_tokens(10, BANKS, 30, TOP_K, 1);
+    assert_true(hit_rate() == 1);
+}
+
 static void banks_that_fall_idle_give_up_their_slots(void **state)
 {
     (void)state;
@@ -157,6 +168,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(uniform_routing_is_no_slower_than_a_fixed_split, set_up, tear_down),
         cmocka_unit_test_setup_teardown(it_follows_a_change_of_subject_and_beats_lru, set_up, tear_down),
         cmocka_unit_test_setup_teardown(favorites_do_not_make_it_pay_for_misses_that_are_chance, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(experts_come_to_stay_though_the_cpus_time_seems_to_be_all_start, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(banks_that_fall_idle_give_up_their_slots, set_up, tear_down),
         cmocka_unit_test_setup_teardown(it_recovers_from_orders_that_the_device_missed, set_up, tear_down),
     };

@@ -132,6 +132,8 @@ TEST(hits_and_misses_add_up)
 TEST(experts_that_are_in_use_come_to_stay)
 {
     rig_start(usual_format());
+    if (emulator)
+        emulator->expert_ns = 1000; /* so that a fetch repays itself, however fast the CPU is */
     rig_open("60%");
     rig_check(0, PREFILL_TOKENS, ROUTING_UNIFORM, false);
     for (int step = 0;; step++) {
