@@ -198,14 +198,16 @@ TEST(the_link_stands_in_for_a_cpu_that_is_late)
 {
     require_emulator();
     rig_start(usual_format());
-    rig.config.hidden_size = 2048; /* so that the CPU takes a moment */
+    rig.config.hidden_size = 2048; /* so that the CPU may still be at work when the link steps in */
     rig_open("60%");
+    emulator->cpu_is_late = 1;
     emulator->collect_clock_rate = 1e9;
     emulator->expert_ns = 10000000;
     for (uint32_t step = 0; rig_info().late_misses < 20; step++) {
         assert_true(step < 2000);
         rig_check(step % 2, 1 + step % 3, ROUTING_UNIFORM, step % 2);
     }
+    assert_int_equal(rig_info().computed_misses, 0);
 }
 
 /* ---- A step that is cut short ---- */

@@ -10,6 +10,8 @@
 
 /* A stream's clock moves only while it fetches or waits. */
 static THREAD_LOCAL double now_ns, clock_rate;
+/* While this is set, the host's words read as 0, which is the number of no report. */
+static THREAD_LOCAL bool is_cut_off;
 
 static void pause_briefly(void)
 {
@@ -40,7 +42,7 @@ static uint32_t block_add(uint32_t *counter, uint32_t value)
 #define device_count(counter, value) device_add(counter, value)
 #define device_add_release(counter, value) __atomic_fetch_add(counter, value, __ATOMIC_RELEASE)
 #define device_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
-#define host_acquire(word) device_acquire(word)
+#define host_acquire(word) (is_cut_off ? 0 : device_acquire(word))
 #define host_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define device_read(from) (*(from))
 #define host_read(from) (*(from))
@@ -208,8 +210,10 @@ static void collect_kernel(const void *argument)
 {
     const step_args *args = argument;
     clock_rate = emulated_controls.collect_clock_rate;
+    is_cut_off = emulated_controls.cpu_is_late;
     for (uint32_t block = 0; block < COLLECT_BLOCKS; block++)
         cache_collect(&args->step, args->state, &(cache_local){0}, block, COLLECT_BLOCKS);
+    is_cut_off = false;
 }
 
 static void end_kernel(const void *argument)

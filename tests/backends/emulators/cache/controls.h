@@ -13,6 +13,7 @@ typedef struct emulated_settings {
     double collect_clock_rate;
     int64_t packs_left; /* the launch of a packer fails when this comes to 0 */
     int drops_ends;     /* a step never ends its turn */
+    int cpu_is_late;    /* a step never sees that the CPU has finished */
     /* These are for the test to read. */
     _Atomic uint64_t used_bytes;
     _Atomic uint64_t most_used_bytes;
