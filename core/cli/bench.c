@@ -77,6 +77,7 @@ static void report_cell(bench *self, const workload *load, const heading *names,
     put_real(entry, "error", result->error);
     put_flag(entry, "cold", result->cold);
     put_flag(entry, "shared_expert_fused", names->fused);
+    put_flag(entry, "quantizes_inputs", load->quantizing & 1U << MOE_PART_EXPERTS);
     if (isnan(time)) {
         self->wrong_cells++;
         say("%-16s %-13s %6u  %-12s WRONG: %s", names->shape, names->format, tokens, names->backend,
@@ -238,7 +239,8 @@ static moe_status time_random_weights(bench *self, const moe_layer_config *block
         shared.format = format;
         config.shared = &shared;
     }
-    moe_weights weights = synthetic_open(&config, (synthetic_options){0});
+    /* The floor counts the experts that uniform routing is expected to pick. */
+    moe_weights weights = synthetic_open(&config, (synthetic_options){.flags = SYNTHETIC_EVEN_ROUTING});
     moe_status status =
         time_layer(self, &config, &weights, (heading){.shape = shape_name, .format = named->name}, error);
     synthetic_close(&weights);

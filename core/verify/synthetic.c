@@ -49,6 +49,13 @@ typedef struct synthetic {
 
 static const moe_format bf16 = {.element = MOE_BF16};
 
+/* At their full size, the biases keep 64 tokens of DeepSeek-V3 to 0.59 of the experts that uniform routing picks. At
+ * this share of it, they pick as many to within 1%. */
+static float routing_bias_gain(const synthetic_options *options)
+{
+    return options->flags & SYNTHETIC_EVEN_ROUTING ? 1.0F / 64 : 1;
+}
+
 /* ---- Outlines ---- */
 
 static bool holds_factors(moe_role role)
@@ -103,7 +110,7 @@ static outline outline_of(const synthetic *layer, moe_role role, uint32_t expert
         result = outline_plain(ids, hidden, config->router->format, config->router->flags & MOE_ROUTER_LOGIT_BIAS);
     } else if (role == MOE_ROLE_CHOICE_BIAS || role == MOE_ROLE_IMAGE_BIAS) {
         result = outline_plain(1, ids, (moe_format){.element = MOE_F32}, false);
-        result.deviation = 0.1F;
+        result.deviation = 0.1F * routing_bias_gain(&layer->options);
     } else if (role == MOE_ROLE_SUM_NORM) {
         result = outline_plain(1, latent ? latent->size : hidden, bf16, false);
     } else if (holds_factors(role)) {
@@ -264,7 +271,8 @@ static void fill_stock(stock *target, const synthetic_options *options)
     }
     if (shape->has_bias) {
         target->bias = pool_new(shape->experts, shape->rows, 1, sizeof(uint16_t));
-        fill_bell(&target->bias, MOE_BF16, 0.5F, &state);
+        const float gain = shape->role == MOE_ROLE_ROUTER ? routing_bias_gain(options) : 1;
+        fill_bell(&target->bias, MOE_BF16, 0.5F * gain, &state);
     }
     target->group_maps = allocate(shape->experts, sizeof *target->group_maps);
 }

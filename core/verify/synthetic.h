@@ -14,7 +14,8 @@ enum {
     SYNTHETIC_SUBNORMAL = 1 << 3,        /* FP8 codes and FP8 scales lie around the smallest normal number */
     SYNTHETIC_UNQUANTIZED = 1 << 4,      /* experts come in bf16 whatever the config says, for MOE_LAYER_QUANTIZE */
     SYNTHETIC_OWN_INPUT_SCALES = 1 << 5, /* static ones differ from matrix to matrix */
-    SYNTHETIC_OUTLIERS = 1 << 6 /* with SYNTHETIC_UNQUANTIZED: gate and up are 100 times smaller in outlier channels */
+    SYNTHETIC_EVEN_ROUTING = 1 << 6,     /* the router's biases are too small to favour any expert */
+    SYNTHETIC_OUTLIERS = 1 << 7 /* with SYNTHETIC_UNQUANTIZED: gate and up are 100 times smaller in outlier channels */
 };
 
 /* Trained models have a few channels whose activations dwarf the rest. These four lie at different places in a group.

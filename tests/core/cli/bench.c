@@ -105,6 +105,27 @@ static void the_shared_expert_and_the_router_count(void **state)
     assert_int_equal(number_of(cell, "bytes"), 3 * EXPERT_BYTES + TOKEN_BYTES + 64 * 64 * 2);
 }
 
+static void a_random_router_picks_experts_as_evenly_as_the_floor_expects(void **state)
+{
+    (void)state;
+    static const char *const biased[] = {"deepseek-v3", "gpt-oss"};
+    use_fault("minds-skew");
+    for (size_t i = 0; i < MOE_COUNT_OF(biased); i++) {
+        use_fixture(biased[i]);
+        assert_contains(moe(1, BENCH " model --format bf16 --router --tokens 1024 --backend faulty")->err,
+                        "the routing is even");
+    }
+}
+
+static void a_cell_says_whether_its_inputs_were_rounded(void **state)
+{
+    (void)state;
+    assert_false(flag_of(only_cell("--tokens 1"), "quantizes_inputs"));
+    use_fault("quantizes");
+    json_object *answer = moe_json(0, BENCH " --shape 4x2x128x128 --format fp8-block --tokens 1 --backend faulty");
+    assert_true(flag_of(item_of(answer, "results", 0), "quantizes_inputs"));
+}
+
 static void the_time_is_that_of_one_call(void **state)
 {
     (void)state;
@@ -152,6 +173,8 @@ int main(void)
         command_test(a_sweep_finds_a_cliff),
         command_test(skewed_routing_touches_fewer_experts),
         command_test(the_shared_expert_and_the_router_count),
+        command_test(a_random_router_picks_experts_as_evenly_as_the_floor_expects),
+        command_test(a_cell_says_whether_its_inputs_were_rounded),
         command_test(the_time_is_that_of_one_call),
         command_test(calls_that_share_a_copy_share_no_expert),
         command_test(wrong_output_has_no_time),

@@ -137,6 +137,20 @@ static int finds_warm_expert(uint64_t op, const moe_op_args *args, uint32_t top_
     return 0;
 }
 
+/* Whether some expert has under three quarters of an even share of the pairs. */
+static int finds_neglected_expert(const moe_route_config *router, const moe_op_args *args)
+{
+    const size_t pairs = (size_t)args->num_tokens * router->top_k;
+    for (uint32_t expert = 0; expert < router->num_experts; expert++) {
+        size_t count = 0;
+        for (size_t pair = 0; pair < pairs; pair++)
+            count += args->expert_ids[pair] == (int32_t)expert;
+        if (4 * count * router->num_experts < 3 * pairs)
+            return 1;
+    }
+    return 0;
+}
+
 static int32_t *without_ids_that_were_skipped(const moe_experts_config *bank, const moe_op_args *args)
 {
     static int32_t ids[1024];
@@ -160,6 +174,9 @@ static moe_status run(const void *op, const moe_op_args *args, moe_error *error)
     if (fault_is("keeps-first-map"))
         altered.expert_ids = without_ids_that_were_skipped(self->config->experts, args);
     moe_status status = reference->run(self->inner, &altered, error);
+    if (fault_is("minds-skew") && self->config->kind == MOE_OP_ROUTE) /* it fails anyway, to show that it looked */
+        return host->fail(error, MOE_ERROR_DEVICE, "the routing is %s",
+                          finds_neglected_expert(self->config->route, args) ? "skewed" : "even");
     if (fault_is("only-routes-wrongly"))
         args->expert_weights[0] *= 2;
     if (self->config->experts)
