@@ -311,7 +311,7 @@ def test_a_cache_reaches_rays_workers_and_refuses_other_loaders(monkeypatch):
     assert type(ours(LoadConfig())) is type(stock(LoadConfig()))
     with (
         mock.patch.object(loaders.DefaultModelLoader, "load_model", create=True),
-        pytest.raises(moe_runtime.UnsupportedError, match="MOE_EXPERT_CACHE with --load-format auto"),
+        pytest.raises(moe_runtime.UnsupportedError, match="MOE_EXPERT_CACHE=8GiB: --load-format auto"),
     ):
         ours(LoadConfig())
 

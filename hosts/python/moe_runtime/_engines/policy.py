@@ -3,14 +3,13 @@
 import collections
 import hashlib
 import logging
-import os
 import re
 from collections.abc import Callable
 
 import torch
 
 from .. import Error, Plan, UnsupportedError, __version__
-from .settings import cache_size
+from .settings import asked_for, forced_backend
 
 # The GPUs on which a whole engine was measured to gain. Their architecture is not enough: an H20 has it too, with a
 # seventh of the arithmetic.
@@ -19,15 +18,6 @@ _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
 
 class Declined(Exception):
     """The layer stays with the engine. The text says why, and what to do if anything can be done."""
-
-
-def forced_backend() -> str:
-    return os.environ.get("MOE_BACKEND", "")
-
-
-def asked_for() -> bool:
-    """Whether the user wants us even where no gain has been measured."""
-    return bool(forced_backend() or cache_size())
 
 
 def check_device(device: torch.device) -> None:

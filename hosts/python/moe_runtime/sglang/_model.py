@@ -12,9 +12,9 @@ from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
 from torch import nn
 
-from .. import Options, UnsupportedError
-from .._engines.policy import Declined, Report, forced_backend
-from .._engines.settings import cache_size
+from .. import Options
+from .._engines.policy import Declined, Report
+from .._engines.settings import cache_refusal, cache_size, forced_backend
 from . import logger
 from ._experts import ExpertsMethod
 from ._routers import take_routers
@@ -93,7 +93,7 @@ class Builder:
 
     def construct(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
         if cache_size():
-            raise UnsupportedError("moe-runtime has no expert cache under SGLang; unset MOE_EXPERT_CACHE")
+            raise cache_refusal("it has no expert cache under SGLang")
         call = inspect.signature(self._construct).bind(layer, *arguments, **keywords)
         given = {name: value for name, value in call.arguments.items() if name != "self"}
         try:

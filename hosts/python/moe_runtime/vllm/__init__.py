@@ -10,9 +10,8 @@ import os
 from types import ModuleType
 from typing import Any
 
-from .. import UnsupportedError
 from .._engines.hooks import after_import, rebind
-from .._engines.settings import cache_size, knows_release
+from .._engines.settings import asked_for, cache_refusal, cache_size, knows_release
 
 __all__ = ["register"]
 
@@ -33,7 +32,7 @@ def register() -> None:
         after_import("vllm.model_executor.model_loader", _refuse_other_loaders)
     # Ray gives its workers only the variables that vLLM lists.
     prefixes = [prefix for prefix in os.environ.get(_RAY_PREFIXES, "").split(",") if prefix]
-    if "MOE_" not in prefixes and (cache_size() or os.environ.get("MOE_BACKEND")):
+    if "MOE_" not in prefixes and asked_for():
         os.environ[_RAY_PREFIXES] = ",".join([*prefixes, "MOE_"])
 
 
@@ -44,9 +43,7 @@ def _refuse_other_loaders(loaders: ModuleType) -> None:
     def get_model_loader(load_config: Any) -> Any:
         loader = stock(load_config)
         if type(loader).load_model is not loaders.BaseModelLoader.load_model:
-            raise UnsupportedError(
-                f"moe-runtime cannot follow MOE_EXPERT_CACHE with --load-format {load_config.load_format}"
-            )
+            raise cache_refusal(f"--load-format {load_config.load_format} builds the model in its own way")
         return loader
 
     rebind("vllm.", {"get_model_loader": (stock, get_model_loader)})

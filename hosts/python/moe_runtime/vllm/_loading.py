@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .. import Options, Plan, UnsupportedError
 from .._engines.parameters import release
-from .._engines.policy import Declined, asked_for
+from .._engines.policy import Declined
 from .._engines.schemes import Scheme, make_valid
+from .._engines.settings import asked_for
 
 ADVICE = 'use vLLM\'s reload_weights or its weight transfer, or turn the plugin off with VLLM_PLUGINS=""'
 

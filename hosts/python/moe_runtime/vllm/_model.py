@@ -12,8 +12,9 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from .. import Options, UnsupportedError
+from .. import Options
 from .._engines.policy import Declined, Report, check_device
+from .._engines.settings import cache_refusal
 from . import _cache, _reload, logger
 from ._blocks import hide_from_compiler, take_around_experts
 from ._experts import ExpertsMethod, take_experts
@@ -95,7 +96,7 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
             return take_experts(layer, make_stock, loading)
         except Declined as reason:
             if size:
-                raise UnsupportedError(f"moe-runtime cannot follow MOE_EXPERT_CACHE={size}: {reason}") from None
+                raise cache_refusal(reason) from None
             report.left(reason)
         return make_stock()
 
@@ -123,9 +124,7 @@ def build(initialize: Callable[[], nn.Module], config: Any, model_config: Any) -
         _reload.watch()
         _enter_in_compile_key(report.digest())
     elif size and parallel.pipeline_parallel_size == 1:
-        raise UnsupportedError(
-            f"moe-runtime cannot follow MOE_EXPERT_CACHE={size}: this model has experts of its own kind"
-        )
+        raise cache_refusal("this model has experts of its own kind")
     if get_tensor_model_parallel_rank() == 0:
         report.log(*notes)
     return model
