@@ -14,6 +14,11 @@ lib=$(pkg-config --variable=libdir moe) plugins=$(pkg-config --variable=plugindi
 check_command "$work/moved"
 [[ $(grep -rlIF -e "$build" -e "$work/first" moved | wc -l) == 0 ]]
 
+# Kernel instances are what grows. Debugging information is not counted.
+cp -r moved stripped
+find stripped -type f \( -name '*.so*' -o -name '*.a' -o -name moe \) -exec strip --strip-debug {} +
+(($(du -sb stripped | cut -f1) < 30000000))
+
 for header in moved/include/moe/*.h; do
     cc -std=c11 -pedantic -Wall -Wextra -Werror -fsyntax-only -I moved/include -x c "$header"
     c++ -std=c++17 -pedantic -Wall -Wextra -Werror -fsyntax-only -I moved/include -x c++ "$header"
