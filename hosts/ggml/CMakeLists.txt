@@ -15,7 +15,8 @@ elseif(NOT EXISTS ${source}/src/ggml-backend-impl.h)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(moe_ggml MODULE backend.c device.c fallback.c layer.c pages.c run.c runtime.c subgraph.c weights.c)
+add_library(moe_ggml MODULE backend.c device.c fallback.c layer.c pages.c placement.c run.c runtime.c subgraph.c
+  weights.c)
 set_target_properties(moe_ggml PROPERTIES OUTPUT_NAME ggml-moe INSTALL_RPATH $ORIGIN)
 target_include_directories(moe_ggml SYSTEM PRIVATE ${source}/include ${source}/src)
 target_link_libraries(moe_ggml PRIVATE moe Threads::Threads ${CMAKE_DL_LIBS} m)

@@ -9,10 +9,6 @@ static struct ggml_backend_reg registration;
 static struct ggml_backend_device device;
 static struct ggml_backend_buffer_type buffer_type;
 
-/* The scheduler allocates a backend's results in the buffer type of the backend's device. So our backends name this
- * unlisted device, whose buffer type is the CPU backend's: the two then share one compute buffer. */
-static struct ggml_backend_device device_of_backends;
-
 static const char *get_name(ggml_backend_dev_t self)
 {
     (void)self;
@@ -54,12 +50,12 @@ static ggml_backend_t create_backend(ggml_backend_dev_t self, const char *parame
 {
     (void)self;
     (void)parameters;
-    return backend_create(&device_of_backends);
+    return backend_create(&device);
 }
 
 static ggml_backend_buffer_type_t get_buffer_type(ggml_backend_dev_t self)
 {
-    return self == &device ? &buffer_type : runtime_host_buffer_type();
+    return self == &device ? &buffer_type : backend_buffer_type(self);
 }
 
 static ggml_backend_buffer_t wrap_memory(ggml_backend_dev_t self, void *memory, size_t bytes, size_t largest_tensor)
@@ -69,7 +65,7 @@ static ggml_backend_buffer_t wrap_memory(ggml_backend_dev_t self, void *memory, 
     return weights_wrap(&buffer_type, memory, bytes);
 }
 
-static bool takes_product(const ggml_tensor *product)
+static bool takes_product(const ggml_tensor *product, const void *context)
 {
     /* Adapters multiply by MUL_MAT_ID too, and only their names tell them from experts. */
     static const char suffix[] = "exps.weight";
@@ -78,15 +74,26 @@ static bool takes_product(const ggml_tensor *product)
     if (!weights->buffer || weights->buffer->buft != &buffer_type || !name || name[sizeof suffix - 1] != '\0' ||
         !runtime_takes(weights->type))
         return false;
-    /* ggml sends large batches to its GPU only for products that no accelerator wants. */
-    const weight *w = weight_of(weights);
-    return !w || !w->is_left || !runtime_get()->their_gpu;
+    /* ggml sends large batches to its GPU only for products that no accelerator wants. Small ones still come to us,
+     * and show when the graph is again one that we compute. */
+    const weight *w = context && placement_would_offload(context, product) ? weight_of(weights) : NULL;
+    return !w || !(w->is_left || w->is_watched);
 }
 
 static bool supports_op(ggml_backend_dev_t self, const ggml_tensor *node)
 {
-    (void)self;
-    return subgraph_may_hold(node, takes_product) && runtime_get()->cpu;
+    placement *p = backend_placement(self);
+    if (p && p->is_refused)
+        return false;
+    return (p && placement_hear_question(p, node)) || (subgraph_may_hold(node, takes_product, p) && runtime_get()->cpu);
+}
+
+static bool offload_op(ggml_backend_dev_t self, const ggml_tensor *node)
+{
+    (void)node;
+    if (backend_placement(self))
+        placement_hear_offer(backend_placement(self));
+    return false;
 }
 
 static bool supports_buffer_type(ggml_backend_dev_t self, ggml_backend_buffer_type_t type)
@@ -181,11 +188,11 @@ ggml_backend_reg_t ggml_backend_init(void)
                                                     .buffer_from_host_ptr = wrap_memory,
                                                     .supports_op = supports_op,
                                                     .supports_buft = supports_buffer_type,
+                                                    .offload_op = offload_op,
                                                     .event_new = create_event,
                                                     .event_free = pass_event,
                                                     .event_synchronize = pass_event},
                                           .reg = &registration};
-    device_of_backends = device;
     buffer_type = (struct ggml_backend_buffer_type){.iface = weights_buffer_type, .device = &device};
     return &registration;
 }

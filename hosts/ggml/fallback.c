@@ -70,42 +70,43 @@ static twin *make_twin(const ggml_tensor *product)
     return t;
 }
 
-/* The weights that a product had best read. */
-static ggml_tensor *choose_weights(const fallback *f, const ggml_tensor *product)
+/* At ggml's first product with a weight. */
+static void hand_over(const fallback *f, const ggml_tensor *product, weight *w)
 {
     ggml_tensor *stored = product->src[0];
-    weight *w = weight_of(stored);
-    if (!w)
-        return stored;
-    if (!w->is_left) {
-        weights_lock();
-        if (w->owner == OWNER_NONE) {
-            w->owner = OWNER_GGML;
-            /* Locked weights stay where they are, since ggml's buffer could be swapped out. */
-            const bool repacks = f->repacks && weights_fit_in_memory(stored) && !pages_are_locked(stored);
-            w->twin = (repacked *)(repacks ? make_twin(product) : NULL);
-            if (w->twin)
-                weight_release(stored);
-        }
-        if (!w->is_left)
-            LOG_INFO("ggml computes with %s%s\n", stored->name, w->twin ? ", repacked" : "");
-        w->is_left = true;
-        weights_unlock();
+    weights_lock();
+    if (w->owner == OWNER_NONE) {
+        w->owner = OWNER_GGML;
+        /* Locked weights stay where they are, since ggml's buffer could be swapped out. */
+        const bool repacks = f->repacks && weights_fit_in_memory(stored) && !pages_are_locked(stored);
+        w->twin = (repacked *)(repacks ? make_twin(product) : NULL);
+        w->twin_holds = w->twin != NULL;
+        if (w->twin)
+            weight_release(stored);
     }
-    twin *t = (twin *)w->twin;
-    return t && !w->is_rewritten && serves(&t->tensor, product) ? &t->tensor : stored;
+    if (!atomic_exchange(&w->is_announced, true))
+        LOG_INFO("ggml computes with %s%s\n", stored->name, w->twin ? ", repacked" : "");
+    weights_unlock();
 }
 
 /* Computes nodes among which only the first may be a product. */
 static enum ggml_status compute_piece(fallback *f, ggml_cgraph *piece)
 {
     ggml_tensor *node = piece->nodes[0], *source = node->src[0];
-    if (node->op == GGML_OP_MUL_MAT_ID && !node_is_idle(node)) {
-        f->products++;
-        node->src[0] = choose_weights(f, node);
-    }
+    const bool is_product = node->op == GGML_OP_MUL_MAT_ID && !node_is_idle(node);
+    weight *w = is_product ? weight_of(source) : NULL;
+    f->products += is_product;
+    if (w && !w->is_announced)
+        hand_over(f, node, w);
+    if (w && !w->is_left)
+        w->is_watched = true;
+    twin *t = w ? (twin *)weight_hold_twin(w) : NULL;
+    if (t && !w->is_rewritten && serves(&t->tensor, node))
+        node->src[0] = &t->tensor;
     const enum ggml_status status = ggml_backend_graph_compute(f->cpu, piece);
     node->src[0] = source;
+    if (t)
+        weight_let_go_twin(w);
     return status;
 }
 

@@ -13,6 +13,12 @@ typedef struct source {
     moe_layer_config config;
 } source;
 
+/* Where layers are prepared. It is zeros without a GPU. */
+typedef struct pool {
+    moe_cache *cache;
+    bool keeps_experts;
+} pool;
+
 bool layer_folds_scales(const expert_recipe *recipe)
 {
     const projection *down = &recipe->projections[MOE_ROLE_DOWN];
@@ -98,10 +104,11 @@ static moe_status plan_for_gpu(const expert_recipe *recipe, moe_plan **plan, moe
     return runtime_plan(runtime_get()->gpu, &s.config, plan, error);
 }
 
-/* The cache and the plan are NULL without a GPU. */
-static moe_status prepare(layer *l, moe_cache *cache, const moe_plan *gpu_plan, moe_error *error)
+/* The plan is NULL without a GPU. */
+static moe_status prepare(layer *l, const pool *in, const moe_plan *gpu_plan, moe_error *error)
 {
     const runtime *r = runtime_get();
+    moe_cache *cache = in->cache;
     source s;
     describe(&s, &l->recipe);
     moe_plan *plan;
@@ -117,7 +124,7 @@ static moe_status prepare(layer *l, moe_cache *cache, const moe_plan *gpu_plan, 
         status = moe_cache_prepare(cache, gpu_plan, &weights, NULL, &l->on_gpu, error);
     else
         status = moe_layer_prepare(plan, &weights, was_locked ? &locked : NULL, &l->on_cpu, error);
-    if (status == MOE_OK && cache && !r->keeps_experts_on_gpu)
+    if (status == MOE_OK && cache && !in->keeps_experts)
         status = moe_cache_share(l->on_gpu, plan, &l->on_cpu, error);
     if (status == MOE_OK)
         LOG_INFO("runs the experts of %s on %s%s%s\n", l->recipe.projections[MOE_ROLE_DOWN].weights->name,
@@ -127,26 +134,26 @@ static moe_status prepare(layer *l, moe_cache *cache, const moe_plan *gpu_plan, 
     return status;
 }
 
-/* Whether all of the recipe's weights are in our buffers, as they were loaded, and have this owner. */
-static bool is_owned_by(const expert_recipe *recipe, weight_owner owner)
+/* Whether all of the recipe's weights are in our buffers, as they were loaded, and are all ours or all not. */
+static bool is_as_loaded(const expert_recipe *recipe, bool is_ours)
 {
     for (int role = 0; role < NUM_PROJECTIONS; role++) {
         const ggml_tensor *tensor = recipe->projections[role].weights;
         const weight *w = tensor ? weight_of(tensor) : NULL;
-        if (tensor && (!w || w->owner != owner || w->is_rewritten))
+        if (tensor && (!w || (w->owner == OWNER_RUNTIME) != is_ours || w->is_rewritten))
             return false;
     }
     return true;
 }
 
-static void adopt(const expert_recipe *recipe, moe_cache *cache, const moe_plan *gpu_plan)
+static void adopt(const expert_recipe *recipe, const pool *in, const moe_plan *gpu_plan)
 {
     const ggml_tensor *down = recipe->projections[MOE_ROLE_DOWN].weights;
     moe_error error = {"out of memory"};
     layer *l = malloc(sizeof *l);
     if (l)
         *l = (layer){.base.free = free_layer, .recipe = *recipe};
-    if (!l || prepare(l, cache, gpu_plan, &error) != MOE_OK) {
+    if (!l || prepare(l, in, gpu_plan, &error) != MOE_OK) {
         LOG_WARNING("leaves %s to ggml: %s\n", down->name, error.message);
         if (l)
             free_layer(&l->base);
@@ -154,8 +161,9 @@ static void adopt(const expert_recipe *recipe, moe_cache *cache, const moe_plan 
     }
     for (int role = 0; role < NUM_PROJECTIONS; role++) {
         ggml_tensor *tensor = recipe->projections[role].weights;
-        if (tensor) {
+        if (tensor && weight_of(tensor)->owner != OWNER_RUNTIME) { /* gate and up may be one tensor */
             weight_of(tensor)->owner = OWNER_RUNTIME;
+            weight_forget_twin(weight_of(tensor));
             weight_release(tensor);
         }
     }
@@ -176,8 +184,12 @@ static moe_status adopt_into_cache(backlog *b, moe_error *error)
             LOG_WARNING("leaves %s to ggml: %s\n", b->recipes[i].projections[MOE_ROLE_DOWN].weights->name,
                         error->message);
     }
+    const bool keeps_experts = runtime_get()->keeps_experts_on_gpu && !b->has_spent_cache;
+    if (count && runtime_get()->keeps_experts_on_gpu && !keeps_experts)
+        LOG_WARNING("keeps no experts of %" PRIu32 " more layers on the GPU: the others have all of MOE_EXPERT_CACHE\n",
+                    count);
     const moe_cache_config config =
-        MOE_INIT(moe_cache_config, .flags = MOE_CACHE_GRADUAL, .size = runtime_get()->cache_size,
+        MOE_INIT(moe_cache_config, .flags = MOE_CACHE_GRADUAL, .size = keeps_experts ? runtime_get()->cache_size : "0",
                  .plans = (const moe_plan *const *)plans, .num_plans = count);
     moe_cache *cache = NULL;
     const moe_status status = count ? moe_cache_create(runtime_get()->gpu, &config, &cache, error) : MOE_OK;
@@ -186,17 +198,18 @@ static moe_status adopt_into_cache(backlog *b, moe_error *error)
         LOG_INFO("keeps %" PRIu64 " of %" PRIu64 " experts on %s, in %" PRIu64 " MiB\n", info.resident_experts,
                  info.experts, ggml_backend_dev_name(runtime_get()->their_gpu), info.device_bytes >> 20);
     for (uint32_t i = 0; i < count; i++) {
-        if (cache && is_owned_by(&b->recipes[i], OWNER_NONE))
-            adopt(&b->recipes[i], cache, plans[i]);
+        if (cache && is_as_loaded(&b->recipes[i], false))
+            adopt(&b->recipes[i], &(pool){cache, keeps_experts}, plans[i]);
         moe_plan_free(plans[i]);
     }
+    b->has_spent_cache |= cache != NULL;
     moe_cache_free(cache);
     free((void *)plans);
     return status;
 }
 
 /* Call it with the lock held. The backlog is left in any order. */
-static void adopt_all(backlog *b)
+static void adopt_all(backlog *b, bool uses_gpu)
 {
     uint32_t count = 0;
     for (uint32_t i = 0; i < b->count; i++) {
@@ -209,14 +222,14 @@ static void adopt_all(backlog *b)
     moe_error error = {"out of memory"};
     if (count && !weights_fit_in_memory(b->recipes[0].projections[MOE_ROLE_DOWN].weights)) {
         LOG_WARNING("leaves the experts to ggml: they do not fit in memory, and must be paged from their file\n");
-    } else if (count && runtime_get()->gpu) {
+    } else if (count && uses_gpu) {
         if (adopt_into_cache(b, &error) != MOE_OK)
             LOG_WARNING("leaves the experts to ggml: MOE_EXPERT_CACHE is %s: %s\n", runtime_get()->cache_size,
                         error.message);
     } else {
         for (uint32_t i = 0; i < count; i++) {
-            if (is_owned_by(&b->recipes[i], OWNER_NONE))
-                adopt(&b->recipes[i], NULL, NULL);
+            if (is_as_loaded(&b->recipes[i], false))
+                adopt(&b->recipes[i], &(pool){0}, NULL);
         }
     }
 }
@@ -233,9 +246,9 @@ void backlog_remove(backlog *b, const ggml_tensor *weights)
     b->count = kept;
 }
 
-void backlog_add(backlog *b, const expert_recipe *recipe)
+static void backlog_add(backlog *b, const expert_recipe *recipe)
 {
-    if (!is_owned_by(recipe, OWNER_NONE))
+    if (!is_as_loaded(recipe, false))
         return;
     backlog_remove(b, recipe->projections[MOE_ROLE_DOWN].weights);
     expert_recipe *grown = realloc(b->recipes, (b->count + 1) * sizeof *grown);
@@ -248,21 +261,50 @@ void backlog_add(backlog *b, const expert_recipe *recipe)
 void backlog_clear(backlog *b)
 {
     free(b->recipes);
-    *b = (backlog){0};
+    b->recipes = NULL;
+    b->count = 0;
 }
 
-const layer *layer_for(const expert_recipe *recipe, backlog *b)
+static const layer *prepared_layer(const weight *down, const expert_recipe *recipe)
+{
+    const layer *l = (const layer *)down->layer;
+    return l && memcmp(&l->recipe, recipe, sizeof *recipe) == 0 && is_as_loaded(recipe, true) ? l : NULL;
+}
+
+void layer_expect(const expert_recipe *recipe, backlog *b)
+{
+    const weight *down = weight_of(recipe->projections[MOE_ROLE_DOWN].weights);
+    if (!down)
+        return;
+    const layer *l = prepared_layer(down, recipe);
+    b->has_spent_cache |= l && !l->on_cpu;
+    if (!down->is_tried)
+        backlog_add(b, recipe);
+    for (int role = 0; role < NUM_PROJECTIONS; role++) {
+        weight *w = recipe->projections[role].weights ? weight_of(recipe->projections[role].weights) : NULL;
+        if (w)
+            w->is_left = down->is_tried && !l;
+    }
+}
+
+const layer *layer_for(const expert_recipe *recipe, backlog *b, bool uses_gpu)
 {
     const weight *down = weight_of(recipe->projections[MOE_ROLE_DOWN].weights);
     if (!down)
         return NULL;
-    if (!down->layer && !down->is_left) {
+    if (!down->layer) {
         weights_lock();
-        backlog_add(b, recipe);
-        adopt_all(b);
-        backlog_clear(b);
+        if (!down->is_tried) {
+            backlog_add(b, recipe);
+            adopt_all(b, uses_gpu);
+            backlog_clear(b);
+        }
         weights_unlock();
     }
-    const layer *l = (const layer *)down->layer;
-    return l && memcmp(&l->recipe, recipe, sizeof *recipe) == 0 && is_owned_by(recipe, OWNER_RUNTIME) ? l : NULL;
+    const layer *l = prepared_layer(down, recipe);
+    for (int role = 0; role < NUM_PROJECTIONS && l && down->is_watched; role++) {
+        if (recipe->projections[role].weights)
+            weight_of(recipe->projections[role].weights)->is_watched = false;
+    }
+    return l;
 }

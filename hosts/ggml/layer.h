@@ -19,15 +19,18 @@ typedef struct layer {
 typedef struct backlog {
     expert_recipe *recipes;
     uint32_t count;
+    bool has_spent_cache; /* on earlier layers, as when an adapter held these back */
 } backlog;
 
-void backlog_add(backlog *b, const expert_recipe *recipe);
+/* For a subgraph that the scheduler shows. If it can be ours, it is no longer left to ggml. */
+void layer_expect(const expert_recipe *recipe, backlog *b);
+
 void backlog_remove(backlog *b, const ggml_tensor *weights);
 void backlog_clear(backlog *b);
 
 /* NULL if ggml must compute the subgraph. The result lives as long as the weights. A call that prepares a layer
  * prepares those of the backlog too, since a warm-up run may skip some. */
-const layer *layer_for(const expert_recipe *recipe, backlog *b);
+const layer *layer_for(const expert_recipe *recipe, backlog *b, bool uses_gpu);
 
 /* Whether the down projection's scales are left out of the layer, for a run to multiply its routing weights by. */
 bool layer_folds_scales(const expert_recipe *recipe);

@@ -173,14 +173,21 @@ static bool is_shared_mapping(page_range range)
     return next >= (uintptr_t)range.start + range.bytes;
 }
 
-bool pages_drop(const ggml_tensor *tensor)
+static bool drop_range(page_range range)
 {
-    const page_range range = own_pages(tensor);
-    if (!is_shared_mapping(range))
-        return false;
     /* They stay in the page cache for the next start, and are the first that the kernel takes when it needs room. */
     (void)madvise(range.start, range.bytes, MADV_COLD);
     return madvise(range.start, range.bytes, MADV_DONTNEED) == 0;
+}
+
+bool pages_drop(const ggml_tensor *tensor)
+{
+    return is_shared_mapping(own_pages(tensor)) && drop_range(own_pages(tensor));
+}
+
+void pages_drop_again(const ggml_tensor *tensor)
+{
+    (void)drop_range(own_pages(tensor));
 }
 
 bool pages_are_locked(const ggml_tensor *tensor)

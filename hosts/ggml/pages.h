@@ -18,6 +18,9 @@ bool pages_move_to_file(model_file *files, ggml_tensor *tensor);
 /* Takes a tensor that lies in a shared mapping of a file out of the process's memory. False if it lies elsewhere. */
 bool pages_drop(const ggml_tensor *tensor);
 
+/* For a tensor that one of those two has left to its file, and that has since been read and not written. */
+void pages_drop_again(const ggml_tensor *tensor);
+
 /* llama.cpp locks weights in memory if it is asked to. */
 bool pages_are_locked(const ggml_tensor *tensor);
 void pages_unlock(const ggml_tensor *tensor);

@@ -49,16 +49,16 @@ static const ggml_tensor *repeated_scales(const ggml_tensor *node)
 }
 
 /* Whether the node holds a row for each pair, made from a product that passes the filter. */
-static bool follows_product(const ggml_tensor *node, product_filter *filter)
+static bool follows_product(const ggml_tensor *node, product_filter *filter, const void *context)
 {
     while (node->op == GGML_OP_VIEW || node->op == GGML_OP_MUL || node->op == GGML_OP_ADD_ID ||
            node->op == GGML_OP_GLU || node->op == GGML_OP_UNARY || node->op == GGML_OP_SQR ||
            node->op == GGML_OP_CLAMP || node->op == GGML_OP_SCALE)
         node = node->src[0];
-    return node->op == GGML_OP_MUL_MAT_ID && filter(node);
+    return node->op == GGML_OP_MUL_MAT_ID && filter(node, context);
 }
 
-bool subgraph_may_hold(const ggml_tensor *node, product_filter *filter)
+bool subgraph_may_hold(const ggml_tensor *node, product_filter *filter, const void *context)
 {
     switch (node->op) {
     case GGML_OP_VIEW:
@@ -68,11 +68,11 @@ bool subgraph_may_hold(const ggml_tensor *node, product_filter *filter)
     case GGML_OP_GET_ROWS:
         return repeated_scales(node->src[0]) != NULL;
     case GGML_OP_ADD:
-        return node->src[1]->op == GGML_OP_VIEW && follows_product(node->src[1], filter);
+        return node->src[1]->op == GGML_OP_VIEW && follows_product(node->src[1], filter, context);
     case GGML_OP_CONT:
-        return node->src[0]->op == GGML_OP_VIEW && follows_product(node->src[0], filter);
+        return node->src[0]->op == GGML_OP_VIEW && follows_product(node->src[0], filter, context);
     default:
-        return follows_product(node, filter);
+        return follows_product(node, filter, context);
     }
 }
 

@@ -37,11 +37,11 @@ typedef struct expert_subgraph {
     int end;                    /* the index of the node after the output */
 } expert_subgraph;
 
-typedef bool product_filter(const ggml_tensor *product);
+typedef bool product_filter(const ggml_tensor *product, const void *context);
 
 /* Whether a node may be part of a subgraph whose MUL_MAT_ID nodes pass the filter. The scheduler asks about one node at
  * a time, which knows its sources and not its readers, so only subgraph_match can be sure. */
-bool subgraph_may_hold(const ggml_tensor *node, product_filter *filter);
+bool subgraph_may_hold(const ggml_tensor *node, product_filter *filter, const void *context);
 
 /* True if the nodes from `first` on are one whole subgraph and nothing else, and only its output is read outside it. */
 bool subgraph_match(const ggml_cgraph *graph, int first, expert_subgraph *found);

@@ -182,12 +182,34 @@ static bool is_host(ggml_backend_buffer_type_t type)
 const struct ggml_backend_buffer_type_i weights_buffer_type = {
     .get_name = get_name, .alloc_buffer = allocate_buffer, .get_alignment = get_alignment, .is_host = is_host};
 
+repacked *weight_hold_twin(weight *w)
+{
+    uint32_t holds = w->twin_holds;
+    while (holds && !atomic_compare_exchange_weak(&w->twin_holds, &holds, holds + 1))
+        continue;
+    return holds ? w->twin : NULL;
+}
+
+void weight_let_go_twin(weight *w)
+{
+    if (--w->twin_holds == 0)
+        free_repacked(atomic_exchange(&w->twin, NULL));
+}
+
+void weight_forget_twin(weight *w)
+{
+    if (w->twin_holds)
+        weight_let_go_twin(w);
+}
+
 void weight_release(ggml_tensor *tensor)
 {
     store *s = tensor->buffer->context;
     weight *w = weight_of(tensor);
-    if (w->is_released)
+    if (w->is_released) {
+        pages_drop_again(tensor);
         return;
+    }
     w->is_released = s->is_allocated ? pages_move_to_file(s->files, tensor) : pages_drop(tensor);
     if (w->is_released && !s->is_allocated) {
         s->mapped_bytes -= ggml_nbytes(tensor);

@@ -12,7 +12,8 @@ typedef struct repacked {
     void (*free)(struct repacked *self);
 } repacked;
 
-/* Who computes with a tensor. Its first use decides, so that it is repacked once. */
+/* Whose repacked form of a tensor there is. Its first use decides. We take it from ggml once we can compute with it, as
+ * when an adapter is switched off, and never give it back: ggml then reads the stored bytes. */
 typedef enum weight_owner {
     OWNER_NONE,
     OWNER_RUNTIME,
@@ -23,11 +24,14 @@ typedef struct weight {
     struct weight *next;
     ggml_tensor *tensor;
     _Atomic weight_owner owner;
-    _Atomic(repacked *) layer; /* ours, kept with its down projection */
-    _Atomic(repacked *) twin;  /* ggml's */
-    atomic_bool is_rewritten;  /* since it got an owner, so that only its stored bytes are right */
-    atomic_bool is_left;       /* ggml has had to compute with it */
-    bool is_tried;             /* for a layer, with or without success */
+    _Atomic(repacked *) layer;   /* ours, kept with its down projection */
+    _Atomic(repacked *) twin;    /* ggml's */
+    _Atomic uint32_t twin_holds; /* one for ggml's ownership, and one for each product that reads it */
+    atomic_bool is_rewritten;    /* since it got an owner, so that only its stored bytes are right */
+    atomic_bool is_left;         /* the latest graph needs ggml to compute with it */
+    atomic_bool is_watched;   /* it did so in the latest run though the graph suits us, as when a program stops at it */
+    atomic_bool is_announced; /* the log has said that ggml does */
+    atomic_bool is_tried;     /* for a layer, with or without success */
     bool is_released;
 } weight;
 
@@ -42,6 +46,13 @@ weight *weight_of(const ggml_tensor *tensor);
 /* Held while a weight's owner is decided and it is repacked. Contexts on several threads may share a model. */
 void weights_lock(void);
 void weights_unlock(void);
+
+/* The twin, which then lasts until it is let go; or NULL. */
+repacked *weight_hold_twin(weight *w);
+void weight_let_go_twin(weight *w);
+
+/* Ends ggml's hold on any twin. Call it once, with the lock held. */
+void weight_forget_twin(weight *w);
 
 /* Gives up the memory of the stored bytes, which stay readable. Call it with the lock held. */
 void weight_release(ggml_tensor *tensor);

@@ -26,6 +26,7 @@ foreach(name devices gpu llama subgraphs)
   moe_test(ggml_${name} ${name}.c)
   target_link_libraries(test_ggml_${name} PRIVATE moe_test_llama)
 endforeach()
+target_sources(test_ggml_devices PRIVATE mock_gpu.c)
 target_compile_definitions(test_ggml_devices PRIVATE MOE_EMULATED_GPU="${MOE_EMULATED_GPU}")
 add_dependencies(test_ggml_devices gpu_emulated)
 # Whether threads are shared shows only while they spin, and have cores to spin on.

@@ -119,8 +119,8 @@ static void keeps_one_copy_however_the_model_is_loaded(void **state)
     }
 }
 
-/* Generates without the adapter, with it, and without it again. */
-static void switch_adapter(enum llama_load_mode mode, logits results[3])
+/* Generates three times, and switches the adapter in between. */
+static void switch_adapter(enum llama_load_mode mode, bool starts_on, logits results[3])
 {
     struct llama_model_params params = llama_model_default_params();
     params.load_mode = mode;
@@ -129,30 +129,71 @@ static void switch_adapter(enum llama_load_mode mode, logits results[3])
     assert_non_null(adapter);
     struct llama_context *context = open_context(model, one_thread());
     for (size_t i = 0; i < 3; i++) {
-        assert_int_equal(llama_set_adapters_lora(context, &adapter, i % 2, &(float){4}), 0);
+        assert_int_equal(llama_set_adapters_lora(context, &adapter, (i + starts_on) % 2, &(float){4}), 0);
         assert_true(generate(context, &results[i]));
     }
     llama_free(context);
     llama_model_free(model);
 }
 
-static void gives_a_layer_back_while_an_adapter_is_on(void **state)
+static void gives_ggml_a_layer_only_while_an_adapter_is_on(void **state)
 {
     (void)state;
     static logits expected[3], actual[3];
     const model_shape shape = small_shape();
     assert_true(write_model(MODEL, &shape) && write_adapter("adapter.gguf", &shape));
-    switch_adapter(LLAMA_LOAD_MODE_MMAP, expected);
+    switch_adapter(LLAMA_LOAD_MODE_MMAP, false, expected);
     assert_true(logit_error(&expected[1], &expected[0]) > 2 * LOGIT_TOLERANCE);
     backend_load();
     for (int maps = 0; maps < 2; maps++) {
         log_clear();
-        switch_adapter(maps ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE, actual);
+        switch_adapter(maps ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE, false, actual);
         assert_work(3 * SUBGRAPHS - (1 + STEPS), 3 * (1 + STEPS));
         assert_lacks(log_text(), "twice their memory");
         assert_int_equal(log_count("in a way that we do not compute"), 1);
         for (int i = 0; i < 3; i++)
             assert_close(&actual[i], &expected[i]);
+
+        log_clear();
+        switch_adapter(maps ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE, true, actual);
+        assert_work(3 * SUBGRAPHS - 2 * (1 + STEPS), 2 * 3 * (1 + STEPS));
+        for (int i = 0; i < 3; i++)
+            assert_close(&actual[i], &expected[1 - i % 2]);
+    }
+}
+
+static void keeps_one_copy_of_a_layer_that_it_takes_late(void **state)
+{
+    (void)state;
+    model_shape shape = small_shape();
+    shape.layers = shape.top_k = 1;
+    shape.experts = 128;
+    shape.width = 2048;
+    shape.down = GGML_TYPE_Q4_K;
+    const double kibibytes = (double)ggml_row_size(shape.down, 3 * 128 * 2048 * 256) / 1024;
+    assert_true(write_model(MODEL, &shape) && write_adapter("adapter.gguf", &shape));
+    backend_load();
+    for (int maps = 0; maps < 2; maps++) {
+        struct llama_model_params params = llama_model_default_params();
+        params.load_mode = maps ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+        log_clear();
+        const double before = status_field("VmRSS:");
+        struct llama_model *model = load_model(MODEL, params);
+        struct llama_adapter_lora *adapter = llama_adapter_lora_init(model, "adapter.gguf");
+        struct llama_context *context = open_context(model, one_thread());
+        for (size_t on = 2; on-- > 0;) {
+            assert_int_equal(llama_set_adapters_lora(context, &adapter, on, &(float){4}), 0);
+            assert_true(generate(context, &ours));
+        }
+        llama_free(context);
+        llama_adapter_lora_free(adapter);
+        const double copies = (status_field("VmRSS:") - before) / kibibytes;
+        llama_model_free(model);
+        assert_work(1 + STEPS, 3 * (1 + STEPS));
+        if (ggml_cpu_has_avx2())
+            assert_contains(log_text(), "blk.0.ffn_up_exps.weight, repacked");
+        print_message("%.2f copies\n", copies);
+        assert_true(copies > 0.8 && copies < 1.5); /* ggml's repacked form or the stored bytes would add one */
     }
 }
 
@@ -293,7 +334,8 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         llama_test(runs_the_experts),
         llama_test(keeps_one_copy_however_the_model_is_loaded),
-        llama_test(gives_a_layer_back_while_an_adapter_is_on),
+        llama_test(gives_ggml_a_layer_only_while_an_adapter_is_on),
+        llama_test(keeps_one_copy_of_a_layer_that_it_takes_late),
         llama_test(leaves_products_that_a_program_watches),
         llama_test(prepares_every_layer_in_the_first_run),
         llama_test(lets_llama_cpp_size_a_model_without_weights),
