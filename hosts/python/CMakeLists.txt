@@ -9,7 +9,7 @@ if(NOT MOE_DLPACK_INCLUDE)
 endif()
 
 # One file serves every Python from 3.11 on, so it links neither libpython nor libtorch.
-set(sources cache.c errors.c input_codes.c layer.c module.c plan.c run.c slots.c stacks.c tensor.c)
+set(sources cache.c errors.c input_codes.c layer.c lock.c module.c plan.c run.c slots.c stacks.c tensor.c)
 list(TRANSFORM sources PREPEND native/)
 add_library(moe_python MODULE ${sources})
 set_target_properties(moe_python PROPERTIES

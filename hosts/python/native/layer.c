@@ -72,7 +72,7 @@ static void free_layer(PyObject *capsule)
 {
     layer_handle *handle = PyCapsule_GetPointer(capsule, LAYER_CAPSULE);
     moe_layer_free(handle->layer);
-    pthread_rwlock_destroy(&handle->lock);
+    lock_close(&handle->lock);
     Py_DECREF(handle->host.release);
     free(handle);
 }
@@ -89,12 +89,7 @@ static PyObject *new_handle(const signature *takes, PyObject *release_block)
         return NULL;
     }
     Py_INCREF(release_block);
-    /* By default, threads that keep running the layer would keep a change waiting for ever. */
-    pthread_rwlockattr_t attributes;
-    pthread_rwlockattr_init(&attributes);
-    pthread_rwlockattr_setkind_np(&attributes, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
-    pthread_rwlock_init(&handle->lock, &attributes);
-    pthread_rwlockattr_destroy(&attributes);
+    lock_open(&handle->lock);
     return capsule;
 }
 
@@ -170,7 +165,8 @@ enum {
 
 static int to_layer(PyObject *capsule, void *layer)
 {
-    return (*(layer_handle **)layer = PyCapsule_GetPointer(capsule, LAYER_CAPSULE)) != NULL;
+    layer_handle *handle = *(layer_handle **)layer = PyCapsule_GetPointer(capsule, LAYER_CAPSULE);
+    return handle && lock_inherit(&handle->lock);
 }
 
 PyObject *native_set_matrices(PyObject *module, PyObject *args)
@@ -189,14 +185,14 @@ PyObject *native_set_matrices(PyObject *module, PyObject *args)
         moe_error error;
         const moe_weights weights = stacks_weights(&given);
         PyThreadState *thread = PyEval_SaveThread();
-        pthread_rwlock_wrlock(&handle->lock);
+        lock_begin_change(&handle->lock);
         handle->host.allocate = allocate_block;
         const moe_status status = which == ALL ? moe_layer_set_weights(handle->layer, &weights, stream, &error)
                                   : which == ROUTER
                                       ? moe_layer_set_router(handle->layer, &weights, stream, &error)
                                       : moe_layer_set_expert(handle->layer, (uint32_t)which, &weights, stream, &error);
         const exception raised = end_call(&handle->host);
-        pthread_rwlock_unlock(&handle->lock);
+        lock_end_change(&handle->lock);
         PyEval_RestoreThread(thread);
         done = call_succeeded(raised, status, &error);
     }
@@ -214,10 +210,10 @@ PyObject *native_set_expert_map(PyObject *module, PyObject *args)
         return NULL;
     moe_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    pthread_rwlock_wrlock(&handle->lock);
+    lock_begin_change(&handle->lock);
     const moe_status status =
         moe_layer_set_expert_map(handle->layer, map.buf, (uint32_t)((size_t)map.len / sizeof(int32_t)), stream, &error);
-    pthread_rwlock_unlock(&handle->lock);
+    lock_end_change(&handle->lock);
     PyEval_RestoreThread(thread);
     PyBuffer_Release(&map);
     return succeeded(status, &error) ? Py_NewRef(Py_None) : NULL;

@@ -153,5 +153,5 @@ PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    return PyModule_Create(&definition);
+    return lock_watch_forks() ? PyModule_Create(&definition) : NULL;
 }

@@ -10,6 +10,7 @@
 
 #include <dlpack/dlpack.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,11 +60,17 @@ typedef struct callbacks {
     exception raised;              /* the first that one of them raised */
 } callbacks;
 
+typedef struct layer_lock {
+    pthread_rwlock_t shared; /* runs share it, and a change holds it alone. Never with the GIL. */
+    unsigned forks;          /* tells which process made it */
+    atomic_bool is_changing;
+} layer_lock;
+
 typedef struct layer_handle {
     moe_layer *layer;
     signature takes;
     callbacks host;
-    pthread_rwlock_t lock; /* of a mutable layer: runs share it, and a change holds it alone. Never with the GIL. */
+    layer_lock lock; /* of a mutable layer */
 } layer_handle;
 
 /* ---- errors.c ---- */
@@ -119,6 +126,20 @@ bool tensor_require(const tensor *self, DLDataType type, int64_t rows, int64_t c
 
 /* Checks a run's quantized input, and sets it in `args`. A `layout` of -1 is read from the scales' strides. */
 bool set_input_codes(moe_run_args *args, const signature *takes, const tensor *codes, const tensor *scales, int layout);
+
+/* ---- lock.c ---- */
+
+/* Once, as the module loads. It raises if it returns false. */
+bool lock_watch_forks(void);
+
+void lock_open(layer_lock *lock);
+void lock_close(layer_lock *lock);
+
+/* Call it with the GIL before each use of the lock. It raises if it returns false. */
+bool lock_inherit(layer_lock *lock);
+
+void lock_begin_change(layer_lock *lock);
+void lock_end_change(layer_lock *lock);
 
 /* ---- stacks.c ---- */
 

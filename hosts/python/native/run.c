@@ -177,9 +177,11 @@ static bool launch(call *self)
     moe_error error;
     moe_status status = MOE_OK;
     const bool may_change = self->handle->takes.flags & MOE_LAYER_MUTABLE;
+    if (may_change && !lock_inherit(&self->handle->lock))
+        return false;
     PyThreadState *thread = PyEval_SaveThread();
     if (may_change)
-        pthread_rwlock_rdlock(&self->handle->lock);
+        pthread_rwlock_rdlock(&self->handle->lock.shared);
     if (t[OUTPUT].name || self->sums.name) {
         args->output = t[OUTPUT].data;
         args->expert_ids = t[IDS].data;
@@ -191,7 +193,7 @@ static bool launch(call *self)
         status = moe_layer_route(self->handle->layer, args, t[IDS].data, t[WEIGHTS].data, &error);
     }
     if (may_change)
-        pthread_rwlock_unlock(&self->handle->lock);
+        pthread_rwlock_unlock(&self->handle->lock.shared);
     PyEval_RestoreThread(thread);
     return succeeded(status, &error);
 }

@@ -1,8 +1,14 @@
 """Layers that change."""
 
+import contextlib
 import copy
+import functools
 import gc
+import itertools
+import os
+import signal
 import threading
+import time
 import weakref
 
 import moe_runtime as moe
@@ -218,3 +224,57 @@ def test_a_shared_gate_is_replaced_in_a_layer_without_a_router():
 def test_an_allocator_must_give_writable_memory():
     with pytest.raises(moe.ArgumentError, match="read-only"):
         build(plain(), allocator=lambda size: np.frombuffer(bytes(size), np.uint8))
+
+
+def fork_beside(work, in_child):
+    """The statuses of children that are forked while another thread keeps at `work`."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            work()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        for _ in range(200):
+            time.sleep(0.001)
+            if not (child := os.fork()):
+                status = 1
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(30)
+                    status = in_child()
+                finally:
+                    os._exit(status)
+            yield os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_changes_a_layer_that_another_thread_was_running():
+    layer, expert = build(plain(), threads=1), [each.numpy() for each in (GATE, UP, DOWN)]
+    input, ids = np.ones((4096, 96), np.float32), np.zeros((4096, 2), np.int32)
+    run = functools.partial(layer.run, input, input.copy(), expert_ids=ids, expert_weights=ids.astype(np.float32))
+    with contextlib.closing(fork_beside(run, lambda: layer.set_expert(0, *expert) or 0)) as statuses:
+        assert all(status == 0 for status in itertools.islice(statuses, 5))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_refuses_a_layer_that_another_thread_was_changing():
+    weights, refused = [each.numpy() for each in plain(count=256)], 42
+    layer = build(weights, threads=1)
+    input, ids = np.ones((1, 96), np.float32), np.zeros((1, 2), np.int32)
+
+    def run():
+        try:
+            layer.run(input, input.copy(), expert_ids=ids, expert_weights=ids.astype(np.float32))
+        except moe.Error as error:
+            return refused if "forked while another thread was changing" in str(error) else 1
+        return 0
+
+    with contextlib.closing(fork_beside(lambda: layer.set_weights(*weights), run)) as statuses:
+        assert next(status for status in statuses if status) == refused
+    assert run() == 0
