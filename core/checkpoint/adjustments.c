@@ -12,6 +12,21 @@ void moe_adjust_deepseek_v2(const moe_fields *fields, uint32_t index, moe_archit
         moe_json_refuse(normalize, "DeepSeek V2's own code and transformers disagree on what this means");
 }
 
+/* For publishers whose code leaves a single weight as it is. */
+static void normalize_only_several(moe_architecture *layer)
+{
+    if (layer->config.top_k == 1)
+        layer->router.flags &= ~(uint32_t)MOE_ROUTER_NORMALIZE;
+}
+
+void moe_adjust_deepseek_vl2(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    (void)index;
+    if (moe_json_is(moe_field(fields, "topk_method"), "noaux_tc"))
+        layer->router.flags |= MOE_ROUTER_CHOICE_BIAS;
+    normalize_only_several(layer);
+}
+
 void moe_adjust_gpt_oss(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
@@ -204,9 +219,24 @@ void moe_adjust_axk2(const moe_fields *fields, uint32_t index, moe_architecture 
         moe_json_refuse(moe_field(fields, "n_group"), "this family may still pick from a group that it has dropped");
 }
 
+static void forbid_routers_by_modality(const moe_fields *fields)
+{
+    moe_json_forbid(moe_json_get(fields->config, "multi_gate"), "separate routers for text, images and audio");
+    const moe_json kind = moe_json_get(fields->config, "router_type");
+    if (moe_json_is(kind, "MultiRouter"))
+        moe_json_forbid(kind, "separate routers for text, images and audio");
+}
+
+void moe_adjust_ling3(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    forbid_routers_by_modality(fields);
+    moe_adjust_step(fields, index, layer);
+}
+
 void moe_adjust_ling(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
+    forbid_routers_by_modality(fields);
     const bool is_biased = layer->router.flags & MOE_ROUTER_CHOICE_BIAS;
     if (is_biased != (layer->router.scoring == MOE_SCORE_SIGMOID))
         moe_json_refuse(moe_field(fields, "moe_router_enable_expert_bias"),
@@ -221,8 +251,10 @@ void moe_adjust_llada2(const moe_fields *fields, uint32_t index, moe_architectur
     const moe_json normalize = moe_json_get(fields->config, "norm_topk_prob");
     if (!moe_json_flag(normalize, true))
         moe_json_refuse(normalize, "this family's own code normalizes, whatever this says");
-    if (layer->config.top_k == 1)
-        layer->router.flags &= ~(uint32_t)MOE_ROUTER_NORMALIZE;
+    const moe_json capacity = moe_json_get(fields->config, "expert_capacity");
+    if (capacity.value)
+        moe_json_refuse(capacity, "each block of tokens first chooses the experts that its tokens may pick");
+    normalize_only_several(layer);
 }
 
 void moe_adjust_deepseek_v4(const moe_fields *fields, uint32_t index, moe_architecture *layer)
@@ -246,13 +278,31 @@ void moe_adjust_deepseek_v4(const moe_fields *fields, uint32_t index, moe_archit
     }
 }
 
+/* SGLang's FP8 exports of V4 first came under this type, and without the scaling, which differs between the models. */
+void moe_adjust_deepseek_ref(const moe_fields *fields, uint32_t index, moe_architecture *layer)
+{
+    enum {
+        FLASH_HIDDEN_SIZE = 4096, /* the family's defaults are V4-Flash's */
+        PRO_HIDDEN_SIZE = 7168
+    };
+    const float pro_scaling = 2.5F;
+    const moe_json scaling = moe_json_get(fields->config, "routed_scaling_factor");
+    if (!scaling.value && layer->config.hidden_size == PRO_HIDDEN_SIZE)
+        layer->router.scaling = pro_scaling;
+    else if (layer->config.hidden_size != FLASH_HIDDEN_SIZE)
+        moe_json_required(scaling);
+    moe_adjust_deepseek_v4(fields, index, layer);
+}
+
 void moe_adjust_deepseek_v41(const moe_fields *fields, uint32_t index, moe_architecture *layer)
 {
     (void)index;
     enum {
         IMAGE_TOKEN = 129264 /* in the family's tokenizer */
     };
-    if (!moe_json_is_set(moe_json_get(fields->root, "vision_config")))
+    /* vLLM and SGLang flatten the config, and so save the tower's size under V4's key. */
+    if (!moe_json_is_set(moe_json_get(fields->root, "vision_config")) &&
+        !moe_json_integer(moe_json_get(fields->root, "vision_n_layers"), 0, INT32_MAX, 0))
         return;
     layer->router.first_image_token =
         (uint32_t)moe_json_integer(moe_json_get(fields->root, "image_token_id"), 0, MOE_MAX_VOCAB - 1, IMAGE_TOKEN);

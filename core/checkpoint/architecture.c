@@ -204,9 +204,12 @@ static void read_groups(const moe_fields *fields, moe_architecture *layer)
     const moe_json method = moe_field(fields, "topk_method");
     const uint32_t groups = optional_count(count, MOE_MAX_EXPERTS, 0);
     const uint32_t experts = layer->config.num_experts;
-    /* Only DeepSeek V2 has that field, and it ranks a group by its best score alone. */
-    const uint32_t group_top = moe_has_field(fields, "topk_method") ? 1 : 2;
-    moe_json_expect(method, "greedy|group_limited_greedy");
+    /* Only DeepSeek V2 and VL2 have that field, and their own methods rank a group by its best score alone. VL2 may
+     * also have V3's router. */
+    const bool is_like_v3 = moe_has_field(fields, "scoring_func") && moe_json_is(method, "noaux_tc");
+    const uint32_t group_top = moe_has_field(fields, "topk_method") && !is_like_v3 ? 1 : 2;
+    if (!is_like_v3)
+        moe_json_expect(method, "greedy|group_limited_greedy");
     if (groups <= 1 || (group_top == 1 && !moe_json_is(method, "group_limited_greedy")))
         return;
     const uint32_t top_groups = moe_json_count(kept, MOE_MAX_EXPERTS);
@@ -230,7 +233,7 @@ static void read_switch(const moe_fields *fields, const char *keys, uint32_t fla
 static void read_router(const moe_family *family, const moe_fields *fields, moe_architecture *layer)
 {
     moe_router *router = &layer->router;
-    const moe_json scoring = moe_field(fields, "expert_selection_fn|score_function");
+    const moe_json scoring = moe_field(fields, "expert_selection_fn|score_function|scoring_func");
     moe_json_expect(scoring, "softmax|sigmoid");
     router->scoring = moe_json_is(scoring, "sigmoid") ? MOE_SCORE_SIGMOID : family->routing.scoring;
     router->flags = family->routing.flags;

@@ -15,7 +15,8 @@
 #define LIKE_GRANITE NORMALIZED, .blocks = {"block_sparse_moe"}, .naming = MOE_NAMING_GRANITE, .router = "router.layer"
 #define LIKE_DEEPSEEK_V4 .routing = {MOE_SCORE_SQRT_SOFTPLUS, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS, 1e-20F},   \
     .prefixes = {"layers.", "model.layers."}, .blocks = {"ffn", "mlp"}, .naming = MOE_NAMING_NUMBERED,                  \
-    .shared = "shared_experts", .flags = MOE_FAMILY_GATE_BIAS_CHOOSES | MOE_FAMILY_FP4_EXPERTS
+    .shared = "shared_experts"
+#define FP4_EXPERTS .flags = (MOE_FAMILY_GATE_BIAS_CHOOSES | MOE_FAMILY_FP4_EXPERTS)
 #define LIKE_GEMMA4 ADJUST(gemma4), .blocks = {""}, .naming = MOE_NAMING_STACKED, .router = "router.proj",              \
     .routing = {MOE_SCORE_SOFTMAX, MOE_ROUTER_NORMALIZE | MOE_ROUTER_INPUT_SCALES | MOE_ROUTER_EXPERT_SCALES, 0}
 #define MAY_BE_WRAPPED .prefixes = {"model.language_model.layers.", "model.layers."}
@@ -30,8 +31,23 @@
            "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1,                  \
            "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,                         \
            "first_k_dense_replace": 3, "?moe_layer_freq": 1, "?mlp_layer_types": null, "?mlp_bias": false)
+#define DEEPSEEK_V4 LIKE_DEEPSEEK_V4,                                                                                   \
+    FIELDS("num_hidden_layers": 43, "hidden_size": 4096, "moe_intermediate_size|intermediate_size": 2048,               \
+           "hidden_act": "silu", "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 6,                   \
+           "?n_shared_experts": 1, "routed_scaling_factor": 1.5, "swiglu_limit": 10, "mlp_bias": false,                 \
+           "mlp_layer_types": null, "num_hash_layers": 3, "vocab_size": 129280)
+#define MINIMAX_M3 BIASED_SIGMOID(0), ADJUST(minimax_m3), LIKE_MIXTRAL, .shared = "shared_experts",                     \
+    FIELDS("num_hidden_layers": 60, "hidden_size": 6144, "intermediate_size": 3072, "swiglu_alpha": 1.702,              \
+           "swiglu_limit": 7, "num_local_experts|num_experts": 128, "num_experts_per_tok": 4,                           \
+           "shared_intermediate_size": 3072, "routed_scaling_factor": 2, "mlp_layer_types": null,                       \
+           "moe_layer_freq": null)
 #define LIKE_KIMI LIKE_DEEPSEEK_V3, ADJUST(kimi), LIKE_MIXTRAL, .flags = MOE_FAMILY_SITU,                               \
     .latent = {"routed_expert_down_proj", "routed_expert_up_proj"}, .sum_norm = "routed_expert_norm.weight"
+#define LING(...) .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, ADJUST(ling), .shared = "shared_experts",                  \
+    FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",         \
+           "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,                                \
+           "moe_shared_expert_intermediate_size": null, "routed_scaling_factor": 1, "n_group": null,                    \
+           "topk_group": null, "norm_topk_prob": true, "first_k_dense_replace": 0, __VA_ARGS__)
 #define LIKE_INKLING .prefixes = {"model.llm.layers.", "model.language_model.layers."}, .naming = MOE_NAMING_INKLING,   \
     .flags = MOE_FAMILY_GATE_BIAS_CHOOSES
 #define LIKE_KOLIBRI .shared = "shared_experts",                                                                        \
@@ -143,7 +159,7 @@ static const moe_family families[] = {
             "num_experts|num_local_experts": 1, "moe_topk|num_experts_per_tok": 1, "?moe_intermediate_size": null,
             "?num_shared_expert": 1, "?use_mixed_mlp_moe": true, "?mlp_bias": false, "?moe_layer_num_skipped": 0)},
     {.model_types = "deepseek_v2|unlimited_language", DEEPSEEK_V2},
-    {.model_types = "deepseek_vl_v2|deepseek_ocr|unlimited-ocr|unlimited_ocr", DEEPSEEK_V2, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
+    {.model_types = "unlimited-ocr|unlimited_ocr", DEEPSEEK_V2, .flags = MOE_FAMILY_ANY_TEXT_MODEL,
      .prefixes = {"model.layers.", "language.model.layers."}},
     {.model_types = "deepseek_ocr2|deepseek_ocr2_text", ADJUST(deepseek_v2), .shared = "shared_experts",
      .prefixes = {"model.layers.", "model.language_model.layers."},
@@ -233,12 +249,9 @@ static const moe_family families[] = {
     {.model_types = "minimax_m2", BIASED_SIGMOID(0), LIKE_MIXTRAL,
      FIELDS("num_hidden_layers": 62, "hidden_size": 3072, "intermediate_size": 1536, "hidden_act": "silu",
             "num_local_experts|num_experts": 256, "num_experts_per_tok": 8, "?use_routing_bias": true)},
-    {.model_types = "minimax_m3_vl|minimax_m3_vl_text", BIASED_SIGMOID(0), ADJUST(minimax_m3), LIKE_MIXTRAL,
-     .prefixes = {"language_model.model.layers.", "model.language_model.layers."}, .shared = "shared_experts",
-     FIELDS("num_hidden_layers": 60, "hidden_size": 6144, "intermediate_size": 3072, "swiglu_alpha": 1.702,
-            "swiglu_limit": 7, "num_local_experts|num_experts": 128, "num_experts_per_tok": 4,
-            "shared_intermediate_size": 3072, "routed_scaling_factor": 2, "mlp_layer_types": null,
-            "moe_layer_freq": null)},
+    {.model_types = "minimax_m3_vl|minimax_m3_vl_text", MINIMAX_M3,
+     .prefixes = {"language_model.model.layers.", "model.language_model.layers."}},
+    {.model_types = "minimax_m3|minimax_m3_text", MINIMAX_M3},
     {.model_types = "step3p5|step3p7", BIASED_SIGMOID(0), ADJUST(step), .dense_layers = 3,
      .prefixes = {"model.layers.", "model.language_model.layers."}, .blocks = {"moe", "mlp"}, .naming = MOE_NAMING_STEP,
      .shared = "share_expert", .flags = MOE_FAMILY_SHARED_BESIDE,
@@ -275,11 +288,8 @@ static const moe_family families[] = {
             "num_local_experts": 16, "num_experts_per_tok": 1, "moe_layers": null, "interleave_moe_layer_step": 1)},
 
     /* DeepSeek V4 and Gemma 4 */
-    {.model_types = "deepseek_v4", LIKE_DEEPSEEK_V4, ADJUST(deepseek_v4),
-     FIELDS("num_hidden_layers": 43, "hidden_size": 4096, "moe_intermediate_size|intermediate_size": 2048,
-            "hidden_act": "silu", "n_routed_experts|num_local_experts": 256, "num_experts_per_tok": 6,
-            "?n_shared_experts": 1, "routed_scaling_factor": 1.5, "swiglu_limit": 10, "mlp_bias": false,
-            "mlp_layer_types": null, "num_hash_layers": 3, "vocab_size": 129280)},
+    {.model_types = "deepseek_v4", DEEPSEEK_V4, FP4_EXPERTS, ADJUST(deepseek_v4)},
+    {.model_types = "deepseek_ref", DEEPSEEK_V4, .flags = MOE_FAMILY_GATE_BIAS_CHOOSES, ADJUST(deepseek_ref)},
     {.model_types = "gemma4|gemma4_text", LIKE_GEMMA4, MAY_BE_WRAPPED,
      FIELDS("num_hidden_layers": 30, "hidden_size": 2304, "moe_intermediate_size": null, "enable_moe_block": false,
             "hidden_activation": "gelu_pytorch_tanh", "num_experts": null, "top_k_experts": null, "rms_norm_eps": 1e-6)},
@@ -289,7 +299,7 @@ static const moe_family families[] = {
             "hidden_activation": "gelu_pytorch_tanh", "num_experts": null, "top_k_experts": null, "rms_norm_eps": 1e-6)},
 
     /* These came after transformers 5.17, and are read as 5.27 reads them. */
-    {.model_types = "bailing_hybrid|bailing_moe_v3_vl", LIKE_DEEPSEEK_V3, ADJUST(step),
+    {.model_types = "bailing_hybrid|bailing_moe_v3_vl", LIKE_DEEPSEEK_V3, ADJUST(ling3),
      FIELDS("num_hidden_layers": 42, "hidden_size": 2560, "moe_intermediate_size": 768, "hidden_act": "silu",
             "num_local_experts|num_experts": 512, "num_experts_per_tok|num_experts_per_token": 8,
             "n_shared_experts|num_shared_experts": 1, "routed_scaling_factor": 2.5, "n_group|num_expert_group": 8,
@@ -368,25 +378,28 @@ static const moe_family families[] = {
             "routed_scaling_factor": 1, "topk_method": "greedy", "n_group": 1, "topk_group": 1,
             "mlp_layer_types": null, "first_k_dense_replace": 1)},
 
-    /* transformers does not have these. Kimi K3, DeepSeek V4.1 and Ling are read as vLLM reads them, and LLaDA 2 as
-     * its publisher's code does. */
+    /* transformers does not have these. Kimi K3, DeepSeek V4.1 and Ling are read as vLLM reads them, and the rest as
+     * their publishers' code does. The full-size DeepSeek-VL2 leaves its number of layers to the default. */
+    {.model_types = "deepseek_vl_v2|deepseek_ocr", .own_text = "deepseek_v2", .flags = MOE_FAMILY_ANY_TEXT_MODEL,
+     .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, ADJUST(deepseek_vl2), .shared = "shared_experts",
+     .prefixes = {"model.layers.", "language.model.layers."},
+     FIELDS("num_hidden_layers": 30, "hidden_size": 4096, "moe_intermediate_size": 1407, "hidden_act": "silu",
+            "n_routed_experts|num_experts": null, "num_experts_per_tok": null, "n_shared_experts": null,
+            "mlp_bias": false, "routed_scaling_factor": 1, "scoring_func": "softmax", "topk_method": "greedy",
+            "n_group": null, "topk_group": null, "norm_topk_prob": false, "first_k_dense_replace": 0,
+            "moe_layer_freq": 1)},
     {.model_types = "kimi_k3|kimi_k31", LIKE_KIMI, .prefixes = {"language_model.model.layers.", "language_model.layers."},
      FIELDS("num_hidden_layers": 32, "hidden_size": 4096, "moe_intermediate_size": null, "hidden_act": "silu",
             "num_experts|num_local_experts": null, "num_experts_per_tok|num_experts_per_token": null,
             "n_shared_experts|num_shared_experts": 0, "routed_scaling_factor": 1, "n_group|num_expert_group": 1,
             "topk_group": 1, "norm_topk_prob|moe_renormalize": true, "first_k_dense_replace": 0, "moe_layer_freq": 1,
             "rms_norm_eps": 1e-6)},
-    {.model_types = "deepseek_v41|deepseek_v41_text", LIKE_DEEPSEEK_V4, ADJUST(deepseek_v41),
+    {.model_types = "deepseek_v41|deepseek_v41_text", LIKE_DEEPSEEK_V4, FP4_EXPERTS, ADJUST(deepseek_v41),
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "n_routed_experts": null, "num_experts_per_tok": null, "n_shared_experts": null, "norm_topk_prob": true,
             "routed_scaling_factor": 1, "swiglu_limit": null)},
-    {.model_types = "bailing_moe|bailing_moe_v2",
-     .routing = {MOE_SCORE_SOFTMAX, 0, 1e-20F}, ADJUST(ling), .shared = "shared_experts",
-     FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
-            "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,
-            "moe_shared_expert_intermediate_size": null, "score_function": "softmax",
-            "moe_router_enable_expert_bias": false, "routed_scaling_factor": 1, "n_group": null, "topk_group": null,
-            "norm_topk_prob": true, "first_k_dense_replace": 0)},
+    {.model_types = "bailing_moe", LING("score_function": "softmax", "moe_router_enable_expert_bias": false)},
+    {.model_types = "bailing_moe_v2", LING("score_function": "sigmoid", "moe_router_enable_expert_bias": true)},
     {.model_types = "llada2_moe", LIKE_DEEPSEEK_V3, ADJUST(llada2),
      FIELDS("num_hidden_layers": null, "hidden_size": null, "moe_intermediate_size": null, "hidden_act": "silu",
             "num_experts": null, "num_experts_per_tok": null, "num_shared_experts": null,

@@ -59,6 +59,7 @@ typedef void moe_adjustment(const moe_fields *fields, uint32_t index, moe_archit
 typedef struct moe_family {
     const char *model_types; /* separated by '|' */
     const char *fields;      /* see fields.h */
+    const char *own_text; /* a wrapper has its own code for a text model of this type, which it follows; may be NULL */
     moe_family_router routing;
     uint32_t flags;         /* MOE_FAMILY_* */
     uint32_t dense_layers;  /* at the start, unless a field says otherwise */

@@ -99,6 +99,8 @@ void moe_find_text_model(moe_json root, moe_text_model *model)
         const char *type = type_of(model->path[i]);
         const moe_refused_family *refused = moe_refused_family_find(type);
         moe_family found;
+        if (family && family->own_text && moe_name_in(type, family->own_text))
+            continue;
         if (refused) {
             refuse_family(model->path[i], text, refused);
         } else if (moe_family_find(type, &found)) {

@@ -55,7 +55,9 @@ static void routers_and_widths(void **state)
         {"'model_type':'kimi_vl','text_config':{" SIZES "'n_routed_experts':16}", MOE_SCORE_SIGMOID, BIASED, 32, 32},
         {"'model_type':'unlimited-ocr','language_config':{" FAMILY("unlimited_language") "}", MOE_SCORE_SOFTMAX, 0, 32,
          64},
-        {FAMILY("bailing_moe_v2") ",'num_shared_experts':1", MOE_SCORE_SOFTMAX, NORM, 32, 32},
+        {FAMILY("bailing_moe") ",'num_shared_experts':1", MOE_SCORE_SOFTMAX, NORM, 32, 32},
+        {FAMILY("bailing_moe_v2") ",'router_type':'topN'", MOE_SCORE_SIGMOID, BIASED, 32, 0},
+        {FAMILY("minimax_m3") ",'shared_intermediate_size':48", MOE_SCORE_SIGMOID, BIASED, 96, 48},
         {"'model_type':'bailing_moe_v3_vl','text_config':{" SIZES "'num_experts':16}", MOE_SCORE_SIGMOID, BIASED, 32,
          32},
         {FAMILY("minimax_m2"), MOE_SCORE_SIGMOID, BIASED, 96, 0},
@@ -186,6 +188,36 @@ static void inkling_and_longcat_as_published(void **state)
     assert_string_equal(moe_checkpoint_get_info(model_open("."))->model_type, "longcat_flash");
 }
 
+static void the_full_size_deepseek_vl2_has_the_router_of_v3(void **state)
+{
+    (void)state;
+    const moe_layer_config config =
+        config_of("'model_type':'deepseek_vl_v2','language_config':{'model_type':'deepseek_v2','hidden_size':2560,"
+                  "'moe_intermediate_size':1536,'n_routed_experts':72,'n_shared_experts':2,'num_experts_per_tok':6,"
+                  "'first_k_dense_replace':1,'n_group':1,'topk_group':1,'topk_method':'noaux_tc',"
+                  "'scoring_func':'sigmoid','norm_topk_prob':true,'routed_scaling_factor':2.0}",
+                  NULL);
+    assert_true(config.router->scoring == MOE_SCORE_SIGMOID && config.router->scaling == 2);
+    assert_int_equal(config.router->flags, MOE_ROUTER_NORMALIZE | MOE_ROUTER_CHOICE_BIAS);
+    assert_int_equal(config.shared->intermediate_size, 3072);
+    assert_int_equal(moe_checkpoint_get_info(model_open("."))->num_moe_layers, 29);
+}
+
+static void deepseek_v4_and_v41_as_the_engines_write_them(void **state)
+{
+    (void)state;
+    moe_layer_config config = config_of("'model_type':'deepseek_ref','hidden_size':4096", FP8_BLOCK);
+    assert_true(config.router->scaling == 1.5F && config.router->vocab_size && config.activation.limit == 10);
+    assert_int_equal(config.formats->up.element, MOE_FP8_E4M3);
+    assert_true(config_of("'model_type':'deepseek_ref','hidden_size':7168", NULL).router->scaling == 2.5F);
+    assert_true(config_of(LARGE ",'model_type':'deepseek_ref','routed_scaling_factor':2", NULL).router->scaling == 2);
+    config_write("'model_type':'deepseek_ref','hidden_size':64", NULL);
+    assert_fails(".", MOE_ERROR_FORMAT, "routed_scaling_factor is missing");
+
+    config = config_of(LARGE ",'model_type':'deepseek_v41','swiglu_limit':10,'vision_n_layers':32", NULL);
+    assert_true(config.router->first_image_token == 129264 && config.router->num_image_tokens == 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -197,6 +229,8 @@ int main(void)
         scratch_test(the_tensors_choose_between_two_readings),
         scratch_test(hunyuan_has_sizes_by_layer),
         scratch_test(inkling_and_longcat_as_published),
+        scratch_test(the_full_size_deepseek_vl2_has_the_router_of_v3),
+        scratch_test(deepseek_v4_and_v41_as_the_engines_write_them),
         scratch_test(a_text_config_may_hold_the_quantization),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

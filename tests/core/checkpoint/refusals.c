@@ -1,6 +1,8 @@
 /* What we cannot compute exactly is refused by name, from the JSON files alone. */
 #include "model.h"
 
+#define LING LARGE ",'num_experts':256"
+
 static void quantization_that_changes_the_arithmetic(void **state)
 {
     (void)state;
@@ -78,6 +80,10 @@ static void families_and_routers(void **state)
         {LARGE ",'model_type':'inkling_text','shared_expert_sink':false",
          "shared_expert_sink is false: transformers takes"},
         {"'model_type':'longcat_flash','zero_expert_type':'zero'", "zero_expert_type is \"zero\""},
+        {LING ",'model_type':'llada2_moe','expert_capacity':48", "expert_capacity is 48: each block of tokens"},
+        {LING ",'model_type':'bailing_moe_v2','router_type':'MultiRouter'", "separate routers for text"},
+        {LING ",'model_type':'bailing_hybrid','multi_gate':true", "separate routers for text"},
+        {LARGE ",'model_type':'deepseek_v2','topk_method':'noaux_tc'", "topk_method is \"noaux_tc\""},
         {LARGE ",'hidden_act':'situ'", "hidden_act is \"situ\""},
         {"'model_type':'gemma4','text_config':{'num_experts':null}", "this is a dense model, with no MoE layer"},
         {"'model_type':'new_vl','llm_config':{'model_type':'new','moe_num_experts':8}",
