@@ -16,8 +16,8 @@ enum {
     /* A look reads a file for each thread of the process, in about 10 us each. These hold looks to 1% of the time. */
     LOOK_INTERVAL_NS = 20000000,
     LOOK_INTERVAL_PER_THREAD_NS = 1000000,
-    /* A team that has not been used for this long is looked for again, in case the host has released it. */
-    FORGET_NS = 1000000000,
+    /* After such a pause, the host may have released its team or made it smaller. That ends its last member. */
+    PAUSE_NS = 1000000000,
     FAILED_TRIAL_INTERVAL_NS = 2000000000, /* a trial that fails starts and ends two teams of threads */
     /* Of /proc/PID/stat. */
     STATE_FIELD = 3,
@@ -39,6 +39,8 @@ typedef struct running_threads {
     pid_t ids[MOST_MEMBERS];
     uint32_t count;
     _Atomic uint32_t members; /* those that turn out to be of the caller's team */
+    const cpu_host_team *team;
+    _Atomic pid_t last_member;
 } running_threads;
 
 /* The flag in /proc also knows of a fork before we were loaded, but some sandboxes do not set it. */
@@ -104,10 +106,11 @@ static bool find_runtime(cpu_host_team *team)
     *(void **)&team->max_threads = dlsym(runtime, "omp_get_max_threads");
     *(void **)&team->level = dlsym(runtime, "omp_get_level");
     *(void **)&team->thread_num = dlsym(runtime, "omp_get_thread_num");
+    *(void **)&team->num_threads = dlsym(runtime, "omp_get_num_threads");
     *(void **)&team->initial_device = dlsym(runtime, "omp_get_initial_device");
     *(void **)&team->release_threads = dlsym(runtime, "omp_pause_resource");
-    return team->parallel && team->max_threads && team->level && team->thread_num && team->initial_device &&
-           team->release_threads;
+    return team->parallel && team->max_threads && team->level && team->thread_num && team->num_threads &&
+           team->initial_device && team->release_threads;
 }
 
 static void *pass_gate(void *gate)
@@ -137,6 +140,8 @@ static void check_in(void *context)
     const long id = syscall(SYS_gettid);
     for (uint32_t i = 0; i < seen->count; i++)
         seen->members += seen->ids[i] == id;
+    if (seen->team->thread_num() + 1 == seen->team->num_threads())
+        seen->last_member = (pid_t)id;
 }
 
 /* The threads that are running could be any others, such as a BLAS library's. No call tells whether a team exists, so
@@ -164,21 +169,30 @@ static void look_for_team(cpu_host_team *team, int64_t now_ns)
     if (size < 2 || size > MOST_MEMBERS || process.threads < size || process.flags & FORKED_WITHOUT_EXEC)
         return;
     team->next_look_ns = now_ns + MOE_MAX(LOOK_INTERVAL_NS, (int64_t)process.threads * LOOK_INTERVAL_PER_THREAD_NS);
-    running_threads seen = {0};
+    running_threads seen = {.team = team};
     list_running_threads(&seen);
     if (seen.count < size)
         return;
-    if (are_the_team(team, size, &seen, process.threads))
+    if (are_the_team(team, size, &seen, process.threads)) {
         team->size = size;
-    else
+        team->last_member = seen.last_member;
+    } else {
         team->next_look_ns = now_ns + FAILED_TRIAL_INTERVAL_NS;
+    }
+}
+
+/* Looking again would start a thread beside each of the host's, and one of ours if any of those is asleep. */
+static bool is_still_there(const cpu_host_team *team, int64_t now_ns)
+{
+    return (uint32_t)team->max_threads() == team->size &&
+           (now_ns - team->used_ns <= PAUSE_NS || syscall(SYS_tgkill, getpid(), team->last_member, 0) == 0);
 }
 
 uint32_t cpu_host_team_size(cpu_host_team *team, int64_t now_ns)
 {
     if (is_forked)
         return 0;
-    if (team->size && (now_ns - team->used_ns > FORGET_NS || (uint32_t)team->max_threads() != team->size))
+    if (team->size && !is_still_there(team, now_ns))
         team->size = 0;
     if (!team->size && now_ns >= team->next_look_ns)
         look_for_team(team, now_ns);

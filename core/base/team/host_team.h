@@ -7,18 +7,21 @@
 #define MOE_BASE_TEAM_HOST_TEAM_H
 
 #include <stdint.h>
+#include <sys/types.h>
 
 #define CPU_WORKER_NAME "moe-worker" /* tells our threads from the host's */
 
 /* What is known of one calling thread's team. Start it as zeros, and set `size` to 0 for another thread. */
 typedef struct cpu_host_team {
     uint32_t size; /* with the calling thread; 0 while none has been found */
+    pid_t last_member;
     int64_t used_ns;
     int64_t next_look_ns;
     void (*parallel)(void (*member)(void *), void *context, unsigned threads, unsigned flags);
     int (*max_threads)(void);
     int (*level)(void);
     int (*thread_num)(void);
+    int (*num_threads)(void);
     int (*initial_device)(void);
     int (*release_threads)(int kind, int device);
 } cpu_host_team;

@@ -21,7 +21,8 @@ foreach(name IN ITEMS device panels slots subnormals threads)
 endforeach()
 target_link_libraries(test_cpu_threads PRIVATE moe_cpu_team ${CMAKE_DL_LIBS})
 set_target_properties(test_cpu_threads PROPERTIES ENABLE_EXPORTS ON)
-set_tests_properties(cpu_threads PROPERTIES RUN_SERIAL ON) # it keeps every core busy
+add_test(NAME cpu_whole_busy COMMAND test_cpu_threads busy_processes_cost_little CONFIGURATIONS whole)
+set_tests_properties(cpu_threads cpu_whole_busy PROPERTIES RUN_SERIAL ON SKIP_RETURN_CODE 77) # they keep cores busy
 
 moe_test(threads_team team.c)
 target_link_libraries(test_threads_team PRIVATE moe_cpu_team)

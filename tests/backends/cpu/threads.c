@@ -196,6 +196,48 @@ static void busy_processes_cost_little(void)
     assert_true(alone_rate / shared_rate <= 1.5);
 }
 
+typedef struct stall {
+    pthread_t caller;
+    atomic_bool has_begun;
+} stall;
+
+/* A worker that begins loses its core for long. The caller gives it time to begin. */
+static void stall_worker(const void *context, uint64_t first, uint64_t end)
+{
+    stall *s = (stall *)context;
+    const bool is_caller = pthread_equal(pthread_self(), s->caller);
+    if (!is_caller && !atomic_exchange(&s->has_begun, true))
+        usleep(100000);
+    for (int tries = 0; is_caller && end - first == 1 && !s->has_begun && tries < 100; tries++)
+        usleep(100);
+}
+
+static void note_whole(const void *context, uint64_t first, uint64_t end)
+{
+    if (end - first == 2)
+        *(bool *)context = true;
+}
+
+/* A job that is shared is never done in one call. */
+static bool is_done_alone(double nanoseconds)
+{
+    bool is_whole = false;
+    cpu_parallel_for(2, &(cpu_job){.task = note_whole, .context = &is_whole, .count = 2, .nanoseconds = nanoseconds});
+    return is_whole;
+}
+
+/* It tries until it sees that, since the scheduler may let a rest pass unseen. */
+static void a_caller_that_has_waited_long_works_alone(void)
+{
+    const double short_ns = 100000;
+    assert_false(is_done_alone(short_ns));
+    do {
+        stall s = {.caller = pthread_self()};
+        cpu_parallel_for(2, &(cpu_job){.task = stall_worker, .context = &s, .count = 2, .nanoseconds = short_ns});
+    } while (!is_done_alone(short_ns));
+    assert_false(is_done_alone(CPU_LONG_JOB_NS));
+}
+
 /* ---- Beside the host's OpenMP ---- */
 
 static void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
@@ -281,6 +323,28 @@ static void spinning_openmp_threads_are_used(void)
     open_layer(&layer, "cpu", 3);
     run_beside_one_thread(&layer, "cpu");
     fork_and_run(&layer, "cpu");
+}
+
+/* The pause is only told to it, so that no clock decides. */
+static void a_team_is_kept_through_a_pause_unless_released(void)
+{
+    if (count_cpus() < 2)
+        skip_scene("on one CPU, OpenMP's threads do not spin");
+    setenv("OMP_NUM_THREADS", "2", 1);
+    setenv("OMP_WAIT_POLICY", "active", 1);
+    load_openmp();
+    const int64_t minute_ns = 60000000000;
+    int64_t now = 0;
+    cpu_host_team team = {0};
+    do
+        parallel(empty_region, NULL, 0, 0);
+    while (!cpu_host_team_size(&team, now += minute_ns));
+    refuse_threads(); /* so another look would fail */
+    assert_int_equal(cpu_host_team_size(&team, now += minute_ns), 2);
+    assert_int_equal(team.release_threads(1, team.initial_device()), 0);
+    while (count_threads(NULL, NULL) > 1)
+        usleep(1000);
+    assert_int_equal(cpu_host_team_size(&team, now + minute_ns), 0);
 }
 
 static void *spin(void *context)
@@ -369,12 +433,25 @@ typedef struct scene {
 static const scene scenes[] = {SCENE(a_forked_child_runs_on_threads),
                                SCENE(no_thread_can_start),
                                SCENE(no_openmp_is_loaded_and_idle_workers_end),
-                               SCENE(busy_processes_cost_little),
+                               SCENE(a_caller_that_has_waited_long_works_alone),
                                SCENE(binding_leaves_us_every_cpu),
                                SCENE(spinning_openmp_threads_are_used),
+                               SCENE(a_team_is_kept_through_a_pause_unless_released),
                                SCENE(no_openmp_thread_is_left_behind),
                                SCENE(no_offload_device_is_paused),
                                SCENE(openmp_is_not_asked_for_threads_that_cannot_start)};
+
+/* It depends on the clock and on the machine's load, so it is played only by name. */
+static const scene timed_scene = SCENE(busy_processes_cost_little);
+
+static void play(const scene *chosen)
+{
+    setenv("CMOCKA_TEST_ABORT", "1", 1); /* outside a test, a failure would otherwise say nothing */
+    setlinebuf(stdout);
+    alarm(PATIENCE_SECONDS);
+    chosen->play();
+    _exit(0);
+}
 
 static void play_in_new_process(void **state)
 {
@@ -392,14 +469,11 @@ int main(int argc, char **argv)
     struct CMUnitTest tests[MOE_COUNT_OF(scenes)];
     for (size_t i = 0; i < MOE_COUNT_OF(scenes); i++) {
         tests[i] = (struct CMUnitTest){scenes[i].name, play_in_new_process, .initial_state = (void *)&scenes[i]};
-        if (argc == 2 && strcmp(argv[1], scenes[i].name) == 0) {
-            setenv("CMOCKA_TEST_ABORT", "1", 1); /* outside a test, a failure would otherwise say nothing */
-            setlinebuf(stdout);
-            alarm(PATIENCE_SECONDS);
-            scenes[i].play();
-            _exit(0);
-        }
+        if (argc == 2 && strcmp(argv[1], scenes[i].name) == 0)
+            play(&scenes[i]);
     }
+    if (argc == 2 && strcmp(argv[1], timed_scene.name) == 0)
+        play(&timed_scene);
     unsetenv("OMP_WAIT_POLICY");
     return argc == 1 ? cmocka_run_group_tests(tests, NULL, NULL) : EXIT_FAILURE;
 }
