@@ -11,14 +11,6 @@ enum {
 static const double INTEGER_RATE = 100;
 static const double FLOAT_RATE = 40;
 
-typedef struct panels_job {
-    const cpu_tile_keeper *tiles;
-    const cpu_batches *batches;
-    uint64_t panels;
-    cpu_panels_task *task;
-    const void *context;
-} panels_job;
-
 void cpu_add_batches(cpu_batches *batches, uint32_t expert, uint32_t tokens)
 {
     for (uint32_t left = (uint32_t)moe_ceil_div(tokens, CPU_BATCH_TOKENS); left > 0; left--) {
@@ -54,32 +46,53 @@ static uint64_t total_cost(const cpu_batches *batches)
     return batches->pairs + (uint64_t)batches->count * READ_COST_TOKENS;
 }
 
-/* The job has as many items as the batches have panels, but its items are of equal cost, and panels are not. This gives
- * the panel, counted over all batches, at which an item starts. */
-static uint64_t first_panel_of(const panels_job *job, uint64_t item)
+/* A step's places are its panels, counted over all batches. */
+static uint64_t count_places(const cpu_step *step)
 {
-    const uint64_t cost_before = item * total_cost(job->batches) / job->batches->count;
-    const uint64_t index = find_batch(job->batches, READ_COST_TOKENS, cost_before / job->panels);
-    const cpu_batch *batch = &job->batches->list[index];
-    const uint64_t cost_within = cost_before - (batch->first_pair + index * READ_COST_TOKENS) * job->panels;
-    return index * job->panels + cost_within / (batch->tokens + READ_COST_TOKENS);
+    return (uint64_t)step->projection->layout.panels * step->batches->count;
+}
+
+/* The job has an item for each place, but its items are of equal cost, and places are not. */
+static uint64_t first_place_of(const cpu_step *step, uint64_t item)
+{
+    const cpu_batches *batches = step->batches;
+    if (batches->pairs == batches->count)
+        return item;
+    const uint64_t panels = step->projection->layout.panels;
+    const uint64_t cost_before = item * total_cost(batches) / batches->count;
+    const uint64_t index = find_batch(batches, READ_COST_TOKENS, cost_before / panels);
+    const cpu_batch *batch = &batches->list[index];
+    const uint64_t cost_within = cost_before - (batch->first_pair + index * READ_COST_TOKENS) * panels;
+    return index * panels + cost_within / (batch->tokens + READ_COST_TOKENS);
+}
+
+/* From a place to the end of its batch. */
+static cpu_panels panels_at(const cpu_step *step, uint64_t place)
+{
+    const uint32_t panels = step->projection->layout.panels;
+    return place < count_places(step)
+               ? (cpu_panels){&step->batches->list[place / panels], (uint32_t)(place % panels), panels}
+               : (cpu_panels){0};
 }
 
 static void run_panels(const void *context, uint64_t first_item, uint64_t end_item)
 {
-    const panels_job *job = context;
-    const uint64_t end = first_panel_of(job, end_item);
+    const cpu_step *step = context;
+    const cpu_tile_keeper *tiles = step->op->kernels->tiles;
+    const uint64_t end = first_place_of(step, end_item);
+    uint64_t place = first_place_of(step, first_item);
     cpu_tile_config hosts_tiles;
-    if (job->tiles)
-        job->tiles->save(&hosts_tiles);
-    for (uint64_t next = first_panel_of(job, first_item); next < end;) {
-        const uint64_t first = next % job->panels;
-        const uint64_t count = MOE_MIN(job->panels - first, end - next);
-        job->task(job->context, &job->batches->list[next / job->panels], (uint32_t)first, (uint32_t)(first + count));
-        next += count;
+    if (tiles)
+        tiles->save(&hosts_tiles);
+    for (cpu_panels next = panels_at(step, place); place < end;) {
+        cpu_panels panels = next;
+        panels.end = (uint32_t)MOE_MIN(panels.end, panels.first + (end - place));
+        place += panels.end - panels.first;
+        next = panels_at(step, place);
+        step->task(step->context, panels, next);
     }
-    if (job->tiles)
-        job->tiles->restore(&hosts_tiles);
+    if (tiles)
+        tiles->restore(&hosts_tiles);
 }
 
 double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout)
@@ -88,12 +101,12 @@ double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout)
     return weights * (double)total_cost(batches) / (cpu_has_float_inputs(layout) ? FLOAT_RATE : INTEGER_RATE);
 }
 
-void cpu_for_panels(const cpu_op *op, const cpu_batches *batches, const cpu_layout *layout, uint32_t matrices,
-                    cpu_panels_task *task, const void *context)
+void cpu_run_step(const cpu_step *step)
 {
-    cpu_run_job(op, &(cpu_job){.task = run_panels,
-                               .context = &(panels_job){op->kernels->tiles, batches, layout->panels, task, context},
-                               .count = (uint64_t)batches->count * layout->panels,
-                               .nanoseconds = matrices * cpu_panels_ns(batches, layout),
-                               .flush_subnormals = true});
+    cpu_run_job(step->op,
+                &(cpu_job){.task = run_panels,
+                           .context = step,
+                           .count = count_places(step),
+                           .nanoseconds = step->matrices * cpu_panels_ns(step->batches, &step->projection->layout),
+                           .flush_subnormals = true});
 }

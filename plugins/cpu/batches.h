@@ -28,10 +28,25 @@ const cpu_batch *cpu_batch_of(const cpu_batches *batches, uint32_t pair);
 /* About what one core takes to multiply every batch by a matrix of this layout. */
 double cpu_panels_ns(const cpu_batches *batches, const cpu_layout *layout);
 
-typedef void cpu_panels_task(const void *context, const cpu_batch *batch, uint32_t first_panel, uint32_t end_panel);
+/* Neighbouring panels of one batch. */
+typedef struct cpu_panels {
+    const cpu_batch *batch; /* NULL for none */
+    uint32_t first;
+    uint32_t end;
+} cpu_panels;
 
-/* Gives the threads every panel of every batch. The task multiplies that panel of so many `matrices` of this layout. */
-void cpu_for_panels(const cpu_op *op, const cpu_batches *batches, const cpu_layout *layout, uint32_t matrices,
-                    cpu_panels_task *task, const void *context);
+/* The work on one projection. */
+typedef struct cpu_step {
+    const cpu_op *op;
+    const cpu_batches *batches;
+    const cpu_projection *projection;
+    uint32_t matrices; /* of its layout that the task multiplies */
+    /* The thread will most likely go on with the first panel of `next`. */
+    void (*task)(const void *context, cpu_panels panels, cpu_panels next);
+    const void *context;
+} cpu_step;
+
+/* Gives the threads every panel of every batch. */
+void cpu_run_step(const cpu_step *step);
 
 #endif

@@ -168,7 +168,7 @@ static void prefetch_runs(const float *first, size_t stride, size_t count)
     }
 }
 
-static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t panel, bool is_last)
+static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t panel, const uint8_t *following)
 {
     const cpu_op *op = run->op;
     const moe_experts_config *bank = op->config->experts;
@@ -177,10 +177,9 @@ static void activate_panel(const pass *run, const cpu_batch *batch, uint32_t pan
     const size_t stride = run->down.stride;
     float *rows = run->floats + batch->first_pair * stride + (size_t)panel * CPU_PANEL_ROWS;
     prefetch_runs(rows, stride, batch->tokens);
-    const cpu_inputs *first = is_gated(bank) ? &run->gate : &run->up;
     if (is_gated(bank))
         cpu_multiply(&run->gate, batch, panel, cpu_panel_codes(&run->up, batch, panel), gate);
-    cpu_multiply(&run->up, batch, panel, is_last ? NULL : cpu_panel_codes(first, batch, panel + 1), up);
+    cpu_multiply(&run->up, batch, panel, following, up);
     op->kernels->activate(&bank->activation, is_gated(bank) ? gate : NULL, up, batch->tokens * CPU_PANEL_ROWS);
     /* Only a whole row shows its outliers, or gives FP8 its scale, so these values wait for the other panels'. */
     for (size_t t = 0; t < batch->tokens; t++)
@@ -193,14 +192,16 @@ static bool encodes_at_once(const pass *run)
     return run->batches.count * MOST_THREADS_PER_BATCH >= run->op->threads;
 }
 
-static void activate_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+static void activate_panels(const void *context, cpu_panels panels, cpu_panels next)
 {
     const pass *run = context;
-    for (uint32_t panel = first; panel < end; panel++)
-        activate_panel(run, batch, panel, panel + 1 == end);
-    _Atomic uint32_t *done = &run->panels_done[batch - run->batches.list];
-    if (encodes_at_once(run) && atomic_fetch_add(done, end - first) + (end - first) == run->op->up.layout.panels)
-        cpu_encode_batch(&run->down, batch);
+    const cpu_inputs *first = is_gated(run->op->config->experts) ? &run->gate : &run->up;
+    for (uint32_t panel = panels.first; panel < panels.end; panel++)
+        activate_panel(run, panels.batch, panel, cpu_codes_after(first, panels, panel, next));
+    _Atomic uint32_t *done = &run->panels_done[panels.batch - run->batches.list];
+    const uint32_t count = panels.end - panels.first;
+    if (encodes_at_once(run) && atomic_fetch_add(done, count) + count == run->op->up.layout.panels)
+        cpu_encode_batch(&run->down, panels.batch);
 }
 
 static float *panel_sums(const pass *run, const cpu_batch *batch, uint64_t panel)
@@ -209,13 +210,12 @@ static float *panel_sums(const pass *run, const cpu_batch *batch, uint64_t panel
            ((uint64_t)batch->first_pair * run->op->down.layout.panels + panel * batch->tokens) * CPU_PANEL_ROWS;
 }
 
-static void multiply_down(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+static void multiply_down(const void *context, cpu_panels panels, cpu_panels next)
 {
     const pass *run = context;
-    for (uint32_t panel = first; panel < end; panel++) {
-        const uint8_t *following = panel + 1 < end ? cpu_panel_codes(&run->down, batch, panel + 1) : NULL;
-        cpu_multiply(&run->down, batch, panel, following, panel_sums(run, batch, panel));
-    }
+    for (uint32_t panel = panels.first; panel < panels.end; panel++)
+        cpu_multiply(&run->down, panels.batch, panel, cpu_codes_after(&run->down, panels, panel, next),
+                     panel_sums(run, panels.batch, panel));
 }
 
 static const float *pair_sums(const pass *run, const pair_place *entry, uint32_t col)
@@ -270,10 +270,10 @@ static void run_pass(const void *context)
         cpu_encode_inputs(&run->gate);
     for (uint32_t i = 0; i < run->batches.count; i++)
         atomic_init(&run->panels_done[i], 0);
-    cpu_for_panels(op, &run->batches, &op->up.layout, has_gate ? 2 : 1, activate_panels, run);
+    cpu_run_step(&(cpu_step){op, &run->batches, &op->up, has_gate ? 2 : 1, activate_panels, run});
     if (!encodes_at_once(run))
         cpu_encode_inputs(&run->down);
-    cpu_for_panels(op, &run->batches, &op->down.layout, 1, multiply_down, run);
+    cpu_run_step(&(cpu_step){op, &run->batches, &op->down, 1, multiply_down, run});
     cpu_run_job(op, &(cpu_job){.task = sum_pieces,
                                .context = run,
                                .count = moe_ceil_div(hidden_size, PIECE_COLS) * run->tokens,

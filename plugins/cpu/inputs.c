@@ -3,6 +3,10 @@
 #include "base/fp8_inputs.h"
 #include "memory.h"
 
+enum {
+    FIRST_SCALES_BYTES = 256 /* of a panel: those of a slab or more */
+};
+
 /* About what encoding a value takes, when it comes from another core's cache. */
 static const double ENCODE_NS = 1;
 
@@ -200,6 +204,23 @@ void cpu_encode_inputs(const cpu_inputs *inputs)
 const uint8_t *cpu_panel_codes(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel)
 {
     return cpu_panel_of(inputs->projection, batch->expert, panel).codes;
+}
+
+const uint8_t *cpu_codes_after(const cpu_inputs *inputs, cpu_panels panels, uint32_t panel, cpu_panels next)
+{
+    if (panel + 1 < panels.end)
+        return cpu_panel_codes(inputs, panels.batch, panel + 1);
+    if (!next.batch)
+        return NULL;
+    /* Kernels prefetch scales only within a matrix. */
+    const cpu_panel following = cpu_panel_of(inputs->projection, next.batch->expert, next.first);
+    for (size_t offset = 0; next.batch != panels.batch && offset < FIRST_SCALES_BYTES; offset += CPU_LINE_BYTES) {
+        if (following.scales)
+            __builtin_prefetch(following.scales + offset);
+        if (following.zeros)
+            __builtin_prefetch(following.zeros + offset);
+    }
+    return following.codes;
 }
 
 void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, const uint8_t *following,

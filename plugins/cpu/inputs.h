@@ -43,6 +43,9 @@ void cpu_encode_batch(const cpu_inputs *inputs, const cpu_batch *batch);
 
 const uint8_t *cpu_panel_codes(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel);
 
+/* The codes that a task reads after this one of its panels, or NULL. */
+const uint8_t *cpu_codes_after(const cpu_inputs *inputs, cpu_panels panels, uint32_t panel, cpu_panels next);
+
 /* sums[token][row] = one panel of the batch's matrix * its encoded inputs + the bias. `following` is as in cpu_panel.
  */
 void cpu_multiply(const cpu_inputs *inputs, const cpu_batch *batch, uint32_t panel, const uint8_t *following,

@@ -32,14 +32,14 @@ uint64_t cpu_linear_workspace_bytes(const moe_op_config *config, uint32_t cols, 
     return arena.used;
 }
 
-static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel, bool is_last)
+static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t panel, const uint8_t *following)
 {
     const cpu_op *op = run->inputs.op;
     const cpu_layout *layout = &op->up.layout;
     const uint32_t first_row = panel * CPU_PANEL_ROWS;
     const uint32_t rows = MOE_MIN(layout->rows - first_row, (uint32_t)CPU_PANEL_ROWS);
     _Alignas(CPU_LINE_BYTES) float sums[CPU_BATCH_TOKENS][CPU_PANEL_ROWS];
-    cpu_multiply(&run->inputs, batch, panel, is_last ? NULL : cpu_panel_codes(&run->inputs, batch, panel + 1), sums[0]);
+    cpu_multiply(&run->inputs, batch, panel, following, sums[0]);
     for (uint32_t t = 0; t < batch->tokens; t++) {
         const uint64_t index = (uint64_t)(run->first_token + batch->first_pair + t) * layout->rows + first_row;
         if (op->config->needs & MOE_NEEDS_ACCUMULATE) {
@@ -51,10 +51,11 @@ static void write_panel(const linear_pass *run, const cpu_batch *batch, uint32_t
     }
 }
 
-static void write_panels(const void *context, const cpu_batch *batch, uint32_t first, uint32_t end)
+static void write_panels(const void *context, cpu_panels panels, cpu_panels next)
 {
-    for (uint32_t panel = first; panel < end; panel++)
-        write_panel(context, batch, panel, panel + 1 == end);
+    const linear_pass *run = context;
+    for (uint32_t panel = panels.first; panel < panels.end; panel++)
+        write_panel(run, panels.batch, panel, cpu_codes_after(&run->inputs, panels, panel, next));
 }
 
 void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, moe_dtype output_type, void *output,
@@ -78,7 +79,12 @@ void cpu_run_linear(const cpu_op *op, const void *input, uint32_t num_tokens, mo
         cpu_add_batches(&batches, 0, MOE_MIN(num_tokens - run.first_token, (uint32_t)PASS_TOKENS));
         run.inputs.rows = (const uint8_t *)input + run.first_token * row_bytes;
         cpu_encode_inputs(&run.inputs);
-        cpu_for_panels(op, &batches, layout, 1, write_panels, &run);
+        cpu_run_step(&(cpu_step){.op = op,
+                                 .batches = &batches,
+                                 .projection = &op->up,
+                                 .matrices = 1,
+                                 .task = write_panels,
+                                 .context = &run});
     }
 }
 

@@ -172,7 +172,9 @@ moe_status cpu_load(const moe_op_config *config, const cpu_kernels *kernels, con
                     moe_source *source, cpu_projection *projection, moe_error *error)
 {
     *projection = (cpu_projection){.spec = *spec, .layout = cpu_plan_storage(spec), .kernels = kernels};
-    cpu_plan_kernel(config, kernels, spec->role, &projection->layout, &projection->book);
+    void *book; /* apart, since a run may copy the projection */
+    MOE_TRY(cpu_host->allocate(source, MOE_MEMORY_HOST, sizeof(cpu_book), &book, error));
+    cpu_plan_kernel(config, kernels, spec->role, &projection->layout, memset(book, 0, sizeof(cpu_book)));
     projection->packer = plan_packer(spec, &projection->layout);
     projection->packer.context = projection;
     return cpu_host->load_slots(source, &projection->packer, projection->arrays, error);

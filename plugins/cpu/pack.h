@@ -8,7 +8,6 @@
 typedef struct cpu_projection {
     cpu_pack_spec spec;
     cpu_layout layout;
-    cpu_book book;
     const cpu_kernels *kernels;
     moe_packer packer;
     void *arrays[MOE_PACKER_ARRAYS];

@@ -93,10 +93,14 @@ static moe_status prepare(const moe_op_config *config, moe_source *source, void 
 static moe_status run(const void *prepared, const moe_op_args *args, moe_error *error)
 {
     (void)error;
-    cpu_op op = *(const cpu_op *)prepared;
-    if (args->num_threads && args->num_threads < op.threads)
-        op.threads = args->num_threads;
-    table_of(op.config->kind)->run(&op, args);
+    const cpu_op *op = prepared;
+    cpu_op with_fewer;
+    if (args->num_threads && args->num_threads < op->threads) {
+        with_fewer = *op;
+        with_fewer.threads = args->num_threads;
+        op = &with_fewer;
+    }
+    table_of(op->config->kind)->run(op, args);
     return MOE_OK;
 }
 

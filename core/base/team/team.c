@@ -4,6 +4,7 @@
 #include "base/numeric.h"
 #include "base/team/float_mode.h"
 #include "base/team/host_team.h"
+#include "base/team/lanes.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -15,22 +16,20 @@
 #include <unistd.h>
 
 enum {
-    LINE_BYTES = 128, /* x86 fetches cache lines in pairs */
-    MOST_TEAMS = 16,  /* so many callers at once have workers; with more, the cores are taken anyway */
+    MOST_TEAMS = 16, /* so many callers at once have workers; with more, the cores are taken anyway */
 
     /* Handing out a job and collecting it moves a few cache lines between cores, which takes about this long. */
     LEAST_SHARED_NS = 4000,
-    /* Chunks shrink from twice the mean to one item: long ones let weights stream, and short ones end together. */
-    CHUNKS_PER_THREAD = 8,
-    LEAST_MEAN_CHUNK_NS = 1000,   /* claiming one takes a tenth of this */
-    MOST_MEAN_CHUNK_NS = 1000000, /* so that a worker with a small share of its core holds little back */
-    MOST_CHUNKS = 1 << 20,
+    LEAST_UNIT_NS =
+        1000, /* of the items that are claimed together; taking them from another lane takes a third of it */
+    MOST_CLAIM_NS = 1000000, /* so that a worker with a small share of its core holds little back */
+    MOST_UNITS = 1 << 20,
 
     /* Waking a worker takes up to 100 us, which is a small part of any longer pause between a host's calls. */
     WORKER_SPIN_NS = 2000000,
     YIELD_INTERVAL_NS = 50000, /* a spinning worker offers its core to others, though not within a run's short gaps */
     WORKER_IDLE_SECONDS = 1,   /* then it ends, so that a process that has stopped using us has none of our threads */
-    /* A chunk that takes longer may have lost its core. The caller then sleeps, which frees one. */
+    /* A claim that takes longer may have lost its core. The caller then sleeps, which frees one. */
     CALLER_SPIN_NS = 200000,
     RESTART_INTERVAL_NS = 1000000000, /* after the system has refused a thread */
 
@@ -49,27 +48,33 @@ typedef struct account {
     int64_t rests_until_ns;
 } account;
 
+/* A thread that takes part in a team's jobs. */
+typedef struct participant {
+    uint32_t lane;
+    uint32_t fillings; /* of the lanes, when it last looked in them */
+} participant;
+
 #define CALLER_SLEEPS (UINT32_C(1) << 31)
 
 /* Teams are static, so a worker that comes late never touches freed memory. */
 typedef struct team {
-    /* The job's chunks in the high half, and the next to be claimed in the low. A claim is one addition, and what that
-     * returns says all, whichever job it was meant for. Whoever holds a chunk may read `job` and `chunks`. */
-    _Alignas(LINE_BYTES) _Atomic uint64_t tickets;
-    _Alignas(LINE_BYTES) _Atomic uint32_t unfinished; /* chunks, and CALLER_SLEEPS; a futex */
-    _Alignas(LINE_BYTES) cpu_job job;
-    uint32_t chunks;
+    cpu_lanes lanes;                                       /* whoever holds units may read `job` and `units` */
+    _Alignas(CPU_APART_BYTES) _Atomic uint32_t unfinished; /* units, and CALLER_SLEEPS; a futex */
+    _Alignas(CPU_APART_BYTES) cpu_job job;
+    uint32_t units;
 
-    _Alignas(LINE_BYTES) _Atomic uint32_t workers;
+    _Alignas(CPU_APART_BYTES) _Atomic uint32_t workers;
+    _Atomic uint64_t workers_lanes; /* a bit for each that a worker has taken as its own */
     _Atomic uint32_t wanted_workers;
     _Atomic uint32_t workers_sleep;  /* a futex */
     _Atomic clockid_t series_caller; /* holds the team through a series on the host's threads; otherwise 0 */
 
-    _Alignas(LINE_BYTES) _Atomic clockid_t caller; /* the last thread to take the team */
+    _Alignas(CPU_APART_BYTES) _Atomic clockid_t caller; /* the last thread to take the team */
     atomic_bool is_taken;
     /* The rest is for the thread that has taken it. */
     uint32_t threads;
-    uint64_t own_items; /* of the present job, and how long they took */
+    participant own;
+    uint32_t own_units; /* of the present job, and how long they took */
     int64_t own_ns;
     int64_t next_start_ns;
     account with_workers;
@@ -120,16 +125,15 @@ static void wake_all(_Atomic uint32_t *word)
 
 /* ---- Any thread's share of a job ---- */
 
-static bool is_open(uint64_t tickets)
+static uint32_t count_lanes(const team *self)
 {
-    return (uint32_t)tickets < tickets >> 32;
+    return MOE_MIN(self->threads, (uint32_t)CPU_MOST_LANES);
 }
 
-/* Each chunk has one item, and a share of the others that falls linearly. */
-static uint64_t chunk_start(const team *self, uint64_t chunk)
+static bool has_new_job(const team *self, const participant *who)
 {
-    const uint64_t left = self->chunks - chunk;
-    return self->job.count - left - (self->job.count - self->chunks) * left / self->chunks * left / self->chunks;
+    const uint32_t fillings = atomic_load(&self->lanes.fillings);
+    return fillings != who->fillings && fillings % 2 == 0;
 }
 
 static void run_items(const cpu_job *job, uint64_t first, uint64_t end)
@@ -139,20 +143,17 @@ static void run_items(const cpu_job *job, uint64_t first, uint64_t end)
     cpu_set_float_mode(mode);
 }
 
-/* Returns the items that it did. */
-static uint64_t claim_chunks(team *self)
+/* Returns the units that it did. */
+static uint32_t do_share(team *self, participant *who)
 {
-    uint64_t items = 0;
-    uint32_t chunks = 0;
-    for (uint64_t ticket; is_open(ticket = atomic_fetch_add(&self->tickets, 1)); chunks++) {
-        const uint64_t first = chunk_start(self, (uint32_t)ticket);
-        const uint64_t end = chunk_start(self, (uint32_t)ticket + 1);
-        run_items(&self->job, first, end);
-        items += end - first;
-    }
-    if (chunks && atomic_fetch_sub(&self->unfinished, chunks) == (chunks | CALLER_SLEEPS))
+    const cpu_job *job = &self->job;
+    uint32_t units = 0;
+    who->fillings = atomic_load(&self->lanes.fillings);
+    for (cpu_units claimed; cpu_claim_units(&self->lanes, who->lane, &claimed); units += claimed.end - claimed.first)
+        run_items(job, job->count * claimed.first / self->units, job->count * claimed.end / self->units);
+    if (units && atomic_fetch_sub(&self->unfinished, units) == (units | CALLER_SLEEPS))
         wake_all(&self->unfinished);
-    return items;
+    return units;
 }
 
 /* ---- Workers ---- */
@@ -165,10 +166,10 @@ static bool leaves_as_surplus(team *self)
 }
 
 /* False if no job came. One of the host's threads stops as soon as its series has ended. */
-static bool spin_for_job(team *self, bool is_member)
+static bool spin_for_job(team *self, const participant *who, bool is_member)
 {
     const int64_t start = cpu_now_ns();
-    for (int64_t now = start, yielded = start; !is_open(atomic_load(&self->tickets)); now = cpu_now_ns()) {
+    for (int64_t now = start, yielded = start; !has_new_job(self, who); now = cpu_now_ns()) {
         if (is_member ? !atomic_load(&self->series_caller) : now - start > WORKER_SPIN_NS)
             return false;
         if (now - yielded > YIELD_INTERVAL_NS) {
@@ -180,26 +181,39 @@ static bool spin_for_job(team *self, bool is_member)
     return true;
 }
 
-static bool sleep_for_job(team *self)
+static bool sleep_for_job(team *self, const participant *who)
 {
     atomic_store(&self->workers_sleep, 1);
-    return is_open(atomic_load(&self->tickets)) ||
+    return has_new_job(self, who) ||
            sleep_while(&self->workers_sleep, 1, &(struct timespec){.tv_sec = WORKER_IDLE_SECONDS});
+}
+
+/* The last that is free, since the caller and the host's threads have the first. Failing that 0, and it shares one. */
+static uint32_t take_lane(team *self)
+{
+    uint32_t lane = count_lanes(self) - 1;
+    while (lane > 0 && atomic_fetch_or(&self->workers_lanes, UINT64_C(1) << lane) >> lane & 1)
+        lane--;
+    return lane;
 }
 
 static void *work(void *context)
 {
     team *self = context;
+    const uint32_t own_lane = take_lane(self);
+    participant who = {.lane = own_lane ? own_lane : (uint32_t)syscall(SYS_gettid) % count_lanes(self)};
     for (;;) {
-        const bool has_job = spin_for_job(self, false);
+        const bool has_job = spin_for_job(self, &who, false);
         if (leaves_as_surplus(self))
-            return NULL;
-        if (has_job)
-            claim_chunks(self);
-        else if (!sleep_for_job(self))
             break;
+        if (has_job) {
+            do_share(self, &who);
+        } else if (!sleep_for_job(self, &who)) {
+            atomic_fetch_sub(&self->workers, 1);
+            break;
+        }
     }
-    atomic_fetch_sub(&self->workers, 1);
+    atomic_fetch_and(&self->workers_lanes, ~(UINT64_C(1) << own_lane));
     return NULL;
 }
 
@@ -297,7 +311,7 @@ static team *take_team(uint32_t threads)
 static void do_own_share(team *self)
 {
     const int64_t start = cpu_now_ns();
-    self->own_items = claim_chunks(self);
+    self->own_units = do_share(self, &self->own);
     self->own_ns = cpu_now_ns() - start;
 }
 
@@ -308,10 +322,10 @@ static void do_members_share(void *context)
     if (member == 0)
         do_own_share(self);
     else if (member < self->threads)
-        claim_chunks(self);
+        do_share(self, &(participant){.lane = member % CPU_MOST_LANES});
 }
 
-static void wait_for_chunks(team *self)
+static void wait_for_others(team *self)
 {
     for (const int64_t start = cpu_now_ns(); atomic_load(&self->unfinished) != 0; relax()) {
         if (cpu_now_ns() - start < CALLER_SPIN_NS)
@@ -332,19 +346,12 @@ static void book_gain(account *book, int64_t gain_ns, int64_t now)
 static void settle(account *book, const team *self, int64_t start)
 {
     const int64_t now = cpu_now_ns();
-    const double estimate = self->job.nanoseconds / (double)self->job.count;
-    const double item_ns =
-        self->own_items ? MOE_MIN((double)self->own_ns / (double)self->own_items, estimate * MOST_SLOWDOWN) : estimate;
-    const int64_t saved = (int64_t)(item_ns * (double)(self->job.count - self->own_items));
+    const double estimate = self->job.nanoseconds / self->units;
+    const double unit_ns =
+        self->own_units ? MOE_MIN((double)self->own_ns / self->own_units, estimate * MOST_SLOWDOWN) : estimate;
+    const int64_t saved = (int64_t)(unit_ns * (self->units - self->own_units));
     const int64_t waited = now - start - self->own_ns;
     book_gain(book, saved - waited, now);
-}
-
-static uint32_t count_chunks(const cpu_job *job, uint32_t threads)
-{
-    const uint64_t ns = (uint64_t)job->nanoseconds;
-    const uint64_t wanted = MOE_MAX((uint64_t)threads * CHUNKS_PER_THREAD, ns / MOST_MEAN_CHUNK_NS);
-    return (uint32_t)MOE_MIN(MOE_MIN(wanted, ns / LEAST_MEAN_CHUNK_NS), MOE_MIN(job->count, MOST_CHUNKS));
 }
 
 static uint32_t host_members(team *self, int64_t now)
@@ -365,16 +372,17 @@ static bool share(team *self, const cpu_job *job)
 
     const int64_t start = cpu_now_ns();
     self->job = *job;
-    self->chunks = count_chunks(job, self->threads);
-    atomic_store_explicit(&self->unfinished, self->chunks, memory_order_relaxed);
-    atomic_store(&self->tickets, (uint64_t)self->chunks << 32);
+    self->units = (uint32_t)MOE_MIN((uint64_t)job->nanoseconds / LEAST_UNIT_NS, MOE_MIN(job->count, MOST_UNITS));
+    atomic_store_explicit(&self->unfinished, self->units, memory_order_relaxed);
+    cpu_fill_lanes(&self->lanes, count_lanes(self), self->units,
+                   (uint32_t)(self->units * (double)MOST_CLAIM_NS / job->nanoseconds));
     if (workers && atomic_load(&self->workers_sleep) && atomic_exchange(&self->workers_sleep, 0))
         wake_all(&self->workers_sleep);
     if (members && !in_series)
         self->host.parallel(do_members_share, self, members, 0);
     else
         do_own_share(self);
-    wait_for_chunks(self);
+    wait_for_others(self);
     settle(members ? &self->with_host : &self->with_workers, self, start);
     return true;
 }
@@ -409,8 +417,9 @@ static void take_part_in_series(void *context)
         run->jobs_ns = cpu_now_ns() - start;
         atomic_store(&self->series_caller, 0);
     }
-    while (member > 0 && member < self->threads && spin_for_job(self, true))
-        claim_chunks(self);
+    participant who = {.lane = member % CPU_MOST_LANES};
+    while (member > 0 && member < self->threads && spin_for_job(self, &who, true))
+        do_share(self, &who);
 }
 
 void cpu_job_series(uint32_t threads, double nanoseconds, void (*jobs)(const void *context), const void *context)

@@ -1,7 +1,7 @@
 /* A parallel loop for code that lives in other people's processes.
  *
  * The calling thread starts on a job at once and can finish it alone. Workers join in as they find a core, and it waits
- * only for chunks that they have begun. So a worker that is asleep, descheduled, lost in a fork or never started costs
+ * only for items that they have claimed. So a worker that is asleep, descheduled, lost in a fork or never started costs
  * nothing but its help. Where waiting for workers costs more than they save, the caller does without them for a while.
  *
  * Any number of threads may call it at once. */
@@ -22,7 +22,8 @@ typedef struct cpu_job {
 /* A job of at least this length is always shared, since it outlasts any wait for a descheduled worker. */
 #define CPU_LONG_JOB_NS 20e6
 
-/* Does every item once, on at most `threads` threads, and blocks. It cannot fail. */
+/* Does every item once, on at most `threads` threads, and blocks. It cannot fail. A thread that has done an item most
+ * often goes on to the next. */
 void cpu_parallel_for(uint32_t threads, const cpu_job *job);
 
 /* Calls `jobs`, which calls cpu_parallel_for several times with the same `threads`. If they run on the host's OpenMP

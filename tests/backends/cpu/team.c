@@ -1,6 +1,7 @@
 /* The parallel loop of the CPU plugins, with many callers at once. `./dev races` runs this under ThreadSanitizer. */
 #include "base/team/team.h"
 #include "base/team/float_mode.h"
+#include "base/team/lanes.h"
 #include "support/test.h"
 
 #include <float.h>
@@ -48,7 +49,7 @@ static void every_item_is_done_once(void **state)
     (void)state;
     static caller callers[CALLERS];
     for (uint32_t i = 0; i < CALLERS; i++) {
-        callers[i].threads = 2 + i % 3;
+        callers[i].threads = i ? 2 + i % 3 : CPU_MOST_LANES + 2;
         assert_int_equal(pthread_create(&callers[i].thread, NULL, call_often, &callers[i]), 0);
     }
     for (uint32_t i = 0; i < CALLERS; i++) {
@@ -103,10 +104,40 @@ static void workers_wake_and_take_the_jobs_float_mode(void **state)
     }
 }
 
+static void assert_claims(cpu_lanes *lanes, uint32_t lane, uint32_t first, uint32_t end)
+{
+    cpu_units claimed;
+    assert_true(cpu_claim_units(lanes, lane, &claimed));
+    assert_int_equal(claimed.first, first);
+    assert_int_equal(claimed.end, end);
+}
+
+static void a_thread_goes_through_its_lane_and_then_halves_the_fullest(void **state)
+{
+    (void)state;
+    static cpu_lanes lanes;
+    cpu_fill_lanes(&lanes, 3, 36, 2);
+    assert_claims(&lanes, 1, 12, 14); /* a quarter would be more than the most */
+    assert_claims(&lanes, 1, 14, 16);
+    assert_claims(&lanes, 1, 16, 18);
+    for (uint32_t unit = 18; unit < 24; unit++)
+        assert_claims(&lanes, 1, unit, unit + 1);
+    assert_claims(&lanes, 2, 24, 26);
+    assert_claims(&lanes, 1, 6, 7);
+    assert_claims(&lanes, 1, 7, 8); /* from its own lane again */
+    assert_claims(&lanes, 0, 0, 1);
+
+    uint32_t left = 4 + 5 + 10;
+    for (cpu_units claimed; cpu_claim_units(&lanes, 0, &claimed);)
+        left -= claimed.end - claimed.first;
+    assert_int_equal(left, 0);
+}
+
 int main(void)
 {
     alarm(120);
     const struct CMUnitTest tests[] = {cmocka_unit_test(workers_wake_and_take_the_jobs_float_mode),
+                                       cmocka_unit_test(a_thread_goes_through_its_lane_and_then_halves_the_fullest),
                                        cmocka_unit_test(every_item_is_done_once)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
