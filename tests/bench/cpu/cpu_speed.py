@@ -1,12 +1,13 @@
 """Prints the table of docs/performance.md that sets the cpu backend beside kt-kernel, PyTorch and ggml."""
 
 import argparse
-import dataclasses
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import contestants
 import torch
@@ -16,8 +17,7 @@ from torch import Tensor
 SHAPES = {"qwen3-30b": (128, 8, 2048, 768), "gpt-oss-20b": (32, 4, 2880, 2880)}
 # ggml's nearest type, and the relative error beyond which an output is wrong. It includes the weights' rounding.
 FORMATS = {"bf16": ("bf16", 0.02), "int8-channel": ("q8_0", 0.06), "int4-channel": ("q4_0", 0.35)}
-# kt-kernel comes last, as it binds threads to cores.
-CONTESTANTS = {"cpu": contestants.ours, "PyTorch": contestants.pytorch, "kt-kernel": contestants.kt_kernel}
+CONTESTANTS = {"cpu": contestants.ours, "kt-kernel": contestants.kt_kernel, "PyTorch": contestants.pytorch}
 PEERS = ("kt-kernel", "PyTorch", "ggml")
 LEAST_ROUNDS = 3
 WARM_UP_ROUNDS = 2
@@ -62,7 +62,31 @@ def time_ggml(options: argparse.Namespace) -> dict[str, float]:
         command += [f"--{name}", str(getattr(options, name))]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     times = [float(line.split("|")[5]) for line in lines if line.startswith(f"| {options.shape} ")]
+    print(f"ggml: {times} ms", file=sys.stderr, flush=True)
     return dict(zip(options.formats, times, strict=True))
+
+
+def time_contestant(who: str, threads: int, options: argparse.Namespace) -> dict[str, float]:
+    torch.set_num_threads(threads)
+    torch.manual_seed(1)
+    experts, top_k, hidden, width = SHAPES[options.shape]
+    stacks = (random_stack(experts, *size) for size in ((width, hidden), (width, hidden), (hidden, width)))
+    problem = Problem(next(stacks), next(stacks), next(stacks), top_k, options.tokens, threads)
+    inputs = torch.randn(options.tokens, hidden).bfloat16()
+    times = {}
+    for name in options.formats:
+        times[name] = time_run(CONTESTANTS[who](problem, name), problem, inputs, options.seconds, FORMATS[name][1])
+        print(f"{who}, {name}, {threads} threads: {times[name]:.2f} ms", file=sys.stderr, flush=True)
+    return times
+
+
+def time_apart(who: str, options: argparse.Namespace) -> dict[str, float]:
+    """Each setting has a process of its own, since all keep threads that spin, and kt-kernel binds them to cores."""
+    tries = []
+    for threads in {max(options.threads - spare, 1) for spare in SPARE_CORES.get(who, (0,))}:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            tries.append(process.submit(time_contestant, who, threads, options).result())
+    return {name: min(times[name] for times in tries) for name in options.formats}
 
 
 def main() -> None:
@@ -75,22 +99,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1, help="for each cell")
     options = parser.parse_args()
 
-    times = {"ggml": time_ggml(options)}
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(1)
-    experts, top_k, hidden, width = SHAPES[options.shape]
-    stacks = (random_stack(experts, *size) for size in ((width, hidden), (width, hidden), (hidden, width)))
-    problem = Problem(next(stacks), next(stacks), next(stacks), top_k, options.tokens, options.threads)
-    inputs = torch.randn(options.tokens, hidden).bfloat16()
-    for who, prepare in CONTESTANTS.items():
-        times[who] = {}
-        for name in options.formats:
-            for spare in SPARE_CORES.get(who, (0,)):
-                threads = max(options.threads - spare, 1)
-                run = prepare(dataclasses.replace(problem, threads=threads), name)
-                taken = time_run(run, problem, inputs, options.seconds, FORMATS[name][1])
-                times[who][name] = min(taken, times[who].get(name, taken))
-                print(f"{who}, {name}, {threads} threads: {taken:.2f} ms", file=sys.stderr, flush=True)
+    times = {who: time_apart(who, options) for who in CONTESTANTS} | {"ggml": time_ggml(options)}
 
     print(f"\n{options.shape}, {options.tokens} tokens, {options.threads} threads. Times are in milliseconds.\n")
     print(f"| Format | {' | '.join(PEERS)} | `cpu` | x the fastest |\n|---|--:|--:|--:|--:|--:|")
