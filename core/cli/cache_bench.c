@@ -39,6 +39,7 @@ typedef struct stack {
 typedef struct row {
     double microseconds; /* all of these are for one layer in one step */
     double resident_microseconds;
+    double fixed_split_microseconds;      /* NAN if it was not timed */
     double hits, computed, fetched, late; /* experts */
     double computed_bytes, fetched_bytes;
     double error;
@@ -50,7 +51,7 @@ static size_t layer_pairs(const stack *self)
 }
 
 /* The tokens of a batch are sequences that read the trace from evenly spaced starts. */
-static moe_status load_routing(stack *self, moe_error *error)
+static batch draw_routing(stack *self)
 {
     const trace *recorded = &self->recorded;
     const uint32_t count = self->tokens.tokens, top_k = self->tokens.top_k;
@@ -61,6 +62,12 @@ static moe_status load_routing(stack *self, moe_error *error)
         memcpy(drawn.ids + (size_t)i * top_k, trace_ids(recorded, token, i / count % recorded->layers),
                top_k * sizeof(int32_t));
     }
+    return drawn;
+}
+
+static moe_status load_routing(stack *self, moe_error *error)
+{
+    batch drawn = draw_routing(self);
     const moe_status status =
         moe_device_upload(self->device, self->ids, drawn.ids, self->depth * layer_pairs(self) * sizeof(int32_t), error);
     batch_free(&drawn);
@@ -89,14 +96,19 @@ static moe_status replay_steps(stack *self, moe_recording *graph, uint32_t steps
     return MOE_OK;
 }
 
-/* Half as many steps again come first, and are not timed. The routing of the last is left for the resident layer. */
-static moe_status time_cached(stack *self, moe_recording *graph, row *result, moe_error *error)
+static uint32_t count_steps(const stack *self)
 {
     const options *parsed = self->session->options;
     const uint32_t count = self->tokens.tokens;
     const uint32_t usual = count > PROMPT_TOKENS ? PROMPT_STEPS : (uint32_t)(DECODE_STEPS / sqrt(count));
     const uint32_t whole_trace = count == 1 ? self->recorded.tokens * 2 / 3 : 0;
-    const uint32_t steps = parsed->replays ? parsed->replays : MOE_MAX(usual, whole_trace);
+    return parsed->replays ? parsed->replays : MOE_MAX(usual, whole_trace);
+}
+
+/* Half as many steps again come first, and are not timed. The routing of the last is left for the resident layer. */
+static moe_status time_cached(stack *self, moe_recording *graph, row *result, moe_error *error)
+{
+    const uint32_t steps = count_steps(self);
     moe_cache_info before = {.struct_size = sizeof before}, after = before;
     MOE_TRY(replay_steps(self, graph, (steps + 1) / 2, &(double){0}, error));
     MOE_TRY(moe_cache_get_info(self->cache, &before, error));
@@ -157,6 +169,61 @@ static moe_status time_both(stack *self, row *result, moe_error *error)
     return judge_last_layer(self, result, error);
 }
 
+/* The first `kept` experts of each layer are taken to be on the GPU. */
+static moe_status time_cpu_share(stack *self, moe_layer *const *layers, moe_run_args args, int32_t kept, row *result,
+                                 moe_error *error)
+{
+    const uint32_t steps = count_steps(self), untimed = (steps + 1) / 2;
+    moe_status status = MOE_OK;
+    double seconds = 0;
+    for (uint32_t step = 0; status == MOE_OK && step < untimed + steps; step++) {
+        batch drawn = draw_routing(self);
+        for (size_t i = 0; i < self->depth * layer_pairs(self); i++)
+            drawn.ids[i] = drawn.ids[i] < kept ? -1 : drawn.ids[i];
+        const double start = seconds_now();
+        for (uint32_t i = 0; status == MOE_OK && i < self->depth; i++) {
+            args.expert_ids = drawn.ids + i * layer_pairs(self);
+            status = moe_layer_run(layers[i], &args, error);
+        }
+        seconds += step < untimed ? 0 : seconds_now() - start;
+        batch_free(&drawn);
+    }
+    result->fixed_split_microseconds = 1e6 * seconds / steps / self->depth;
+    return status;
+}
+
+/* The least that a fixed split of the same GPU memory takes: the CPU's part on all its threads, with no hand-over. Only
+ * under uniform routing is any choice of experts as good as another. */
+static moe_status time_fixed_split(stack *self, row *result, moe_error *error)
+{
+    result->fixed_split_microseconds = NAN;
+    if (self->recorded.tokens || self->session->options->routing != ROUTING_UNIFORM ||
+        self->tokens.tokens > PROMPT_TOKENS)
+        return MOE_OK;
+    moe_cache_info info = {.struct_size = sizeof info};
+    MOE_TRY(moe_cache_get_info(self->cache, &info, error));
+    const double share = (double)info.device_bytes / (double)info.expert_bytes;
+    moe_device *cpu = session_device(self->session, MOE_PLATFORM_CPU);
+    moe_layer_config config = *self->config;
+    config.router = NULL;
+    config.shared = NULL;
+    moe_plan *plan = NULL;
+    moe_layer **layers = (moe_layer **)allocate(self->depth, sizeof(moe_layer *));
+    bool is_shared = moe_plan_create(cpu, &config, "cpu", &plan, NULL) == MOE_OK;
+    for (uint32_t i = 0; is_shared && i < self->depth; i++)
+        is_shared = moe_cache_share(self->layers[i], plan, &layers[i], NULL) == MOE_OK;
+    call on_cpu = {0};
+    moe_status status = is_shared ? call_open(&on_cpu, cpu, layers[0], &self->tokens, error) : MOE_OK;
+    if (is_shared && status == MOE_OK)
+        status = time_cpu_share(self, layers, on_cpu.args, (int32_t)lround(share * config.num_experts), result, error);
+    call_close(&on_cpu);
+    for (uint32_t i = 0; i < self->depth; i++)
+        moe_layer_free(layers[i]);
+    free((void *)layers);
+    moe_plan_free(plan);
+    return status;
+}
+
 static moe_status time_row(stack *self, uint32_t tokens, row *result, moe_error *error)
 {
     if ((uint64_t)tokens * self->depth > MOE_MAX_TOKENS)
@@ -164,7 +231,9 @@ static moe_status time_row(stack *self, uint32_t tokens, row *result, moe_error 
     self->tokens = batch_for(self->config, tokens);
     batch_draw_input(&self->tokens, tokens);
     batch_draw_routing(&self->tokens, ROUTING_UNIFORM, tokens);
-    const moe_status status = time_both(self, result, error);
+    moe_status status = time_both(self, result, error);
+    if (status == MOE_OK)
+        status = time_fixed_split(self, result, error);
     (void)moe_device_wait(self->device, NULL);
     moe_device_free(self->device, self->ids);
     self->ids = NULL;
@@ -184,6 +253,7 @@ static void report_row(const stack *self, uint32_t tokens, const row *result, js
     put_text(entry, "routing", self->recorded.tokens ? "trace" : is_skewed ? "skewed" : "uniform");
     put_real(entry, "microseconds", result->microseconds);
     put_real(entry, "resident_microseconds", result->resident_microseconds);
+    put_real(entry, "fixed_split_microseconds", result->fixed_split_microseconds);
     put_real(entry, "hit_rate", hit_rate);
     put_real(entry, "computed_bytes", result->computed_bytes);
     put_real(entry, "fetched_bytes", result->fetched_bytes);
@@ -194,6 +264,8 @@ static void report_row(const stack *self, uint32_t tokens, const row *result, js
         (result->computed_bytes + result->fetched_bytes) / result->microseconds / 1e3,
         result->fetched_bytes / result->microseconds / 1e3, result->error,
         result->late > 0 ? "  the CPU was late" : "");
+    if (!isnan(result->fixed_split_microseconds))
+        say("%6s %11.1f at least, with a fixed split", "", result->fixed_split_microseconds);
 }
 
 static moe_status open_trace(stack *self, moe_error *error)

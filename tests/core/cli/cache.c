@@ -81,6 +81,17 @@ static void bench_replays_a_trace(void **state)
     assert_true(number_of(row, "fetched_bytes") > 0 && number_of(row, "computed_bytes") == 0);
 }
 
+static void bench_times_a_fixed_split_where_routing_is_uniform(void **state)
+{
+    (void)state;
+    json_object *answer = moe_json(0, BENCH " --expert-cache 50%% --depth 2 --tokens 2 --replays 2");
+    assert_true(number_of(item_of(answer, "results", 0), "fixed_split_microseconds") > 0);
+    assert_contains(moe(0, BENCH " --expert-cache 50%% --depth 2 --tokens 1 --replays 2")->out, "with a fixed split");
+    assert_lacks(moe(0, BENCH " --expert-cache 50%% --depth 2 --tokens 1 --replays 2 --routing skewed")->out,
+                 "fixed split");
+    assert_lacks(moe(0, BENCH " --expert-cache 100%% --depth 2 --tokens 1 --replays 2")->out, "fixed split");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -88,6 +99,7 @@ int main(void)
         cmocka_unit_test_setup_teardown(what_makes_no_sense_is_refused, enter, command_leave),
         cmocka_unit_test_setup_teardown(run_goes_through_the_cache, enter, command_leave),
         cmocka_unit_test_setup_teardown(bench_replays_a_trace, enter, command_leave),
+        cmocka_unit_test_setup_teardown(bench_times_a_fixed_split_where_routing_is_uniform, enter, command_leave),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
