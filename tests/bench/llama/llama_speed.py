@@ -28,19 +28,41 @@ class Load(NamedTuple):
     steps: int
 
 
-ON_CPU = [Setting("stock"), Setting("stock, --no-repack", ("no-repack",)), Setting("ours", (), "0")]
-PINNED = ("cpu-moe", "no-mmap")
-WITH_GPU = [
-    Setting("stock, -cmoe", ("cpu-moe",)),
-    Setting("stock, -cmoe --load-mode none", PINNED),
-    Setting("ours, -cmoe", ("cpu-moe",), "0"),
-]
-WITH_CACHE = [
-    Setting("stock, -cmoe --load-mode none --moe-cache-mib 4000", (*PINNED, "moe-cache-mib=4000")),
-    Setting("the same, with the CPU's share at 0.75", (*PINNED, "moe-cache-mib=4000", "cpu-share=0.75")),
-    Setting("ours, -cmoe, MOE_EXPERT_CACHE=4000MiB", ("cpu-moe",), "4000MiB"),
-]
-SETTINGS = {"cpu": ON_CPU, "cmoe": WITH_GPU, "cache": WITH_CACHE}
+LAYER_MIB = 324  # of one layer's experts
+CACHE_MIB_PER_LAYER = LAYER_MIB // 4
+
+
+def on_cpu(_: int) -> list[Setting]:
+    return [Setting("stock"), Setting("stock, --no-repack", ("no-repack",)), Setting("ours", (), "0")]
+
+
+def fixed_split(cpu_layers: int) -> list[Setting]:
+    """Mapped weights may be repacked for decode, and pinned ones cross the link faster."""
+    option = f"n-cpu-moe={cpu_layers}"
+    return [
+        Setting(f"stock, -ncmoe {cpu_layers}", (option,)),
+        Setting(f"stock, -ncmoe {cpu_layers} --load-mode none", (option, "no-mmap")),
+    ]
+
+
+def with_gpu(layers: int) -> list[Setting]:
+    """Stock gets one layer on the GPU, for the memory that we take for experts in transit."""
+    return [*fixed_split(layers - 1), Setting("ours, -cmoe", ("cpu-moe",), "0")]
+
+
+def with_cache(layers: int) -> list[Setting]:
+    """Each has GPU memory for a quarter of the experts."""
+    mib = layers * CACHE_MIB_PER_LAYER
+    options = ("cpu-moe", "no-mmap", f"moe-cache-mib={mib}")
+    name = f"stock, -cmoe --load-mode none --moe-cache-mib {mib} --moe-cache-cpu-share"
+    return [
+        *fixed_split(layers - layers // 4),
+        *(Setting(f"{name} {share}", (*options, f"cpu-share={share}")) for share in (0, 0.75)),
+        Setting(f"ours, -cmoe, MOE_EXPERT_CACHE={mib}MiB", ("cpu-moe",), f"{mib}MiB"),
+    ]
+
+
+SETTINGS = {"cpu": on_cpu, "cmoe": with_gpu, "cache": with_cache}
 DECODE = [Load("Decode, 1 sequence", 1, 1, 16), Load("Decode, 8", 1, 8, 4)]
 SETTLE_SECONDS = 0.05  # for the threads of the setting before to stop spinning
 
@@ -87,7 +109,7 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
         *DECODE,
         *(Load(f"Prefill, {tokens}", tokens, 1, 1) for tokens in ((128, 512, prompt) if has_gpu else (prompt,))),
     ]
-    engines = [Engine(setting, model, arguments) for setting in SETTINGS[arguments.settings]]
+    engines = [Engine(setting, model, arguments) for setting in SETTINGS[arguments.settings](arguments.layers)]
     for engine in engines:
         engine.read()
     rates: dict[tuple[Engine, Load], list[float]] = {}

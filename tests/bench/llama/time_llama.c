@@ -1,7 +1,7 @@
 /* Times llama.cpp on request, so that llama_speed.py can have several settings take turns.
  *
  *     time_llama write MODEL LAYERS
- *     time_llama time MODEL THREADS [no-repack] [cpu-moe] [no-mmap] [moe-cache-mib=N] [cpu-share=X]
+ *     time_llama time MODEL THREADS [no-repack] [cpu-moe] [n-cpu-moe=N] [no-mmap] [moe-cache-mib=N] [cpu-share=X]
  *
  * The second prints "ready" once it is warm. Then it answers each line "TOKENS SEQUENCES STEPS" with the tokens a
  * second of so many steps, in each of which every sequence grows by so many tokens. */
@@ -15,6 +15,7 @@
 enum {
     MOST_TOKENS = 2048, /* in a batch */
     MOST_SEQUENCES = 8,
+    MOST_LAYERS = 200,
     WARM_UP_TOKENS = 16
 };
 
@@ -68,13 +69,27 @@ static const char *after(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
+/* The experts of the first `layers`, as -ncmoe has it. */
+static const char *first_experts(long layers)
+{
+    static char pattern[1024];
+    size_t length = (size_t)snprintf(pattern, sizeof pattern, "blk\\.(none");
+    for (long layer = 0; layer < layers && layer < MOST_LAYERS; layer++)
+        length += (size_t)snprintf(pattern + length, sizeof pattern - length, "|%ld", layer);
+    (void)snprintf(pattern + length, sizeof pattern - length, ")\\.ffn_.*_exps");
+    return pattern;
+}
+
 static bool read_option(const char *option, struct llama_model_params *model, struct llama_context_params *context)
 {
     static struct llama_model_tensor_buft_override experts[2] = {{.pattern = "_exps"}};
     experts[0].buft = ggml_backend_cpu_buffer_type();
+    const char *layers = after(option, "n-cpu-moe=");
+    if (layers)
+        experts[0].pattern = first_experts(strtol(layers, NULL, 10));
     if (strcmp(option, "no-repack") == 0)
         model->use_extra_bufts = false;
-    else if (strcmp(option, "cpu-moe") == 0)
+    else if (strcmp(option, "cpu-moe") == 0 || layers)
         model->tensor_buft_overrides = experts;
     else if (strcmp(option, "no-mmap") == 0)
         model->load_mode = LLAMA_LOAD_MODE_NONE;
@@ -124,7 +139,7 @@ int main(int argc, char **argv)
     const int number = argc >= 4 ? (int)strtol(argv[3], NULL, 10) : 0;
     if (number > 0 && strcmp(argv[1], "time") == 0)
         return serve(argv[2], number, argv + 4);
-    if (number <= 0 || strcmp(argv[1], "write") != 0) {
+    if (number <= 0 || number > MOST_LAYERS || strcmp(argv[1], "write") != 0) {
         (void)fputs("Usage: time_llama write MODEL LAYERS, or time_llama time MODEL THREADS [OPTION...]\n", stderr);
         return 2;
     }
