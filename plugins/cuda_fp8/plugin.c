@@ -10,13 +10,29 @@ typedef struct fp8_op {
     } as;
 } fp8_op;
 
+/* The families of sm_100 and sm_110 have no FP8 mma.sync, so ptxas widens the operands to fp16. On a Hopper, that code
+ * takes up to a third longer than cuda_marlin, which is also more precise. */
+static const char *probe_experts(const moe_op_config *config, moe_error *reason)
+{
+    const uint32_t major = cuda_arch(config->device) / 10;
+    const bool asked_for =
+        config->flags & MOE_OP_FORCED || config->needs & (MOE_NEEDS_QUANTIZED_INPUTS | MOE_NEEDS_FP8_INPUT_CODES);
+    const char *refusal = fp8_experts_probe(config, reason);
+    if (refusal || asked_for || (major != 10 && major != 11))
+        return refusal;
+    return cuda_host->refuse(reason,
+                             "%s has no FP8 mma.sync, so it leaves experts to cuda_marlin unless it is forced or the "
+                             "host asks for FP8 inputs",
+                             config->device->arch);
+}
+
 static const char *probe(const moe_op_config *config, moe_error *reason)
 {
     switch (config->kind) {
     case MOE_OP_SILU_QUANTIZE:
         return silu_probe(config, reason);
     case MOE_OP_EXPERTS:
-        return fp8_experts_probe(config, reason);
+        return probe_experts(config, reason);
     case MOE_OP_ROUTE:
         return "it has no router; cuda_marlin has";
     case MOE_OP_LINEAR:

@@ -49,7 +49,7 @@ static void forget_plan(void)
 }
 
 /* Replaces `device` and `plan`, and returns the backend of the experts. */
-static const char *choose(const char *arch, shape size, moe_format format, uint32_t flags)
+static const char *force(const char *forced, const char *arch, shape size, moe_format format, uint32_t flags)
 {
     const moe_expert_format formats = {format, format, format};
     const moe_layer_config config =
@@ -59,10 +59,15 @@ static const char *choose(const char *arch, shape size, moe_format format, uint3
     moe_error error;
     forget_plan();
     if (moe_device_open_target(runtime, arch, &device, &error) != MOE_OK ||
-        moe_plan_create(device, &config, NULL, &plan, &error) != MOE_OK)
+        moe_plan_create(device, &config, forced, &plan, &error) != MOE_OK)
         fail_msg("%s", error.message);
     const char *backend = moe_plan_part(plan, 0)->backend;
     return backend ? backend : "none";
+}
+
+static const char *choose(const char *arch, shape size, moe_format format, uint32_t flags)
+{
+    return force(NULL, arch, size, format, flags);
 }
 
 static const char *verdict_of(const char *backend)
@@ -86,14 +91,29 @@ static void turing_is_refused_with_reasons(void **state)
     }
 }
 
-static void ada_and_blackwell_have_fp8_products(void **state)
+static void ada_and_sm_120_have_fp8_products(void **state)
 {
     (void)state;
-    static const char *const archs[] = {"sm_89", "sm_100", "sm_103", "sm_120", "sm_121"};
+    static const char *const archs[] = {"sm_89", "sm_120", "sm_121"};
     for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
         assert_string_equal(choose(archs[i], benchmarks[0], named("int4-g128"), 0), "cuda_marlin");
         assert_string_equal(choose(archs[i], benchmarks[0], with_fp8_inputs("fp8-block"), 0), "cuda_fp8");
         assert_int_equal(moe_plan_part(plan, 0)->quantizes_inputs, 1);
+    }
+}
+
+static void sm_100_quantizes_to_fp8_only_if_asked(void **state)
+{
+    (void)state;
+    static const char *const archs[] = {"sm_100", "sm_103"};
+    const moe_format fp8 = with_fp8_inputs("fp8-block");
+    for (size_t i = 0; i < MOE_COUNT_OF(archs); i++) {
+        assert_string_equal(choose(archs[i], benchmarks[0], fp8, 0), "cuda_marlin");
+        assert_int_equal(moe_plan_part(plan, 0)->quantizes_inputs, 0);
+        assert_contains(verdict_of("cuda_fp8"), "has no FP8 mma.sync, so it leaves experts to cuda_marlin");
+        assert_string_equal(choose(archs[i], benchmarks[0], fp8, MOE_LAYER_QUANTIZE_INPUTS), "cuda_fp8");
+        assert_string_equal(choose(archs[i], benchmarks[0], fp8, MOE_LAYER_INPUT_CODES), "cuda_fp8");
+        assert_string_equal(force("cuda_fp8", archs[i], benchmarks[0], fp8, 0), "cuda_fp8");
     }
 }
 
@@ -276,7 +296,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         runtime_test(turing_is_refused_with_reasons),
-        runtime_test(ada_and_blackwell_have_fp8_products),
+        runtime_test(ada_and_sm_120_have_fp8_products),
+        runtime_test(sm_100_quantizes_to_fp8_only_if_asked),
         runtime_test(ampere_has_none),
         runtime_test(hopper_chooses_by_format),
         runtime_test(an_amd_gpu_is_not_offered_to_them),

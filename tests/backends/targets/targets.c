@@ -15,13 +15,16 @@ typedef struct target {
     const char *arch;
     const char *backend; /* for any fixture that no other is wanted for */
     bool blackwell;
+    bool fp8_mma; /* mma.sync multiplies FP8 */
 } target;
 
 static const target targets[] = {
-    {"sm_89", "cuda_marlin", false}, {"sm_100", "cuda_marlin", true}, {"sm_103", "cuda_marlin", true},
-    {"sm_120", "cuda_marlin", true}, {"sm_121", "cuda_marlin", true}, {"gfx942", "hip_mxfp4", false},
-    {"gfx950", "hip_mxfp4", false},  {"gfx1100", "hip_mxfp4", false}, {"gfx1151", "hip_mxfp4", false},
-    {"gfx1201", "hip_mxfp4", false}, {"pvc", "xpu_wna16", false},
+    {"sm_89", "cuda_marlin", false, true},  {"sm_100", "cuda_marlin", true, false},
+    {"sm_103", "cuda_marlin", true, false}, {"sm_120", "cuda_marlin", true, true},
+    {"sm_121", "cuda_marlin", true, true},  {"gfx942", "hip_mxfp4", false, false},
+    {"gfx950", "hip_mxfp4", false, false},  {"gfx1100", "hip_mxfp4", false, false},
+    {"gfx1151", "hip_mxfp4", false, false}, {"gfx1201", "hip_mxfp4", false, false},
+    {"pvc", "xpu_wna16", false, false},
 };
 
 static glob_t configs;
@@ -51,7 +54,7 @@ static const char *wanted_backend(const target *gpu, const moe_format *format)
     if (gpu->blackwell && format->element == MOE_FP4_E2M1 && format->input_element)
         return "cutlass_fp4";
     const bool fp8 = format->element == MOE_FP8_E4M3 && moe_declares_fp8_inputs(format) && !moe_block_inputs(format);
-    return is_cuda(gpu) && fp8 ? "cuda_fp8" : gpu->backend;
+    return gpu->fp8_mma && fp8 ? "cuda_fp8" : gpu->backend;
 }
 
 static bool selects(const char *model, const char *arch, const char *backend)
