@@ -14,18 +14,8 @@ struct block_stage {
     static constexpr uint32_t units_at = factors_at + TILE_STRIPS * FACTOR_BYTES, records_at = BLOCK_STAGE_RECORDS_AT;
 };
 
-template <coding C>
-struct block_loader {
-    const packed_matrix &m;
-    const uint8_t *tile;
-    uint32_t strips;
-    bool read_once;
-
-    MOE_DEVICE block_loader(const gemm_args &args, const job &j)
-        : m(args.weights[j.gemm]), tile(m.data + tile_offset(&m, j.expert, j.tile)), strips(tile_strips(&m, j.tile)),
-          read_once(j.read_once)
-    {
-    }
+struct block_loader : job_weights {
+    using job_weights::job_weights;
 
     MOE_DEVICE void fill(const ring<block_stage::barriers_at> &r, uint32_t chunk) const
     {
@@ -67,7 +57,7 @@ struct block_reader : block_decoder<T, C, 2> {
     struct stage<C> : block_stage {                                                                                    \
     };                                                                                                                 \
     template <>                                                                                                        \
-    struct weight_loader<C> : block_loader<C> {                                                                        \
+    struct weight_loader<C> : block_loader {                                                                           \
         using block_loader::block_loader;                                                                              \
     };                                                                                                                 \
     template <typename T>                                                                                              \

@@ -45,18 +45,23 @@ MOE_DEVICE void fill_stage(uint32_t full, const run_of_bytes (&runs)[3], bool re
 #endif
 }
 
-template <coding C>
-struct weight_loader {
+// The tile of weights that a job reads. A loader adds how a chunk of it fills a stage.
+struct job_weights {
     const packed_matrix &m;
     const uint8_t *tile;
     uint32_t strips;
     bool read_once;
 
-    MOE_DEVICE weight_loader(const gemm_args &args, const job &j)
+    MOE_DEVICE job_weights(const gemm_args &args, const job &j)
         : m(args.weights[j.gemm]), tile(m.data + tile_offset(&m, j.expert, j.tile)), strips(tile_strips(&m, j.tile)),
           read_once(j.read_once)
     {
     }
+};
+
+template <coding C>
+struct weight_loader : job_weights {
+    using job_weights::job_weights;
 
     MOE_DEVICE void fill(const ring_of<C> &r, uint32_t chunk) const
     {
