@@ -182,7 +182,8 @@ static bool drop_range(page_range range)
 
 bool pages_drop(const ggml_tensor *tensor)
 {
-    return is_shared_mapping(own_pages(tensor)) && drop_range(own_pages(tensor));
+    const page_range range = own_pages(tensor);
+    return is_shared_mapping(range) && drop_range(range);
 }
 
 void pages_drop_again(const ggml_tensor *tensor)

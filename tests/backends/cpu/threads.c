@@ -306,13 +306,18 @@ static void meet_in_two_jobs(const void *met)
     *(bool *)met = job_meets_a_member() && first && level() == 1;
 }
 
-static void spinning_openmp_threads_are_used(void)
+static void load_spinning_openmp(void)
 {
     if (count_cpus() < 2)
         skip_scene("on one CPU, OpenMP's threads do not spin");
     setenv("OMP_NUM_THREADS", "2", 1);
     setenv("OMP_WAIT_POLICY", "active", 1);
     load_openmp();
+}
+
+static void spinning_openmp_threads_are_used(void)
+{
+    load_spinning_openmp();
     do
         parallel(empty_region, NULL, 0, 0);
     while (!job_meets_a_member());
@@ -328,11 +333,7 @@ static void spinning_openmp_threads_are_used(void)
 /* The pause is only told to it, so that no clock decides. */
 static void a_team_is_kept_through_a_pause_unless_released(void)
 {
-    if (count_cpus() < 2)
-        skip_scene("on one CPU, OpenMP's threads do not spin");
-    setenv("OMP_NUM_THREADS", "2", 1);
-    setenv("OMP_WAIT_POLICY", "active", 1);
-    load_openmp();
+    load_spinning_openmp();
     const int64_t minute_ns = 60000000000;
     int64_t now = 0;
     cpu_host_team team = {0};
